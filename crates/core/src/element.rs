@@ -1,0 +1,101 @@
+//! The element types, as values and as Rust types.
+
+use std::fmt;
+
+use bytemuck::{Pod, Zeroable};
+use half::{bf16, f16};
+
+/// The type of a buffer's elements. The discriminants are NCCL's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+#[non_exhaustive]
+pub enum DataType {
+    /// `i8`.
+    I8,
+    /// `u8`.
+    U8,
+    /// `i32`.
+    I32,
+    /// `u32`.
+    U32,
+    /// `i64`.
+    I64,
+    /// `u64`.
+    U64,
+    /// IEEE half precision.
+    F16,
+    /// `f32`.
+    F32,
+    /// `f64`.
+    F64,
+    /// bfloat16.
+    Bf16,
+    /// OCP 8-bit float with 4 exponent bits.
+    F8E4M3,
+    /// OCP 8-bit float with 5 exponent bits.
+    F8E5M2,
+}
+
+impl DataType {
+    /// Every type, in the order of NCCL's codes.
+    pub const ALL: &[Self] = {
+        use DataType::*;
+        &[I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2]
+    };
+
+    /// Bytes in one element.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
+            Self::F16 | Self::Bf16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
+    }
+
+    /// The name used in messages, such as `bf16`.
+    pub const fn name(self) -> &'static str {
+        ["i8", "u8", "i32", "u32", "i64", "u64", "f16", "f32", "f64", "bf16", "f8e4m3", "f8e5m2"][self as usize]
+    }
+}
+
+impl fmt::Display for DataType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// The bits of an OCP 8-bit float with 4 exponent bits: no infinities, and 448 at most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct F8E4M3(pub u8);
+
+/// The bits of an OCP 8-bit float with 5 exponent bits, whose largest finite value is 57,344.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct F8E5M2(pub u8);
+
+/// A Rust type that collectives can carry. Sealed, because the safe calls rely on its size matching [`Self::TYPE`].
+pub trait Element: Pod + Send + Sync + sealed::Sealed {
+    /// The same type as a value.
+    const TYPE: DataType;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! elements {
+    ($($rust:ty => $variant:ident),*) => {$(
+        impl sealed::Sealed for $rust {}
+        impl Element for $rust {
+            const TYPE: DataType = DataType::$variant;
+        }
+        const _: () = assert!(size_of::<$rust>() == DataType::$variant.size());
+    )*};
+}
+
+elements!(
+    i8 => I8, u8 => U8, i32 => I32, u32 => U32, i64 => I64, u64 => U64,
+    f16 => F16, f32 => F32, f64 => F64, bf16 => Bf16, F8E4M3 => F8E4M3, F8E5M2 => F8E5M2
+);

@@ -1,0 +1,91 @@
+//! The one error type.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The result of any oxccl call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Whose fault an error is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument is wrong. Nothing happened, and the communicator is still usable.
+    InvalidArgument,
+    /// A setting is wrong, or the call makes no sense here.
+    InvalidUsage,
+    /// This version cannot do what was asked.
+    Unsupported,
+    /// Ranks made calls that do not agree.
+    Mismatch,
+    /// A rank that the call needs has ended, left or failed.
+    Remote,
+    /// A live rank was later than the timeout allows.
+    Timeout,
+    /// This rank aborted the communicator.
+    Aborted,
+    /// The operating system refused something.
+    System,
+    /// The GPU driver or the kernel compiler refused something.
+    Device,
+    /// A bug in oxccl.
+    Internal,
+}
+
+/// What went wrong, in words that name the rank, the call and the argument.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Error(Box<(ErrorKind, String)>);
+
+impl Error {
+    /// An error of `kind` that reads `message`.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new((kind, message.into())))
+    }
+
+    /// Whose fault it is.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+
+    /// The whole message.
+    pub fn message(&self) -> &str {
+        &self.0.1
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.message())
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.kind(), self.message())
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Builds an [`Error`]: `error!(InvalidArgument, "root {root} is out of range")`.
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => { $crate::Error::new($crate::ErrorKind::$kind, format!($($message)+)) };
+}
+
+/// Returns early with an [`Error`] unless the condition holds.
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {
+        if !$condition {
+            return Err($crate::error!($($error)+));
+        }
+    };
+}
+
+/// "rank 1, rank 4": each is spelled out, so that a search of the logs for one rank finds it.
+pub fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
+    ranks.into_iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,96 @@
+//! What the ranks of a call must agree on, packed small enough to travel with the first flag.
+
+use crate::{Call, Collective, DataType, Error, ReduceOp, error};
+
+/// A call without its buffers. Two ranks' calls agree exactly when their signatures are equal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Signature {
+    /// From the low end: 8 bits of collective, 4 of type, 4 of operator and 24 of root. The rest is zero.
+    pub shape: u64,
+    /// Elements for a reduction, and bytes for a call that only moves data. Below 2^56.
+    pub count: u64,
+}
+
+impl Signature {
+    /// The signature of a validated call.
+    #[inline]
+    pub fn of(call: &Call) -> Self {
+        let mut shape = call.collective as u64;
+        let mut count = if call.collective == Collective::Barrier { 0 } else { call.bytes() };
+        if call.collective.reduces() {
+            shape |= (call.dtype as u64) << 8 | (call.op as u64) << 12;
+            count = call.count;
+        }
+        if call.collective.has_root() {
+            shape |= (call.root as u64) << 16;
+        }
+        Self { shape, count: count as u64 }
+    }
+
+    /// "all_reduce #41", for call `number`.
+    pub fn label(self, number: u64) -> String {
+        format!("{} #{number}", self.collective_name())
+    }
+
+    /// The error for call `number`, on which two ranks disagree. It reads the same on both.
+    #[cold]
+    pub fn mismatch(number: u64, one: (usize, Self), other: (usize, Self)) -> Error {
+        let ((rank_a, a), (rank_b, b)) = if one.0 < other.0 { (one, other) } else { (other, one) };
+        let (label, name_b) = (a.label(number), b.collective_name());
+        if a.collective() != b.collective() {
+            return error!(Mismatch, "ranks disagree: rank {rank_a} called {label}, but rank {rank_b} called {name_b}");
+        }
+        let (of_a, of_b): (Vec<_>, Vec<_>) = a.fields().into_iter().zip(b.fields()).filter(|(a, b)| a != b).unzip();
+        let (of_a, of_b) = (of_a.join(" and "), of_b.join(" and "));
+        error!(Mismatch, "ranks disagree: rank {rank_a} called {label} with {of_a}, but rank {rank_b} with {of_b}")
+    }
+
+    fn collective(self) -> Option<Collective> {
+        Collective::ALL.get((self.shape & 0xff) as usize).copied()
+    }
+
+    fn collective_name(self) -> &'static str {
+        self.collective().map_or("an unknown collective", Collective::name)
+    }
+
+    fn fields(self) -> [String; 4] {
+        let unit = if self.collective().is_some_and(Collective::reduces) { "" } else { " bytes" };
+        let dtype = DataType::ALL.get((self.shape >> 8 & 0xf) as usize).map_or("unknown", |dtype| dtype.name());
+        let op = ReduceOp::ALL.get((self.shape >> 12 & 0xf) as usize).map_or("unknown", |op| op.name());
+        [
+            format!("count {}{unit}", self.count),
+            format!("type {dtype}"),
+            format!("operator {op}"),
+            format!("root {}", self.shape >> 16),
+        ]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ptr;
+
+    use super::*;
+
+    fn call(collective: Collective, count: usize, dtype: DataType) -> Call {
+        Call::new(collective, ptr::null(), ptr::null_mut(), count, dtype)
+    }
+
+    #[test]
+    fn unused_fields_do_not_matter() {
+        let words = call(Collective::AllGather, 2, DataType::F32).with_op(ReduceOp::Max).with_root(3);
+        assert_eq!(Signature::of(&words), Signature::of(&call(Collective::AllGather, 8, DataType::U8)));
+    }
+
+    #[test]
+    fn a_mismatch_names_the_fields_that_differ() {
+        let ours = Signature::of(&call(Collective::AllReduce, 1024, DataType::F32));
+        let theirs = Signature::of(&call(Collective::AllReduce, 2048, DataType::Bf16));
+        assert_eq!(
+            Signature::mismatch(41, (3, ours), (0, theirs)).message(),
+            "ranks disagree: rank 0 called all_reduce #41 with count 2048 and type bf16, \
+             but rank 3 with count 1024 and type f32"
+        );
+    }
+}

@@ -1,0 +1,169 @@
+//! The part of the CUDA driver's interface that oxccl calls, loaded at run time.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+use libloading::Library;
+
+/// A context, module, function, stream, event or graph.
+pub type Handle = *mut c_void;
+/// An address in the unified address space.
+pub type Address = u64;
+/// What every driver call returns: 0 for success.
+pub type Status = c_int;
+
+pub const ERROR_INVALID_VALUE: Status = 1;
+pub const ERROR_NOT_READY: Status = 600;
+
+pub const ATTRIBUTE_MAX_THREADS_PER_BLOCK: c_int = 1;
+pub const ATTRIBUTE_MULTIPROCESSOR_COUNT: c_int = 16;
+pub const ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+pub const ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
+
+pub const POINTER_MEMORY_TYPE: c_int = 2;
+pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const EVENT_DISABLE_TIMING: c_uint = 2;
+pub const HOST_REGISTER_PORTABLE_AND_MAPPED: c_uint = 3;
+pub const HANDLE_TYPE_POSIX_FD: c_int = 1;
+pub const ALLOCATION_PINNED: c_int = 1;
+pub const LOCATION_DEVICE: c_int = 1;
+pub const ACCESS_READ_WRITE: c_int = 3;
+pub const CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
+pub const CAPTURE_MODE_RELAXED: c_int = 2;
+pub const MEM_OP_WAIT_VALUE_32: c_int = 1;
+/// Waits until `(int32)(*address - value) >= 0`.
+pub const WAIT_VALUE_GEQ: c_uint = 0;
+pub const LAUNCH_PARAM_BUFFER_POINTER: usize = 1;
+pub const LAUNCH_PARAM_BUFFER_SIZE: usize = 2;
+
+/// `CUmemLocation`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Location {
+    pub kind: c_int,
+    pub id: c_int,
+}
+
+/// `CUmemAllocationProp`.
+#[repr(C)]
+pub struct AllocationProperties {
+    pub kind: c_int,
+    pub handle_types: c_int,
+    pub location: Location,
+    pub reserved: [u64; 2],
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub struct Access {
+    pub location: Location,
+    pub flags: c_int,
+}
+
+/// `CUstreamBatchMemOpParams`, as a wait.
+#[repr(C)]
+pub struct MemOp {
+    pub operation: c_int,
+    pub address: Address,
+    pub value: u64,
+    pub flags: c_uint,
+    pub reserved: [u64; 2],
+}
+
+/// Declares a table of a library's functions, each of which returns a [`Status`].
+macro_rules! function_table {
+    ($table:ident { $($name:ident($($argument:ty),*);)* }) => {
+        #[allow(non_snake_case)]
+        pub struct $table {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
+            _library: Library,
+        }
+
+        impl $table {
+            pub fn resolve(library: Library) -> Result<Self, String> {
+                Ok(Self {
+                    // SAFETY: the type is the vendor's declaration, and the table keeps the library loaded.
+                    $($name: *unsafe { library.get(stringify!($name)) }
+                        .map_err(|_| concat!("it is too old to have ", stringify!($name)))?,)*
+                    _library: library,
+                })
+            }
+        }
+    };
+}
+
+function_table!(Cuda {
+    cuInit(c_uint);
+    cuGetErrorName(Status, *mut *const c_char);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGetName(*mut c_char, c_int, c_int);
+    cuDeviceGetUuid_v2(*mut [u8; 16], c_int);
+    cuDeviceGetAttribute(*mut c_int, c_int, c_int);
+    cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+
+    cuCtxGetCurrent(*mut Handle);
+    cuCtxGetDevice(*mut c_int);
+    cuCtxPushCurrent_v2(Handle);
+    cuCtxPopCurrent_v2(*mut Handle);
+    cuCtxSynchronize();
+
+    cuModuleLoadData(*mut Handle, *const c_void);
+    cuModuleGetFunction(*mut Handle, Handle, *const c_char);
+    cuLaunchKernel(
+        Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void
+    );
+
+    cuMemGetInfo_v2(*mut usize, *mut usize);
+    cuMemAlloc_v2(*mut Address, usize);
+    cuMemFree_v2(Address);
+    cuMemAllocAsync(*mut Address, usize, Handle);
+    cuMemFreeAsync(Address, Handle);
+    cuMemcpyAsync(Address, Address, usize, Handle);
+    cuMemsetD32Async(Address, c_uint, usize, Handle);
+    cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+    cuMemHostUnregister(*mut c_void);
+    cuMemHostGetDevicePointer_v2(*mut Address, *mut c_void, c_uint);
+    cuPointerGetAttribute(*mut c_void, c_int, Address);
+
+    cuMemGetAllocationGranularity(*mut usize, *const AllocationProperties, c_int);
+    cuMemCreate(*mut u64, usize, *const AllocationProperties, u64);
+    cuMemRelease(u64);
+    cuMemExportToShareableHandle(*mut c_void, u64, c_int, u64);
+    cuMemImportFromShareableHandle(*mut u64, *mut c_void, c_int);
+    cuMemAddressReserve(*mut Address, usize, usize, Address, u64);
+    cuMemAddressFree(Address, usize);
+    cuMemMap(Address, usize, usize, u64, u64);
+    cuMemUnmap(Address, usize);
+    cuMemSetAccess(Address, usize, *const Access, usize);
+
+    cuStreamCreate(*mut Handle, c_uint);
+    cuStreamDestroy_v2(Handle);
+    cuStreamQuery(Handle);
+    cuStreamSynchronize(Handle);
+    cuStreamWaitEvent(Handle, Handle, c_uint);
+    cuStreamBatchMemOp_v2(Handle, c_uint, *mut MemOp, c_uint);
+
+    cuEventCreate(*mut Handle, c_uint);
+    cuEventDestroy_v2(Handle);
+    cuEventRecord(Handle, Handle);
+    cuEventElapsedTime(*mut f32, Handle, Handle);
+
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
+    cuStreamBeginCapture_v2(Handle, c_int);
+    cuStreamEndCapture(Handle, *mut Handle);
+    cuStreamGetCaptureInfo_v2(Handle, *mut c_int, *mut u64, *mut Handle, *mut *const Handle, *mut usize);
+    cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
+    cuGraphLaunch(Handle, Handle);
+    cuGraphExecDestroy(Handle);
+    cuGraphDestroy(Handle);
+});
+
+function_table!(Nvrtc {
+    nvrtcVersion(*mut c_int, *mut c_int);
+    nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
+    nvrtcDestroyProgram(*mut Handle);
+    nvrtcCompileProgram(Handle, c_int, *const *const c_char);
+    nvrtcGetProgramLogSize(Handle, *mut usize);
+    nvrtcGetProgramLog(Handle, *mut c_char);
+    nvrtcGetCUBINSize(Handle, *mut usize);
+    nvrtcGetCUBIN(Handle, *mut u8);
+});

@@ -1,0 +1,1 @@
+//! Unique ids and the bootstrap.

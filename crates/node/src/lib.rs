@@ -1,0 +1,1 @@
+//! What the ranks of one host share: memory, liveness and waits.

@@ -1,0 +1,1 @@
+//! Collective communication on CPUs and GPUs: fast, reproducible, and never silently stuck.

@@ -1,0 +1,1 @@
+//! Ordered many-input reductions with run-time SIMD dispatch.

@@ -1,0 +1,1 @@
+//! The numerics of oxccl in plain scalar code, to check results against.
