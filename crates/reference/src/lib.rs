@@ -1,1 +1,15 @@
 //! The numerics of oxccl in plain scalar code, to check results against.
+//!
+//! Nothing here is shared with the code that it checks. Buffers are bytes in native order, at any alignment, and must
+//! hold whole elements. The calling thread must have the default floating-point mode.
+
+mod compare;
+mod element;
+mod fill;
+mod float;
+mod reduce;
+
+pub use compare::{count_wrong, first_wrong};
+pub use element::{decode, encode};
+pub use fill::{Data, fill};
+pub use reduce::reduce;

@@ -1,0 +1,170 @@
+//! The reference against values derived from the rules, and its 16-bit conversions against the `half` crate.
+
+use half::{bf16, f16};
+use oxccl_core::DataType::{self, *};
+use oxccl_core::ReduceOp::{self, *};
+use oxccl_reference::{Data, count_wrong, decode, encode, fill, first_wrong, reduce};
+
+const FLOATS: [DataType; 6] = [F16, F32, F64, Bf16, F8E4M3, F8E5M2];
+const INF: f64 = f64::INFINITY;
+const NAN: f64 = f64::NAN;
+
+fn bytes(dtype: DataType, value: f64) -> Vec<u8> {
+    let mut out = vec![0; dtype.size()];
+    encode(dtype, value, &mut out);
+    out
+}
+
+/// Reduces one value from each rank.
+#[track_caller]
+fn check(dtype: DataType, op: ReduceOp, values: &[f64], expected: f64) {
+    let inputs: Vec<_> = values.iter().map(|&value| bytes(dtype, value)).collect();
+    let actual = decode(dtype, &reduce(dtype, op, &inputs.iter().map(Vec::as_slice).collect::<Vec<_>>()));
+    let same = actual.to_bits() == expected.to_bits() || (actual.is_nan() && expected.is_nan());
+    assert!(same, "{dtype} {op} of {values:?} gave {actual:?}, not {expected:?}");
+}
+
+#[test]
+fn six_ranks_add_as_a_tree() {
+    // In f32, big + 1 is a tie that rounds back to big, while big + 2 is exact.
+    let big = 16_777_216.0;
+    // ((big + 1) + (1 + 1)) + (1 + 1). From left to right it would be big.
+    check(F32, Sum, &[big, 1.0, 1.0, 1.0, 1.0, 1.0], big + 4.0);
+    // The second pair meets the first before it meets the third.
+    check(F32, Sum, &[big, 0.0, 1.0, 0.0, 1.0, 0.0], big);
+    // The split is after four, not three.
+    check(F32, Sum, &[big, 0.0, 0.0, 1.0, 1.0, 0.0], big);
+    check(F32, Sum, &[1.0, 1.0, big], big + 2.0);
+    check(F64, Sum, &[big, 1.0], big + 1.0);
+}
+
+#[test]
+fn narrow_floats_combine_in_f32_and_round_once() {
+    check(Bf16, Sum, &[256.0, 1.0, 1.0], 258.0);
+    check(F16, Sum, &[2048.0, 1.0, 1.0], 2050.0);
+    check(F16, Sum, &[65504.0, 65504.0, -65504.0], 65504.0);
+    check(F16, Avg, &[65504.0, 65504.0], 65504.0);
+    check(F8E4M3, Sum, &[448.0, 448.0, -448.0], 448.0);
+    // No wider than f32, either.
+    check(Bf16, Sum, &[16_777_216.0, 1.0, -16_777_216.0], 0.0);
+}
+
+#[test]
+fn sixteen_bit_floats_overflow_to_infinity() {
+    check(F16, Sum, &[65504.0, 15.0], 65504.0);
+    check(F16, Sum, &[65504.0, 16.0], INF);
+    check(Bf16, Sum, &[bf16::MIN.to_f64(), -(2f64.powi(119))], -INF);
+}
+
+#[test]
+fn fp8_saturates_and_ties_go_to_even() {
+    check(F8E4M3, Sum, &[448.0, 448.0], 448.0);
+    check(F8E5M2, Prod, &[-57344.0, 2.0], -57344.0);
+    check(F8E4M3, Sum, &[16.0, 1.0], 16.0);
+    check(F8E4M3, Sum, &[18.0, 1.0], 20.0);
+    check(F8E5M2, Sum, &[8.0, 1.0], 8.0);
+    check(F8E5M2, Sum, &[10.0, 1.0], 12.0);
+    check(F8E4M3, Avg, &[-1.0 / 512.0, 0.0], -0.0);
+    check(F8E4M3, Avg, &[3.0 / 512.0, 0.0], 2.0 / 512.0);
+    check(F8E4M3, Sum, &[NAN, 1.0], NAN);
+    for &op in ReduceOp::ALL {
+        assert_eq!(reduce(F8E5M2, op, &[&[0x7c], &[0x7c]]), [0x7b], "{op} of infinities");
+    }
+    assert_eq!(reduce(F8E5M2, Sum, &[&[0x7c, 0xfd]]), [0x7c, 0xfd], "one input is not rounded");
+}
+
+#[test]
+fn fp8_is_the_ocp_encoding() {
+    for (bits, value) in [(0x01, 1.0 / 512.0), (0x08, 1.0 / 64.0), (0x38, 1.0), (0x78, 256.0), (0xfe, -448.0)] {
+        assert_eq!(decode(F8E4M3, &[bits]), value);
+        assert_eq!(bytes(F8E4M3, value), [bits]);
+    }
+    assert_eq!((0..=255).filter(|&bits| !decode(F8E4M3, &[bits]).is_finite()).collect::<Vec<_>>(), [0x7f, 0xff]);
+    for bits in 0..=255 {
+        let (value, top_of_f16) = (decode(F8E5M2, &[bits]), f16::from_bits(u16::from(bits) << 8).to_f64());
+        assert!(value == top_of_f16 || (value.is_nan() && top_of_f16.is_nan()));
+    }
+}
+
+#[test]
+fn min_and_max_order_zeros_and_prefer_numbers() {
+    for dtype in FLOATS {
+        for (a, b, min, max) in
+            [(0.0, -0.0, -0.0, 0.0), (NAN, -2.0, -2.0, -2.0), (NAN, NAN, NAN, NAN), (1.0, -2.0, -2.0, 1.0)]
+        {
+            for pair in [[a, b], [b, a]] {
+                check(dtype, Min, &pair, min);
+                check(dtype, Max, &pair, max);
+            }
+        }
+        check(dtype, Sum, &[-0.0, -0.0, -0.0], -0.0);
+    }
+}
+
+#[test]
+fn avg_is_a_true_division() {
+    assert_ne!(5.0f32 / 3.0, 5.0 * (1.0f32 / 3.0));
+    check(F32, Avg, &[1.0, 2.0, 2.0], (5.0f32 / 3.0).into());
+}
+
+#[test]
+fn integers_wrap_and_avg_rounds_toward_zero() {
+    check(I8, Sum, &[127.0, 1.0], -128.0);
+    check(U8, Prod, &[16.0, 17.0], 16.0);
+    check(I32, Prod, &[65536.0, 32768.0], i32::MIN.into());
+    check(U64, Sum, &[INF, 3.0], 2.0);
+    check(I64, Avg, &[-3.0, -4.0], -3.0);
+    check(I8, Avg, &[100.0, 100.0, 0.0], -18.0);
+    check(U8, Avg, &[200.0, 101.0], 22.0);
+    check(I8, Min, &[-1.0, 1.0], -1.0);
+    check(U32, Max, &[u32::MAX.into(), 1.0], u32::MAX.into());
+}
+
+#[test]
+fn conversions_agree_with_half() {
+    for bits in 0..=u16::MAX {
+        for (dtype, value) in [(F16, f16::from_bits(bits).to_f64()), (Bf16, bf16::from_bits(bits).to_f64())] {
+            let ours = decode(dtype, &bits.to_ne_bytes());
+            assert!(ours.to_bits() == value.to_bits() || (ours.is_nan() && value.is_nan()));
+        }
+        // Both formats' ties, and their neighbours.
+        for low in [0, 0xfff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001] {
+            let value = f32::from_bits(u32::from(bits) << 16 | low);
+            assert_eq!(count_wrong(F16, &f16::from_f32(value).to_ne_bytes(), &bytes(F16, value.into())), 0);
+            assert_eq!(count_wrong(Bf16, &bf16::from_f32(value).to_ne_bytes(), &bytes(Bf16, value.into())), 0);
+            assert_eq!(count_wrong(F32, &value.to_ne_bytes(), &bytes(F32, value.into())), 0);
+        }
+    }
+}
+
+#[test]
+fn only_nans_may_differ() {
+    let (expected, actual) = ([0x7f, 0x00, 0x38, 0x7f], [0xff, 0x80, 0x38, 0x7e]);
+    assert_eq!((count_wrong(F8E4M3, &expected, &actual), first_wrong(F8E4M3, &expected, &actual)), (2, Some(1)));
+    assert_eq!((count_wrong(U8, &expected, &actual), first_wrong(U8, &expected, &actual)), (3, Some(0)));
+    assert_eq!(first_wrong(F16, &[1, 2, 3, 4], &[1, 2, 3, 5]), Some(1));
+    assert_eq!(first_wrong(F16, &expected, &expected), None);
+}
+
+#[test]
+fn data_is_as_described() {
+    let draw = |dtype: DataType, data, seed| {
+        let mut out = vec![0; 4096 * dtype.size()];
+        fill(dtype, data, seed, &mut out);
+        out.chunks(dtype.size()).map(|element| decode(dtype, element)).collect::<Vec<_>>()
+    };
+    for &dtype in DataType::ALL {
+        let values = draw(dtype, Data::Ordinary, 1);
+        assert_eq!(values, draw(dtype, Data::Ordinary, 1));
+        assert_ne!(values, draw(dtype, Data::Ordinary, 2));
+        assert!(values.iter().all(|value| value.is_finite() && *value != 0.0));
+        assert_eq!(values.iter().any(|value| *value < 0.0), ![U8, U32, U64].contains(&dtype));
+    }
+    for dtype in FLOATS {
+        assert!(draw(dtype, Data::Ordinary, 1).iter().all(|value| (0.5..2.0).contains(&value.abs())));
+        let values = draw(dtype, Data::Hostile, 1);
+        assert!(values.iter().any(|value| value.is_nan()));
+        assert!(values.iter().any(|value| *value == 0.0 && value.is_sign_negative()));
+        assert_eq!(values.contains(&-INF), dtype != F8E4M3);
+    }
+}
