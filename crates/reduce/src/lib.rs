@@ -1,1 +1,78 @@
 //! Ordered many-input reductions with run-time SIMD dispatch.
+//!
+//! There is one algorithm, in `kernel`. It is compiled for each element `format`, each `operator`, and each
+//! instruction set's `vector`; `table` lists the results.
+
+mod float_mode;
+mod format;
+mod kernel;
+mod number;
+mod operator;
+mod table;
+mod vector;
+
+use std::fmt;
+
+use oxccl_core::{DataType, MAX_LOCAL_RANKS, ReduceOp, Result, Simd, error};
+
+use crate::float_mode::DefaultFloatMode;
+use crate::kernel::Job;
+use crate::table::Table;
+
+/// Reduces host memory with one instruction set. All instruction sets give the same bits.
+#[derive(Clone, Copy)]
+pub struct Reducer {
+    simd: Simd,
+    table: &'static Table,
+}
+
+impl Reducer {
+    /// A reducer that uses `simd`, or the best that this processor has.
+    ///
+    /// # Errors
+    /// `InvalidUsage` if this processor lacks `simd`.
+    pub fn new(simd: Option<Simd>) -> Result<Self> {
+        let supported = |simd| table::detect(simd).map(|table| Self { simd, table });
+        let Some(simd) = simd else {
+            let best = [Simd::Avx512, Simd::Avx2, Simd::Neon].into_iter().find_map(supported);
+            return Ok(best.unwrap_or(Self { simd: Simd::Portable, table: &table::PORTABLE }));
+        };
+        supported(simd).ok_or_else(|| {
+            let name = format!("{simd:?}").to_lowercase();
+            error!(InvalidUsage, "OXCCL_SIMD is {name}, which this processor lacks; unset it to use the best there is")
+        })
+    }
+
+    /// The instruction set in use.
+    pub fn simd(self) -> Simd {
+        self.simd
+    }
+
+    /// Combines `count` elements of `inputs`, which are in rank order, and writes the result to each of `outputs`.
+    ///
+    /// The thread's floating-point mode has no effect on the result, and is the same afterwards. A NaN result has all
+    /// bits set but the sign.
+    ///
+    /// # Safety
+    /// For `count` elements, each input must be readable and not written by others, and each output must be writable
+    /// and not used by others. An output may be the very same range as an input, but must not overlap one otherwise.
+    ///
+    /// # Panics
+    /// Unless there are 2 to 64 inputs and 1 or 2 outputs.
+    #[inline]
+    pub unsafe fn reduce(self, dtype: DataType, op: ReduceOp, inputs: &[*const u8], outputs: &[*mut u8], count: usize) {
+        assert!((2..=MAX_LOCAL_RANKS).contains(&inputs.len()), "a reduction takes 2 to 64 inputs");
+        assert!((1..=2).contains(&outputs.len()), "a reduction takes 1 or 2 outputs");
+        let job = Job { inputs, output: outputs[0], copy: outputs.get(1).copied(), bytes: count * dtype.size() };
+        let kernel = self.table[dtype as usize][op as usize];
+        let _mode = DefaultFloatMode::enter();
+        // SAFETY: `new` found the table's instruction set on this processor, and the caller vouches for the memory.
+        unsafe { kernel(&job) }
+    }
+}
+
+impl fmt::Debug for Reducer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Reducer").field(&self.simd).finish()
+    }
+}

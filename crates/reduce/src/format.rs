@@ -1,0 +1,139 @@
+//! Element formats: from memory to the combining type, and back.
+//!
+//! Lanes never meet each other, so `widen` may put them in any order that `narrow` undoes. Shifts and masks can then
+//! do the work of shuffles.
+
+use std::marker::PhantomData;
+
+use crate::number::{NAN_F32, Number};
+use crate::vector::Vector;
+
+/// An element type of which one vector widens to `K` vectors.
+pub trait Format<const K: usize> {
+    /// The combining type.
+    type Number: Number;
+    /// The size of an element.
+    const BYTES: usize = size_of::<Self::Number>() / K;
+    /// Whether it is used enough to deserve a loop for each common number of inputs.
+    const HOT: bool = Self::Number::HOT;
+
+    fn widen<V: Vector>(elements: V) -> [V; K];
+    /// Rounds to nearest even, and gives every NaN the same bits.
+    fn narrow<V: Vector>(totals: [V; K]) -> V;
+}
+
+/// A type that is combined as it is.
+pub struct Plain<N>(PhantomData<N>);
+
+impl<N: Number> Format<1> for Plain<N> {
+    type Number = N;
+
+    #[inline(always)]
+    fn widen<V: Vector>(elements: V) -> [V; 1] {
+        [elements]
+    }
+
+    #[inline(always)]
+    fn narrow<V: Vector>([total]: [V; 1]) -> V {
+        N::canonical(total)
+    }
+}
+
+pub struct F16;
+
+impl Format<2> for F16 {
+    type Number = f32;
+
+    #[inline(always)]
+    fn widen<V: Vector>(elements: V) -> [V; 2] {
+        elements.widen_f16()
+    }
+
+    #[inline(always)]
+    fn narrow<V: Vector>([low, high]: [V; 2]) -> V {
+        V::narrow_f16([f32::canonical(low), f32::canonical(high)])
+    }
+}
+
+/// The top half of an f32. It is rounded with integers, because `vcvtneps2bf16` flushes subnormals.
+pub struct Bf16;
+
+impl Format<2> for Bf16 {
+    type Number = f32;
+
+    #[inline(always)]
+    fn widen<V: Vector>(pairs: V) -> [V; 2] {
+        [pairs.shl_u32(16), pairs.mask(0xffff_0000)]
+    }
+
+    #[inline(always)]
+    fn narrow<V: Vector>([even, odd]: [V; 2]) -> V {
+        Self::round(even).shr_u32(16).or(Self::round(odd).mask(0xffff_0000))
+    }
+}
+
+impl Bf16 {
+    /// Leaves the result in the top half of each lane.
+    #[inline(always)]
+    fn round<V: Vector>(x: V) -> V {
+        // Just under half a unit, and the last bit kept, so that a tie carries only out of an odd value.
+        let rounded = x.add_u32(x.splat(0x7fff_u32)).add_u32(x.shr_u32(16).mask(1));
+        x.if_nan_f32(x.splat(NAN_F32), rounded)
+    }
+}
+
+/// An OCP 8-bit float with `M` bits of mantissa, whose largest finite value is `LARGEST`.
+pub struct Fp8<const M: u32, const LARGEST: u32>;
+pub type E4M3 = Fp8<3, 448>;
+pub type E5M2 = Fp8<2, 57344>;
+
+impl<const M: u32, const LARGEST: u32> Format<4> for Fp8<M, LARGEST> {
+    type Number = f32;
+    const HOT: bool = false;
+
+    #[inline(always)]
+    fn widen<V: Vector>(bytes: V) -> [V; 4] {
+        let [a, b] = Self::widen_top_bytes(bytes.shl_u32(8));
+        let [c, d] = Self::widen_top_bytes(bytes);
+        [a, b, c, d]
+    }
+
+    #[inline(always)]
+    fn narrow<V: Vector>([a, b, c, d]: [V; 4]) -> V {
+        let even = V::narrow_u16([Self::round(a), Self::round(b)]);
+        let odd = V::narrow_u16([Self::round(c), Self::round(d)]);
+        even.or(odd.shl_u32(8))
+    }
+}
+
+impl<const M: u32, const LARGEST: u32> Fp8<M, LARGEST> {
+    const BIAS: u32 = (1 << (6 - M)) - 1;
+
+    /// Widens the top byte of each 16-bit lane, by way of f16.
+    #[inline(always)]
+    fn widen_top_bytes<V: Vector>(x: V) -> [V; 2] {
+        if M == 2 {
+            return x.mask(0xff00_ff00).widen_f16();
+        }
+        // Under a fifth exponent bit of zero, the f16 is the value over 256. Only NaN, all ones, carries into that bit.
+        let magnitude = x.shr_u32(1).mask(0x3f80_3f80);
+        let nan = magnitude.add_u32(x.splat(0x0080_0080_u32)).mask(0x4000_4000);
+        let [low, high] = x.mask(0x8000_8000).or(magnitude).or(nan).widen_f16();
+        [low.mul_f32(x.splat(256f32)), high.mul_f32(x.splat(256f32))]
+    }
+
+    /// Saturates and rounds, leaving the result in the low byte of each lane.
+    #[inline(always)]
+    fn round<V: Vector>(x: V) -> V {
+        let smallest_normal = (128 - Self::BIAS) << 23;
+        let magnitude = x.mask(0x7fff_ffff).min_u32(x.splat(LARGEST as f32));
+        let exponent = magnitude.mask(0x7f80_0000).max_u32(x.splat(smallest_normal));
+        // The last place of `anchor` is the result's, so the add rounds, and leaves the significand in the low bits.
+        let anchor = exponent.add_u32(x.splat((23 - M) << 23));
+        let significand = magnitude.add_f32(anchor).mask(0xff);
+        // Its leading one, and any carry from rounding up, add to the exponent field.
+        let field = exponent.add_u32(x.splat(smallest_normal.wrapping_neg())).shr_u32(23 - M);
+        let sign = x.shr_u32(24).mask(0x80);
+        x.if_nan_f32(x.splat(0x7f_u32), field.add_u32(significand).or(sign))
+    }
+}

@@ -1,0 +1,213 @@
+//! The reduction: one pass over memory, a vector at a time.
+//!
+//! A step loads the same position of every input, widens it, combines the values as a tree in registers, then rounds
+//! and stores the total. All its loads precede its stores and steps never overlap, so an output may be an input.
+//!
+//! Splitting n values after the largest power of two below n gives a full binary tree with its missing leaves left
+//! out. So the inputs can be cut into groups of any power of two, each a tree in straight code, and a loop joins the
+//! groups' subtotals. Larger groups are faster and cost more code, so only the hot cases get one group for all.
+//!
+//! Everything here must be inlined into [`Vector::run`], which alone has the instruction set enabled.
+
+use std::mem::MaybeUninit;
+
+use oxccl_core::MAX_LOCAL_RANKS;
+
+use crate::format::Format;
+use crate::operator::Operator;
+use crate::vector::Vector;
+
+/// How many subtotals can wait for their right-hand neighbours at once.
+const DEPTH: usize = MAX_LOCAL_RANKS.ilog2() as usize;
+
+/// From this size, a short first step to align the stores pays for itself.
+const ALIGN_FROM_BYTES: usize = 2048;
+
+/// `for $part in 0..$k`, for up to 4 parts. Thousands of tiny loops would take the compiler minutes to unroll.
+macro_rules! for_parts {
+    ($part:ident in $k:ident => $body:expr) => {
+        for_parts!($part in $k => $body; 0 1 2 3)
+    };
+    ($part:ident in $k:ident => $body:expr; $($index:literal)*) => {$(
+        if const { $index < $k } {
+            let $part = $index;
+            $body;
+        }
+    )*};
+}
+
+/// The operands of [`Reducer::reduce`](crate::Reducer::reduce).
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    pub inputs: &'a [*const u8],
+    pub output: *mut u8,
+    /// A second output.
+    pub copy: Option<*mut u8>,
+    pub bytes: usize,
+}
+
+/// # Safety
+/// The processor must support `V`, and `job` must meet the contract of [`Reducer::reduce`](crate::Reducer::reduce).
+#[inline(always)]
+pub unsafe fn run<V: Vector, F: Format<K>, O: Operator, const K: usize>(job: &Job) {
+    let job = *job;
+    let mut at = 0;
+    // A loop, so that the short steps at both ends share their code.
+    let mut short = match job.bytes {
+        bytes if bytes < V::BYTES => bytes,
+        bytes if bytes < ALIGN_FROM_BYTES => 0,
+        _ => job.output.addr().wrapping_neg() % V::BYTES / F::BYTES * F::BYTES,
+    };
+    loop {
+        if short > 0 {
+            // SAFETY: the step lies within the job, and covers whole elements.
+            unsafe { step::<V, F, O, K, 2>(job, at, Some(short)) };
+            at += short;
+        }
+        if at == job.bytes {
+            return;
+        }
+        let end = job.bytes - (job.bytes - at) % V::BYTES;
+        // SAFETY: `at..end` is whole vectors within the job.
+        unsafe {
+            if const { V::HOT && F::HOT && O::HOT } && matches!(job.inputs.len(), 2 | 4 | 8) {
+                match job.inputs.len() {
+                    2 => unrolled::<V, F, O, K, 2>(job, at, end),
+                    4 => unrolled::<V, F, O, K, 4>(job, at, end),
+                    _ => unrolled::<V, F, O, K, 8>(job, at, end),
+                }
+            } else {
+                steps::<V, F, O, K, 4>(job, at, end);
+            }
+        }
+        (at, short) = (end, job.bytes - end);
+    }
+}
+
+/// [`steps`] for exactly `N` inputs: the pointers stay in registers, the tree has no branches, and the compiler turns
+/// an average's division into the multiplication that is equal for a power of two.
+#[inline(always)]
+unsafe fn unrolled<V: Vector, F: Format<K>, O: Operator, const K: usize, const N: usize>(
+    job: Job,
+    start: usize,
+    end: usize,
+) {
+    let inputs: [_; N] = job.inputs.try_into().expect("the caller matched the length");
+    // SAFETY: it is the same job.
+    unsafe { steps::<V, F, O, K, N>(Job { inputs: &inputs, ..job }, start, end) }
+}
+
+/// Reduces the bytes `at..end`, which must be whole vectors within the job.
+#[inline(always)]
+unsafe fn steps<V: Vector, F: Format<K>, O: Operator, const K: usize, const GROUP: usize>(
+    job: Job,
+    mut at: usize,
+    end: usize,
+) {
+    while at < end {
+        // SAFETY: the vector lies within `at..end`.
+        unsafe { step::<V, F, O, K, GROUP>(job, at, None) };
+        at += V::BYTES;
+    }
+}
+
+/// Reduces one vector from byte `at`, or only its first `short` bytes. They must lie within the job.
+#[inline(always)]
+unsafe fn step<V: Vector, F: Format<K>, O: Operator, const K: usize, const GROUP: usize>(
+    job: Job,
+    at: usize,
+    short: Option<usize>,
+) {
+    let n = job.inputs.len();
+    let mut total = tree::<V, F, O, K, GROUP>(
+        n,
+        #[inline(always)]
+        |rank| {
+            // SAFETY: `tree` asks only for ranks below `n`, and the bytes lie within that input.
+            F::widen(unsafe {
+                let from = (*job.inputs.as_ptr().wrapping_add(rank)).wrapping_add(at);
+                match short {
+                    Some(bytes) => V::load_short(from, bytes),
+                    None => V::load(from),
+                }
+            })
+        },
+    );
+    for_parts!(part in K => total[part] = O::finish::<V, F::Number>(total[part], n));
+    let result = F::narrow(total);
+    // SAFETY: the bytes lie within each output.
+    unsafe {
+        store(result, job.output.add(at), short);
+        if let Some(copy) = job.copy {
+            store(result, copy.add(at), short);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn store<V: Vector>(vector: V, to: *mut u8, short: Option<usize>) {
+    // SAFETY: the caller vouches for these bytes.
+    unsafe {
+        match short {
+            Some(bytes) => vector.store_short(to, bytes),
+            None => vector.store(to),
+        }
+    }
+}
+
+/// Combines `leaf(0)` to `leaf(n - 1)` in the fixed order, for `n` from 1 to 64.
+#[inline(always)]
+fn tree<V: Vector, F: Format<K>, O: Operator, const K: usize, const GROUP: usize>(
+    n: usize,
+    leaf: impl Fn(usize) -> [V; K],
+) -> [V; K] {
+    // Entry `level` is a subtotal of 2^level groups, and is in use while that bit of `done` is set.
+    let mut waiting = [const { MaybeUninit::uninit() }; DEPTH];
+    let mut done = 0;
+    loop {
+        let first = done * GROUP;
+        let mut total = group::<V, F, O, K, GROUP>(first, n, &leaf);
+        let last = first + GROUP >= n;
+        // A group takes in the subtrees that it completes, as a carry would. The last one takes in all that wait.
+        let mut levels = if last { done } else { done & !(done + 1) };
+        while levels != 0 {
+            // SAFETY: this bit of `done` is set, so the entry was written.
+            let left = unsafe { waiting[levels.trailing_zeros() as usize].assume_init() };
+            total = combine::<V, F, O, K>(left, total);
+            levels &= levels - 1;
+        }
+        if last {
+            return total;
+        }
+        waiting[done.trailing_ones() as usize].write(total);
+        done += 1;
+    }
+}
+
+/// The tree over the `GROUP` leaves from `first`, without those from `n` on. `GROUP` is 2, 4 or 8.
+#[inline(always)]
+fn group<V: Vector, F: Format<K>, O: Operator, const K: usize, const GROUP: usize>(
+    first: usize,
+    n: usize,
+    leaf: &impl Fn(usize) -> [V; K],
+) -> [V; K] {
+    // `$left`, joined by `$right` if that subtree's first leaf exists.
+    macro_rules! node {
+        ($left:expr, $split:literal => $right:expr) => {{
+            let left = $left;
+            if const { $split < GROUP } && first | $split < n { combine::<V, F, O, K>(left, $right) } else { left }
+        }};
+    }
+    macro_rules! pair {
+        ($left:literal, $right:literal) => {
+            node!(leaf(first | $left), $right => leaf(first | $right))
+        };
+    }
+    node!(node!(pair!(0, 1), 2 => pair!(2, 3)), 4 => node!(pair!(4, 5), 6 => pair!(6, 7)))
+}
+
+#[inline(always)]
+fn combine<V: Vector, F: Format<K>, O: Operator, const K: usize>(mut left: [V; K], right: [V; K]) -> [V; K] {
+    for_parts!(part in K => left[part] = O::combine::<V, F::Number>(left[part], right[part]));
+    left
+}

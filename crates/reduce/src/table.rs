@@ -1,0 +1,56 @@
+//! The kernel for each instruction set, element type and operator.
+
+use oxccl_core::{DataType, ReduceOp, Simd};
+
+use crate::format::{Bf16, E4M3, E5M2, F16, Format, Plain};
+use crate::kernel::Job;
+use crate::operator::{Avg, Max, Min, Prod, Sum};
+use crate::vector::{self, Vector};
+
+/// Indexed by element type, then by operator.
+pub type Table = [Row; DataType::ALL.len()];
+type Row = [unsafe fn(&Job); ReduceOp::ALL.len()];
+
+pub static PORTABLE: Table = table::<vector::Portable>();
+
+/// The kernels for `simd`, if this processor can run them.
+pub fn detect(simd: Simd) -> Option<&'static Table> {
+    match simd {
+        Simd::Portable => Some(&PORTABLE),
+        #[cfg(target_arch = "x86_64")]
+        Simd::Avx2 if vector::Avx2::detected() => Some(&const { table::<vector::Avx2>() }),
+        #[cfg(target_arch = "x86_64")]
+        Simd::Avx512 if vector::Avx512::detected() => Some(&const { table::<vector::Avx512>() }),
+        #[cfg(target_arch = "aarch64")]
+        Simd::Neon => Some(&const { table::<vector::Neon>() }),
+        _ => None,
+    }
+}
+
+/// In the order of [`DataType::ALL`].
+const fn table<V: Vector>() -> Table {
+    [
+        signed_row::<V, Plain<i8>, Plain<u8>>(),
+        row::<V, Plain<u8>, 1>(),
+        signed_row::<V, Plain<i32>, Plain<u32>>(),
+        row::<V, Plain<u32>, 1>(),
+        signed_row::<V, Plain<i64>, Plain<u64>>(),
+        row::<V, Plain<u64>, 1>(),
+        row::<V, F16, 2>(),
+        row::<V, Plain<f32>, 1>(),
+        row::<V, Plain<f64>, 1>(),
+        row::<V, Bf16, 2>(),
+        row::<V, E4M3, 4>(),
+        row::<V, E5M2, 4>(),
+    ]
+}
+
+/// In the order of [`ReduceOp::ALL`].
+const fn row<V: Vector, F: Format<K>, const K: usize>() -> Row {
+    [V::run::<F, Sum, K>, V::run::<F, Prod, K>, V::run::<F, Max, K>, V::run::<F, Min, K>, V::run::<F, Avg, K>]
+}
+
+/// Wrapping sums and products do not depend on the sign, so they share the unsigned kernels.
+const fn signed_row<V: Vector, S: Format<1>, U: Format<1>>() -> Row {
+    [V::run::<U, Sum, 1>, V::run::<U, Prod, 1>, V::run::<S, Max, 1>, V::run::<S, Min, 1>, V::run::<S, Avg, 1>]
+}

@@ -1,0 +1,32 @@
+//! Plain Rust, which the compiler vectorises as far as the target's baseline allows.
+
+use super::{Vector, short};
+use crate::format::Format;
+use crate::kernel::{self, Job};
+use crate::operator::Operator;
+
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+pub struct Portable([u32; 4]);
+
+// SAFETY: it is 16 bytes of plain bits.
+unsafe impl Vector for Portable {
+    const HOT: bool = false;
+
+    unsafe fn run<F: Format<K>, O: Operator, const K: usize>(job: &Job) {
+        // SAFETY: the contract is the same.
+        unsafe { kernel::run::<Self, F, O, K>(job) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_short(from: *const u8, bytes: usize) -> Self {
+        // SAFETY: the contract is the same.
+        Self(bytemuck::cast(unsafe { short::load(from, bytes) }))
+    }
+
+    #[inline(always)]
+    unsafe fn store_short(self, to: *mut u8, bytes: usize) {
+        // SAFETY: the contract is the same.
+        unsafe { short::store(bytemuck::cast(self.0), to, bytes) }
+    }
+}
