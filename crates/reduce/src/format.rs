@@ -5,7 +5,7 @@
 
 use std::marker::PhantomData;
 
-use crate::number::{NAN_F32, Number};
+use crate::number::Number;
 use crate::vector::Vector;
 
 /// An element type of which one vector widens to `K` vectors.
@@ -55,7 +55,7 @@ impl Format<2> for F16 {
     }
 }
 
-/// The top half of an f32. It is rounded with integers, because `vcvtneps2bf16` flushes subnormals.
+/// The top half of an f32.
 pub struct Bf16;
 
 impl Format<2> for Bf16 {
@@ -67,18 +67,8 @@ impl Format<2> for Bf16 {
     }
 
     #[inline(always)]
-    fn narrow<V: Vector>([even, odd]: [V; 2]) -> V {
-        Self::round(even).shr_u32(16).or(Self::round(odd).mask(0xffff_0000))
-    }
-}
-
-impl Bf16 {
-    /// Leaves the result in the top half of each lane.
-    #[inline(always)]
-    fn round<V: Vector>(x: V) -> V {
-        // Just under half a unit, and the last bit kept, so that a tie carries only out of an odd value.
-        let rounded = x.add_u32(x.splat(0x7fff_u32)).add_u32(x.shr_u32(16).mask(1));
-        x.if_nan_f32(x.splat(NAN_F32), rounded)
+    fn narrow<V: Vector>(totals: [V; 2]) -> V {
+        V::narrow_bf16(totals)
     }
 }
 

@@ -137,9 +137,9 @@ unsafe fn step<V: Vector, F: Format<K>, O: Operator, const K: usize, const GROUP
     let result = F::narrow(total);
     // SAFETY: the bytes lie within each output.
     unsafe {
-        store(result, job.output.add(at), short);
+        store(result, job.output.wrapping_add(at), short);
         if let Some(copy) = job.copy {
-            store(result, copy.add(at), short);
+            store(result, copy.wrapping_add(at), short);
         }
     }
 }

@@ -67,7 +67,8 @@ integer!(i64: add_u64, mul_u64, min_i64, max_i64);
 integer!(u64: add_u64, mul_u64, min_u64, max_u64);
 
 macro_rules! float {
-    ($type:ty: $add:ident, $mul:ident, $div:ident, $min:ident, $max:ident, $if_nan:ident, $nan:ident, hot: $hot:literal) => {
+    ($type:ty: $add:ident, $mul:ident, $div:ident, $min:ident, $max:ident, $if_nan:ident, $nan:ident,
+     hot: $hot:literal) => {
         impl Number for $type {
             const HOT: bool = $hot;
 

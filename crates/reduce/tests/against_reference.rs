@@ -12,7 +12,7 @@ const INSTRUCTION_SETS: [Simd; 4] = [Simd::Avx512, Simd::Avx2, Simd::Neon, Simd:
 const GUARD: u8 = 0xa5;
 
 static REDUCERS: LazyLock<Vec<Reducer>> = LazyLock::new(|| {
-    // Not `eprintln!`, which the harness hides when a test passes.
+    #[expect(clippy::explicit_write, reason = "the harness hides `eprintln!` when a test passes")]
     let skip = |error: &_| writeln!(stderr(), "skipped: {error}").unwrap();
     INSTRUCTION_SETS.into_iter().filter_map(|simd| Reducer::new(Some(simd)).inspect_err(skip).ok()).collect()
 });
@@ -48,8 +48,8 @@ impl Case {
         self.check_placed(0, &[self.inputs.len()], |call| call());
     }
 
-    /// Lays out the inputs and two spare buffers between guard bytes, buffer `i` starting `skew * (i + 1)` elements past
-    /// a cache line. Writes to the buffers numbered in `outputs`, from within `around`, and checks every byte.
+    /// Lays out the inputs and two spare buffers between guard bytes, buffer `i` starting `skew * (i + 1)` elements
+    /// past a cache line. Writes to the buffers numbered in `outputs`, from within `around`, and checks every byte.
     fn check_placed(&self, skew: usize, outputs: &[usize], around: impl Fn(&dyn Fn())) {
         let Self { dtype, op, inputs, expected } = self;
         let (n, bytes) = (inputs.len(), expected.len());

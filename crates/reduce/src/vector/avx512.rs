@@ -20,6 +20,18 @@ impl Avx512 {
     }
 }
 
+/// The 16-bit indices of the low halves of two vectors' 32-bit lanes, taken in turn.
+const LOW_HALVES: __m512i = {
+    let mut indices = [0; 32];
+    let mut i = 0;
+    while i < 32 {
+        indices[i] = (i / 2 * 2 + i % 2 * 32) as u16;
+        i += 1;
+    }
+    // SAFETY: both are 64 bytes of plain bits.
+    unsafe { std::mem::transmute::<[u16; 32], __m512i>(indices) }
+};
+
 // SAFETY: it is 64 bytes of plain bits.
 unsafe impl Vector for Avx512 {
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
@@ -120,6 +132,21 @@ unsafe impl Vector for Avx512 {
             let low = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm512_castsi512_ps(low.0));
             let high = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm512_castsi512_ps(high.0));
             Self(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high))
+        }
+    }
+
+    // `vcvtne2ps2bf16` flushes subnormals. Packing first and rounding in 16-bit lanes is the next shortest way.
+    #[inline(always)]
+    fn narrow_bf16([even, odd]: [Self; 2]) -> Self {
+        // SAFETY: the vectors prove the instruction set.
+        unsafe {
+            let all = |bits: u16| even.splat(bits).0;
+            let dropped = _mm512_permutex2var_epi16(even.0, LOW_HALVES, odd.0);
+            let kept = _mm512_permutex2var_epi16(even.0, _mm512_or_si512(LOW_HALVES, all(1)), odd.0);
+            // The last bit kept tips a tie over the half, if it is odd.
+            let up = _mm512_cmpgt_epu16_mask(_mm512_or_si512(dropped, _mm512_and_si512(kept, all(1))), all(0x8000));
+            let nan = _mm512_cmpgt_epu16_mask(_mm512_and_si512(kept, all(0x7fff)), all(0x7f80));
+            Self(_mm512_mask_mov_epi16(_mm512_mask_add_epi16(kept, up, kept, all(1)), nan, all(0x7fff)))
         }
     }
 

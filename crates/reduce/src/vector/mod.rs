@@ -39,6 +39,7 @@ pub use self::portable::Portable;
 pub use self::{avx2::Avx2, avx512::Avx512};
 use crate::format::Format;
 use crate::kernel::Job;
+use crate::number::NAN_F32;
 use crate::operator::Operator;
 
 /// Defines operations on two vectors by what they do to each pair of lanes.
@@ -167,6 +168,18 @@ pub unsafe trait Vector: Copy {
         halves[0].build(|i| f16::from_f32_const(halves[i / lanes].lanes()[i % lanes]).to_bits())
     }
 
+    /// Rounds f32 lanes to nearest even, into the even and the odd bf16 lanes. A NaN must be quiet or come from a
+    /// bf16, and gets all bits set but the sign.
+    #[inline(always)]
+    fn narrow_bf16(mut totals: [Self; 2]) -> Self {
+        for x in &mut totals {
+            // Just under half a unit, and the last bit kept, so that a tie carries only out of an odd value.
+            let rounded = x.add_u32(x.splat(0x7fff_u32)).add_u32(x.shr_u32(16).mask(1));
+            *x = x.if_nan_f32(x.splat(NAN_F32), rounded);
+        }
+        totals[0].shr_u32(16).or(totals[1].mask(0xffff_0000))
+    }
+
     /// Packs u32 lanes that fit a u16, in the order of [`narrow_f16`](Self::narrow_f16).
     #[inline]
     fn narrow_u16(halves: [Self; 2]) -> Self {
@@ -187,9 +200,10 @@ pub unsafe trait Vector: Copy {
     /// The vector whose lane `i` is `lane(i)`.
     #[inline(always)]
     fn build<T: Pod>(mut self, lane: impl Fn(usize) -> T) -> Self {
+        const { assert!(align_of::<Self>() >= align_of::<T>()) };
         for i in 0..Self::BYTES / size_of::<T>() {
-            // SAFETY: the lane lies within `self`, and any bits are valid.
-            unsafe { (&raw mut self).cast::<T>().add(i).write_unaligned(lane(i)) };
+            // SAFETY: the lane is aligned and lies within `self`, and any bits are valid.
+            unsafe { (&raw mut self).cast::<T>().wrapping_add(i).write(lane(i)) };
         }
         self
     }
@@ -198,6 +212,6 @@ pub unsafe trait Vector: Copy {
     fn lanes<T: Pod>(&self) -> &[T] {
         const { assert!(align_of::<Self>() >= align_of::<T>()) };
         // SAFETY: the lanes are aligned and cover `self` exactly, and any bits are valid.
-        unsafe { std::slice::from_raw_parts((&raw const *self).cast(), Self::BYTES / size_of::<T>()) }
+        unsafe { &*std::ptr::slice_from_raw_parts((&raw const *self).cast(), Self::BYTES / size_of::<T>()) }
     }
 }

@@ -7,15 +7,14 @@ const _: () = assert!(cfg!(target_endian = "little"), "lanes are taken to be lit
 
 /// # Safety
 /// `bytes` must be below 16, and that many must be readable.
-#[inline(never)]
+#[inline]
 pub unsafe fn load(from: *const u8, bytes: usize) -> u128 {
     macro_rules! pieces {
         ($piece:ty) => {{
             let last = bytes - size_of::<$piece>();
             // SAFETY: both pieces lie within the range.
-            let (head, tail) =
-                unsafe { (from.cast::<$piece>().read_unaligned(), from.add(last).cast::<$piece>().read_unaligned()) };
-            u128::from(head) | u128::from(tail) << (8 * last)
+            let piece = |at| u128::from(unsafe { from.add(at).cast::<$piece>().read_unaligned() });
+            piece(0) | piece(last) << (8 * last)
         }};
     }
     match bytes {
@@ -29,7 +28,7 @@ pub unsafe fn load(from: *const u8, bytes: usize) -> u128 {
 
 /// # Safety
 /// `bytes` must be below 16, and that many must be writable.
-#[inline(never)]
+#[inline]
 pub unsafe fn store(bits: u128, to: *mut u8, bytes: usize) {
     macro_rules! pieces {
         ($piece:ty) => {{
