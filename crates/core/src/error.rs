@@ -1,6 +1,6 @@
 //! The one error type.
 
-use std::fmt;
+use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
@@ -88,4 +88,14 @@ macro_rules! ensure {
 /// "rank 1, rank 4": each is spelled out, so that a search of the logs for one rank finds it.
 pub fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
     ranks.into_iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(", ")
+}
+
+/// For `map_err`: the operating system refused to let us do `action`.
+pub fn refused<E: Into<io::Error>>(action: &str) -> impl Fn(E) -> Error {
+    const TOO_MANY_OPEN_FILES: i32 = 24;
+    move |cause| {
+        let cause: io::Error = cause.into();
+        let remedy = if cause.raw_os_error() == Some(TOO_MANY_OPEN_FILES) { "; raise `ulimit -n`" } else { "" };
+        error!(System, "cannot {action}: {cause}{remedy}")
+    }
 }

@@ -5,14 +5,16 @@ mod element;
 mod error;
 mod exchange;
 pub mod log;
+mod patience;
 mod settings;
 mod shards;
 mod signature;
 
 pub use call::{Call, Collective, ReduceOp, StreamHandle};
 pub use element::{DataType, Element, F8E4M3, F8E5M2};
-pub use error::{Error, ErrorKind, Result, name_ranks};
+pub use error::{Error, ErrorKind, Result, name_ranks, refused};
 pub use exchange::Exchange;
+pub use patience::Patience;
 pub use settings::{DeviceKind, Settings, Simd};
 pub use shards::Shards;
 pub use signature::Signature;

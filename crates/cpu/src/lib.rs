@@ -1,1 +1,13 @@
 //! Collectives on host memory, through shared memory.
+//!
+//! A call is a series of *steps*. In each, a rank fills its own part of the shared [`area`], posts the step's number
+//! with the call's signature, and waits for every peer's post. All ranks count the same steps, so the first step of a
+//! call is in the same place whatever algorithm each rank chose, and a disagreement is always seen.
+
+mod area;
+mod engine;
+mod one_shot;
+mod tuning;
+mod two_shot;
+
+pub use engine::HostEngine;

@@ -1,1 +1,15 @@
 //! What the ranks of one host share: memory, liveness and waits.
+
+mod fork;
+mod lifeline;
+mod memory;
+mod rank_set;
+mod roster;
+mod wait;
+
+pub use fork::Birthplace;
+pub use lifeline::Lifeline;
+pub use memory::SharedMemory;
+pub use rank_set::RankSet;
+pub use roster::Roster;
+pub use wait::{Backoff, Bell, Pace, block_on};

@@ -163,6 +163,12 @@ extern "C" fn cuStreamDestroy_v2(stream: Handle) -> Result {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuStreamGetId(stream: Handle, id: Out<u64>) -> Result {
+    // Handles are never used twice, so they serve as ids.
+    id.set(Streams::lock().resolve(stream)? as u64)
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuStreamQuery(stream: Handle) -> Result {
     if outstanding(stream)?.iter().all(Mark::reached) { Ok(()) } else { Err(Error::NOT_READY) }
 }

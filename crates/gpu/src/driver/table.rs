@@ -21,7 +21,6 @@ pub const ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
 
 pub const POINTER_MEMORY_TYPE: c_int = 2;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
-pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const HOST_REGISTER_PORTABLE_AND_MAPPED: c_uint = 3;
 pub const HANDLE_TYPE_POSIX_FD: c_int = 1;
 pub const ALLOCATION_PINNED: c_int = 1;
@@ -137,6 +136,7 @@ function_table!(Cuda {
 
     cuStreamCreate(*mut Handle, c_uint);
     cuStreamDestroy_v2(Handle);
+    cuStreamGetId(Handle, *mut u64);
     cuStreamQuery(Handle);
     cuStreamSynchronize(Handle);
     cuStreamWaitEvent(Handle, Handle, c_uint);

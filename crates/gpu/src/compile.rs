@@ -1,0 +1,162 @@
+//! From the embedded kernel source to a GPU's code, through a cache on disk.
+
+use std::ffi::{CString, c_char};
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+use std::ptr;
+use std::time::Instant;
+
+use oxccl_core::{Result, Settings, ensure, error, log};
+
+use crate::driver::table::{Handle, Nvrtc};
+use crate::layout;
+
+macro_rules! kernel_files {
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../../kernels/", $name)))),*] };
+}
+
+/// The program, and then its headers.
+const SOURCES: &[(&str, &str)] = kernel_files!(
+    "collectives.cu",
+    "buffers.h",
+    "call.h",
+    "elements.h",
+    "packets.h",
+    "platform.h",
+    "staged.h",
+    "tree.h"
+);
+
+/// The last three are what the numerics demand: no fused multiply-add, subnormals kept, and true division.
+const OPTIONS: &[&str] = &["--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true"];
+
+/// The kernels' code for `target`, such as `sm_90`.
+pub fn kernel_image(target: &str, settings: &Settings) -> Result<Vec<u8>> {
+    let program = Program::new(Nvrtc::get(settings)?, target);
+    let compile = || {
+        let start = Instant::now();
+        let image = program.compile()?;
+        log::info(settings, format_args!("compiled the kernels for {target} in {:.1?}", start.elapsed()));
+        Ok(image)
+    };
+    match &settings.cache_dir {
+        Some(folder) => cached(&folder.join(format!("{target}-{}.bin", program.fingerprint())), compile),
+        None => compile(),
+    }
+}
+
+/// What is stored at `path`, if it is whole; else what `make` gives, stored for next time if that can be done.
+fn cached(path: &Path, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+    let read = || {
+        let stored = fs::read(path).ok()?;
+        let (checksum, image) = stored.split_first_chunk::<32>()?;
+        (blake3::hash(image) == *checksum).then(|| image.to_vec())
+    };
+    if let Some(image) = read() {
+        return Ok(image);
+    }
+    let folder = path.parent().expect("the path names a file in the cache");
+    // Ranks that start together compile once: the others wait for the lock, and then find the file.
+    let _lock = fs::create_dir_all(folder).and_then(|()| File::open(folder)).inspect(|folder| _ = folder.lock());
+    if let Some(image) = read() {
+        return Ok(image);
+    }
+    let image = make()?;
+    let store = || -> std::io::Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(blake3::hash(&image).as_bytes())?;
+        file.write_all(&image)?;
+        Ok(file.persist(path).map(drop)?)
+    };
+    if let Err(cause) = store() {
+        log::warn(format_args!("cannot keep kernels in {}: {cause}; set OXCCL_CACHE_DIR", folder.display()));
+    }
+    Ok(image)
+}
+
+struct Program {
+    compiler: &'static Nvrtc,
+    names: Vec<CString>,
+    texts: Vec<CString>,
+    options: Vec<CString>,
+}
+
+impl Program {
+    fn new(compiler: &'static Nvrtc, target: &str) -> Self {
+        let c_string = |text: &str| CString::new(text).expect("source text has no zero byte");
+        let (header, architecture) = (layout::header(), format!("--gpu-architecture={target}"));
+        let files = SOURCES.iter().copied().chain([("layout.h", header.as_str())]);
+        let (names, texts) = files.map(|(name, text)| (c_string(name), c_string(text))).unzip();
+        let options = OPTIONS.iter().copied().chain([architecture.as_str()]).map(c_string).collect();
+        Self { compiler, names, texts, options }
+    }
+
+    /// Changes with anything that could change the code.
+    fn fingerprint(&self) -> String {
+        let mut version = [0, 0];
+        let [major, minor] = &mut version;
+        // SAFETY: the pointers are to live locals.
+        unsafe { (self.compiler.nvrtcVersion)(major, minor) };
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(bytemuck::bytes_of(&version));
+        for text in self.texts.iter().chain(&self.options) {
+            hasher.update(text.as_bytes_with_nul());
+        }
+        hasher.finalize().to_hex()[..32].to_owned()
+    }
+
+    fn compile(&self) -> Result<Vec<u8>> {
+        let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<*const c_char>>();
+        let (names, texts, options) = (pointers(&self.names), pointers(&self.texts), pointers(&self.options));
+        let (nvrtc, mut program, mut size): (_, Handle, _) = (self.compiler, ptr::null_mut(), 0);
+        // SAFETY: the strings outlive the program, and each buffer has the size that the compiler asked for.
+        unsafe {
+            let headers = names.len() as i32 - 1;
+            let status = (nvrtc.nvrtcCreateProgram)(&mut program, texts[0], names[0], headers, &texts[1], &names[1]);
+            ensure!(status == 0, Device, "nvrtcCreateProgram failed with status {status}");
+            let status = (nvrtc.nvrtcCompileProgram)(program, options.len() as i32, options.as_ptr());
+            let outcome = if status == 0 && (nvrtc.nvrtcGetCUBINSize)(program, &mut size) == 0 {
+                let mut image = vec![0; size];
+                let status = (nvrtc.nvrtcGetCUBIN)(program, image.as_mut_ptr());
+                if status == 0 { Ok(image) } else { Err(error!(Device, "nvrtcGetCUBIN failed with status {status}")) }
+            } else {
+                (nvrtc.nvrtcGetProgramLogSize)(program, &mut size);
+                let mut log = vec![0u8; size + 1];
+                (nvrtc.nvrtcGetProgramLog)(program, log.as_mut_ptr().cast());
+                Err(error!(Device, "cannot compile the kernels: {}", String::from_utf8_lossy(&log).replace('\0', "")))
+            };
+            (nvrtc.nvrtcDestroyProgram)(&mut program);
+            outcome
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cache_is_used_only_while_whole() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new/kernels.bin");
+        assert_eq!(cached(&path, || Ok(vec![1, 2])), Ok(vec![1, 2]));
+        assert_eq!(cached(&path, || Ok(vec![3])), Ok(vec![1, 2]));
+        let stored = fs::read(&path).unwrap();
+        fs::write(&path, &stored[..stored.len() - 1]).unwrap();
+        assert_eq!(cached(&path, || Ok(vec![4])), Ok(vec![4]));
+        assert_eq!(cached(&path.join("below a file"), || Ok(vec![5])), Ok(vec![5]));
+    }
+
+    #[test]
+    fn nvrtc_compiles_the_kernels() {
+        let settings = Settings { cache_dir: None, ..Settings::from_env().unwrap() };
+        if let (Err(error), None) = (Nvrtc::get(&settings), &settings.nvrtc_library) {
+            let _ = writeln!(std::io::stderr(), "skipped nvrtc_compiles_the_kernels: {error}");
+            return;
+        }
+        for target in ["sm_80", "sm_90"] {
+            assert!(kernel_image(target, &settings).unwrap().starts_with(b"\x7fELF"));
+        }
+    }
+}

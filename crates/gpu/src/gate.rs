@@ -1,0 +1,64 @@
+//! Keeps ranks that share a context from deadlocking in the driver.
+//!
+//! A waiting kernel is only safe if the kernels it waits for can still be launched and can start. Among threads, much
+//! can prevent that: a free or a first launch that waits for the whole context, a full launch queue, two streams on
+//! one hardware queue. So these ranks meet on the host before each launch and after it. None launches while another is
+//! still in foreign code, and none queues more behind its kernel until all the kernels are in their queues.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use oxccl_core::{Exchange, Result};
+use oxccl_node::{Bell, Pace, RankSet, Roster, SharedMemory};
+
+/// In a stream id's place: the legacy default stream, which also waits for most others.
+pub const LEGACY_STREAM: u64 = u64::MAX;
+
+#[repr(C, align(128))]
+struct Entry {
+    meetings: AtomicU64,
+    /// Written before a call's first meeting and read after it.
+    stream: AtomicU64,
+    /// Only the lowest rank's is used.
+    bell: Bell,
+}
+
+#[derive(Debug)]
+pub struct Gate {
+    memory: SharedMemory,
+    rank: usize,
+    siblings: RankSet,
+    meetings: u64,
+}
+
+impl Gate {
+    /// Collective. `None` for a rank that has its context to itself.
+    pub fn open(exchange: &mut impl Exchange, siblings: RankSet) -> Result<Option<Self>> {
+        let memory = SharedMemory::open(exchange, exchange.size() * size_of::<Entry>())?;
+        Ok((!siblings.is_empty()).then(|| Self { memory, rank: exchange.rank(), siblings, meetings: 0 }))
+    }
+
+    /// The first meeting of a call on `stream`. Returns whether the siblings' kernels can run at the same time, which
+    /// they cannot on streams that wait for each other.
+    pub async fn enter(&mut self, stream: u64, roster: &Roster, pace: Pace<'_>, call: &str) -> Result<bool> {
+        self.entry(self.rank).stream.store(stream, Ordering::Relaxed);
+        self.meet(roster, pace, call).await?;
+        let stream_of = |rank| self.entry(rank).stream.load(Ordering::Relaxed);
+        let all = || self.siblings.chain([self.rank]);
+        let is_own = |a| stream_of(a) != LEGACY_STREAM && all().all(|b| b <= a || stream_of(b) != stream_of(a));
+        Ok(all().all(is_own))
+    }
+
+    pub async fn meet(&mut self, roster: &Roster, pace: Pace<'_>, call: &str) -> Result<()> {
+        self.meetings += 1;
+        // Release: pairs with the acquire load below, for `stream`.
+        self.entry(self.rank).meetings.store(self.meetings, Ordering::Release);
+        let arrived = |sibling| self.entry(sibling).meetings.load(Ordering::Acquire) >= self.meetings;
+        let bell = &self.entry(self.siblings.fold(self.rank, usize::min)).bell;
+        roster.meet(self.siblings, bell, pace, arrived, || format!("the launch of {call}")).await
+    }
+
+    fn entry(&self, rank: usize) -> &Entry {
+        // SAFETY: the mapping has an entry for each rank, and an entry is all atomics.
+        unsafe { &*self.memory.as_ptr().cast::<Entry>().add(rank) }
+    }
+}

@@ -1,0 +1,119 @@
+//! The loaded kernels of one context.
+
+use std::ffi::{CString, c_void};
+use std::ptr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Mutex, PoisonError};
+
+use oxccl_core::{Result, Settings, StreamHandle};
+
+use crate::driver::cuda;
+use crate::driver::table::{self, Handle};
+use crate::layout::{Launch, MAX_THREADS};
+use crate::{Gpu, compile};
+
+/// The element types that have sum kernels of their own, and the kernel for all else.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flavour {
+    Any,
+    F32,
+    F16,
+    Bf16,
+}
+
+const FLAVOUR_NAMES: [&str; 4] = ["any", "f32", "f16", "bf16"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kernel {
+    Packets(Flavour),
+    Staged(Flavour),
+    Probe,
+}
+
+/// Loaded once a context and kept, since unloading would wait for every running kernel.
+#[derive(Debug)]
+pub struct Kernels {
+    gpu: Gpu,
+    packets: Vec<usize>,
+    staged: Vec<usize>,
+    probe: usize,
+    pub threads_per_block: usize,
+    pub multiprocessors: usize,
+    /// Ranks in this context, of any communicator, whose kernels wait for others in the same context.
+    pub sharing_ranks: AtomicUsize,
+}
+
+impl Kernels {
+    /// Loads all of them now, because a first use could block behind a kernel that waits for it.
+    /// The context must be current.
+    pub fn of(gpu: Gpu, settings: &Settings) -> Result<&'static Self> {
+        static LOADED: Mutex<Vec<&'static Kernels>> = Mutex::new(Vec::new());
+        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(kernels) = loaded.iter().find(|kernels| kernels.gpu == gpu) {
+            return Ok(kernels);
+        }
+        let kernels = Box::leak(Box::new(Self::load(gpu, settings)?));
+        loaded.push(kernels);
+        Ok(kernels)
+    }
+
+    fn load(gpu: Gpu, settings: &Settings) -> Result<Self> {
+        let major = gpu.attribute(table::ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = gpu.attribute(table::ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let image = compile::kernel_image(&format!("sm_{major}{minor}"), settings)?.leak();
+        let mut module = ptr::null_mut();
+        // SAFETY: the image is the compiler's whole output, and stays in place for a driver that loads lazily.
+        unsafe { cuda!(gpu.driver, cuModuleLoadData(&mut module, image.as_ptr().cast()))? };
+        let find = |name: String| {
+            let (name, mut function) = (CString::new(name).expect("the name has no zero byte"), ptr::null_mut());
+            // SAFETY: the module is loaded, and the pointers are to live locals.
+            unsafe { cuda!(gpu.driver, cuModuleGetFunction(&mut function, module, name.as_ptr()))? };
+            Ok(function as usize)
+        };
+        let family = |family| FLAVOUR_NAMES.iter().map(move |flavour| find(format!("oxccl_{family}_{flavour}")));
+        Ok(Self {
+            gpu,
+            packets: family("packets").collect::<Result<_>>()?,
+            staged: family("staged").collect::<Result<_>>()?,
+            probe: find("oxccl_probe".into())?,
+            threads_per_block: gpu
+                .attribute(table::ATTRIBUTE_MAX_THREADS_PER_BLOCK)?
+                .min(crate::plan::knob("K_THREADS", MAX_THREADS)),
+            multiprocessors: gpu.attribute(table::ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            sharing_ranks: AtomicUsize::new(0),
+        })
+    }
+
+    /// # Safety
+    /// The context is current, `stream` is alive, and the addresses in `launch` stay valid until the kernel ends.
+    #[inline]
+    pub unsafe fn launch(
+        &self,
+        kernel: Kernel,
+        (blocks, threads): (usize, usize),
+        mut launch: Launch,
+        stream: StreamHandle,
+    ) -> Result<()> {
+        let function = match kernel {
+            Kernel::Packets(flavour) => self.packets[flavour as usize],
+            Kernel::Staged(flavour) => self.staged[flavour as usize],
+            Kernel::Probe => self.probe,
+        } as Handle;
+        let mut size = size_of::<Launch>();
+        let mut argument: [*mut c_void; 5] = [
+            table::LAUNCH_PARAM_BUFFER_POINTER as _,
+            (&raw mut launch).cast(),
+            table::LAUNCH_PARAM_BUFFER_SIZE as _,
+            (&raw mut size).cast(),
+            ptr::null_mut(),
+        ];
+        let (blocks, threads, extra) = (blocks as u32, threads as u32, argument.as_mut_ptr());
+        // SAFETY: every kernel takes one `Launch`, which the driver copies. The rest is the caller's promise.
+        unsafe {
+            cuda!(
+                self.gpu.driver,
+                cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, ptr::null_mut(), extra)
+            )
+        }
+    }
+}

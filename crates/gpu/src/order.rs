@@ -1,0 +1,115 @@
+//! Runs one rank's calls in the order in which they were made, whatever streams they are on.
+
+use std::mem::offset_of;
+use std::ptr;
+
+use oxccl_core::{Result, StreamHandle};
+
+use crate::driver::cuda;
+use crate::driver::table::Address;
+use crate::gate::LEGACY_STREAM;
+use crate::layout::State;
+use crate::{Event, Gpu};
+
+/// What becomes of work that is put on a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queue {
+    /// It runs, on the stream with this id.
+    Eager(u64),
+    /// It is recorded, in the capture with this id.
+    Capture(u64),
+}
+
+impl Queue {
+    /// # Safety
+    /// `stream` is a live stream.
+    #[inline]
+    pub unsafe fn of(gpu: Gpu, stream: StreamHandle) -> Result<Self> {
+        // Handles 0 and 1 both mean it, and it cannot be captured.
+        if stream.addr() <= 1 {
+            return Ok(Self::Eager(LEGACY_STREAM));
+        }
+        let _context = gpu.enter()?;
+        let (mut status, mut id) = (0, 0);
+        // SAFETY: the caller's promise, and the pointers are to live locals or null where that is allowed.
+        unsafe {
+            let (graph, nodes, count) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+            cuda!(gpu.driver, cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, graph, nodes, count))?;
+            if status != 0 {
+                return Ok(Self::Capture(id));
+            }
+            cuda!(gpu.driver, cuStreamGetId(stream, &mut id))?;
+        }
+        Ok(Self::Eager(id))
+    }
+}
+
+/// Each eager call's kernel leaves a ticket when it ends, so a call on another stream can wait for that, and calls that
+/// stay on one stream pay nothing. Within a capture an event does the same, and becomes an edge of the graph.
+#[derive(Debug)]
+pub struct Order {
+    gpu: Gpu,
+    ticket_address: Address,
+    /// The stream and the ticket of the last eager call.
+    last_eager: Option<(u64, u32)>,
+    last_capture: Option<u64>,
+    last_captured_call: Event,
+}
+
+impl Order {
+    pub fn new(gpu: Gpu, state: Address) -> Result<Self> {
+        let ticket_address = state + offset_of!(State, ticket) as u64;
+        Ok(Self { gpu, ticket_address, last_eager: None, last_capture: None, last_captured_call: Event::new(gpu)? })
+    }
+
+    /// Whether graphs may run calls that the host does not know of.
+    pub fn has_captured(&self) -> bool {
+        self.last_capture.is_some()
+    }
+
+    /// The ticket for the next call on `queue`.
+    #[inline]
+    pub fn next_ticket(&self, queue: Queue) -> u32 {
+        match queue {
+            Queue::Eager(_) => self.last_eager.map_or(0, |(_, ticket)| ticket).wrapping_add(1).max(1),
+            Queue::Capture(_) => 0,
+        }
+    }
+
+    /// Makes `stream` wait for the call before.
+    ///
+    /// # Safety
+    /// The context is current, and `stream` is a live stream whose queue is `queue`.
+    #[inline]
+    pub unsafe fn before_call(&self, queue: Queue, stream: StreamHandle) -> Result<()> {
+        // SAFETY: the caller's promise; the ticket and the event live as long as the communicator.
+        unsafe {
+            match (queue, self.last_eager) {
+                (Queue::Eager(id), Some((last, ticket))) if id != last => {
+                    self.gpu.hold(stream, [self.ticket_address], ticket)
+                }
+                (Queue::Capture(id), _) if Some(id) == self.last_capture => {
+                    cuda!(self.gpu.driver, cuStreamWaitEvent(stream, self.last_captured_call.as_raw(), 0))
+                }
+                _ => Ok(()),
+            }
+        }
+    }
+
+    /// Notes that a call's last kernel has been queued.
+    ///
+    /// # Safety
+    /// As for [`Self::before_call`].
+    #[inline]
+    pub unsafe fn after_call(&mut self, queue: Queue, stream: StreamHandle) -> Result<()> {
+        match queue {
+            Queue::Eager(id) => self.last_eager = Some((id, self.next_ticket(queue))),
+            Queue::Capture(id) => {
+                self.last_capture = Some(id);
+                // SAFETY: the caller's promise.
+                unsafe { cuda!(self.gpu.driver, cuEventRecord(self.last_captured_call.as_raw(), stream))? };
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! All that one rank holds on its GPU: setting it up, and giving it back.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use oxccl_core::{Exchange, Result, Settings, error, log};
+
+use crate::driver::cuda;
+use crate::inbox::Inboxes;
+use crate::kernels::{Kernel, Kernels};
+use crate::layout::{Launch, State};
+use crate::memory::{Allocation, Registered};
+use crate::monitor::Boards;
+use crate::topology::Topology;
+use crate::{Gpu, Stream};
+
+#[derive(Debug)]
+pub struct Resources {
+    /// For work that is on no stream of the caller's.
+    pub stream: Stream,
+    /// The part of the kernels' argument that no call changes.
+    pub launch: Launch,
+    _state: Allocation,
+    _boards: Registered,
+    _inboxes: Inboxes,
+}
+
+impl Resources {
+    /// Collective. The context must be current.
+    pub fn open(
+        exchange: &mut impl Exchange,
+        gpu: Gpu,
+        kernels: &Kernels,
+        topology: &Topology,
+        boards: &Boards,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let stream = Stream::new(gpu)?;
+        let state = Allocation::zeroed(&stream, size_of::<State>())?;
+        let registered = Registered::new(gpu, Arc::clone(boards.memory()))?;
+        let launch = Launch {
+            state: state.address,
+            boards: registered.address,
+            rank: exchange.rank() as u32,
+            size: exchange.size() as u32,
+            rings_doorbells: topology.time_sliced.into(),
+            ..Launch::default()
+        };
+
+        let mut on_devices = if topology.p2p_disable {
+            Err(error!(InvalidUsage, "NCCL_P2P_DISABLE is set"))
+        } else {
+            let inboxes = Inboxes::on_devices(exchange, &stream)?;
+            unanimous(exchange, inboxes)?
+        };
+        if let (Ok(inboxes), false) = (&on_devices, topology.one_gpu) {
+            let tested = probe(exchange, kernels, &stream, inboxes.describe(launch), boards)?;
+            on_devices = unanimous(exchange, tested)?.and(on_devices);
+        }
+        let inboxes = on_devices.or_else(|cause| {
+            log::info(settings, format_args!("rank {} stages through host memory: {cause}", launch.rank));
+            Inboxes::on_host(exchange, gpu)
+        })?;
+        Ok(Self { launch: inboxes.describe(launch), stream, _state: state, _boards: registered, _inboxes: inboxes })
+    }
+
+    /// Frees everything once all the context's work is done, which it reports through `idle`. Other communicators'
+    /// kernels can hold that up for any time, so call it on a thread that nobody has to wait for.
+    pub fn close(self, idle: impl FnOnce()) {
+        // SAFETY: it takes no arguments.
+        self.stream.gpu.clean_up(|driver| unsafe { cuda!(driver, cuCtxSynchronize()) });
+        idle();
+    }
+}
+
+/// `ours` if every rank succeeded, and else the first rank's failure.
+fn unanimous<T>(exchange: &mut impl Exchange, ours: Result<T>) -> Result<Result<T>> {
+    let failures = exchange.all_gather(&ours.as_ref().err().cloned())?;
+    let first = failures.into_iter().enumerate().find_map(|(rank, failure)| Some((rank, failure?)));
+    Ok(first.map_or(ours, |(rank, cause)| Err(error!(Device, "on rank {rank}, {cause}"))))
+}
+
+/// Collective. The inner error says that this rank's writes or reads of peers' memory go nowhere.
+fn probe(
+    exchange: &mut impl Exchange,
+    kernels: &Kernels,
+    stream: &Stream,
+    launch: Launch,
+    boards: &Boards,
+) -> Result<Result<()>> {
+    for first_step in 0..2 {
+        // SAFETY: the stream is alive, and so is the memory until the wait below has ended.
+        unsafe { kernels.launch(Kernel::Probe, (1, 1), Launch { first_step, ..launch }, stream.as_raw())? };
+        stream.synchronize()?;
+        exchange.barrier()?;
+    }
+    let works = boards.own().tokens_seen.load(Ordering::Relaxed) == launch.size;
+    Ok(if works { Ok(()) } else { Err(error!(Device, "peer access is granted but does not work")) })
+}

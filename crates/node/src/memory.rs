@@ -1,0 +1,65 @@
+//! Memory that every rank of a host maps.
+
+use std::os::fd::OwnedFd;
+use std::ptr::{self, NonNull};
+
+use oxccl_core::{Exchange, Result, ensure, refused};
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+/// A mapping of a file with no name: only ranks that were handed it can map it, and it goes with the last of them.
+/// It starts as zeros, and a page takes no memory until it is touched.
+#[derive(Debug)]
+pub struct SharedMemory {
+    base: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: this only owns the mapping. Whoever dereferences its pointer answers for the synchronisation.
+unsafe impl Send for SharedMemory {}
+// SAFETY: as above.
+unsafe impl Sync for SharedMemory {}
+
+impl SharedMemory {
+    /// Maps the same `bytes` on every rank.
+    pub fn open(exchange: &mut impl Exchange, bytes: usize) -> Result<Self> {
+        let file = (exchange.rank() == 0).then(|| sealed_file(bytes)).transpose()?;
+        let file = exchange.share_file(file)?;
+        let size = fs::fstat(&file).map_err(refused("inspect shared memory"))?.st_size as usize;
+        ensure!(size == bytes, Internal, "shared memory has {size} bytes, not {bytes}");
+
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an unused address, and the seals keep the file from shrinking under the mapping.
+        let base = unsafe { mm::mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, &file, 0) }
+            .map_err(refused(&format!("map {bytes} bytes of shared memory")))?;
+        Ok(Self { base: NonNull::new(base.cast()).expect("mmap does not return null"), bytes })
+    }
+
+    /// The first byte, on a page boundary.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.base.as_ptr()
+    }
+
+    /// The size of the mapping.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for SharedMemory {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `open` mapped, and its users borrowed it from `self`.
+        let _ = unsafe { mm::munmap(self.as_ptr().cast(), self.bytes) };
+    }
+}
+
+fn sealed_file(bytes: usize) -> Result<OwnedFd> {
+    let create = || -> rustix::io::Result<OwnedFd> {
+        let file = fs::memfd_create("oxccl", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&file, bytes as u64)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok(file)
+    };
+    create().map_err(refused("create shared memory"))
+}

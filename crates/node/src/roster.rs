@@ -1,0 +1,206 @@
+//! Which ranks are still there, and why the others are not.
+
+use std::cell::UnsafeCell;
+use std::collections::HashSet;
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use oxccl_core::{Error, ErrorKind, Exchange, Result, Settings, error};
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use crate::{Lifeline, RankSet, SharedMemory};
+
+/// One rank's view of its communicator's health.
+#[derive(Debug)]
+pub struct Roster {
+    seats: SharedMemory,
+    rank: usize,
+    size: usize,
+    peers: RankSet,
+    crowded: bool,
+    settings: Settings,
+    failure: OnceLock<Error>,
+    aborted: AtomicBool,
+}
+
+impl Roster {
+    /// Takes this rank's seat. Peers count it as present for as long as the [`Lifeline`] lives.
+    pub fn open(exchange: &mut impl Exchange, settings: &Settings) -> Result<(Arc<Self>, Lifeline)> {
+        let (rank, size) = (exchange.rank(), exchange.size());
+        // Launchers often bind each rank to its own core, so only the union says whether there are enough.
+        let cores: HashSet<usize> = exchange.all_gather(&usable_cores())?.into_iter().flatten().collect();
+        let roster = Arc::new(Self {
+            seats: SharedMemory::open(exchange, size * size_of::<Seat>())?,
+            rank,
+            size,
+            peers: (0..size).filter(|&peer| peer != rank).collect(),
+            crowded: cores.len() < size,
+            settings: settings.clone(),
+            failure: OnceLock::new(),
+            aborted: AtomicBool::new(false),
+        });
+        let lifeline = Lifeline::start(roster.clone())?;
+        exchange.barrier()?;
+        Ok((roster, lifeline))
+    }
+
+    /// This rank.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Every other rank.
+    #[inline]
+    pub fn peers(&self) -> RankSet {
+        self.peers
+    }
+
+    /// Whether there are more ranks than cores. All ranks give the same answer.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.crowded
+    }
+
+    /// The settings that the communicator was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The communicator's first failure, if it has had one.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Fails the communicator for good, and tells the peers. Returns the first cause, which may be an earlier one.
+    #[cold]
+    pub fn fail(&self, error: Error) -> Error {
+        let first = self.failure.get_or_init(|| {
+            self.seat(self.rank).post_failure(&error);
+            error
+        });
+        first.clone()
+    }
+
+    /// Fails the communicator, unless it has failed already, and gives up on the calls that are under way.
+    pub fn abort(&self, error: Error) {
+        self.fail(error);
+        self.aborted.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether [`Self::abort`] has been called.
+    pub fn is_aborted(&self) -> bool {
+        self.aborted.load(Ordering::Relaxed)
+    }
+
+    /// Whether `peer` will send nothing more. All that it sent before is visible once this returns true.
+    pub fn is_gone(&self, peer: usize) -> bool {
+        self.seat(peer).state() != PRESENT
+    }
+
+    /// The error for a `call` that cannot finish without the ranks in `gone`.
+    #[cold]
+    pub fn loss(&self, gone: RankSet, call: &str) -> Error {
+        // A rank that died or aborted is the likelier cause than one that then failed, so it is the one to name.
+        let peer = gone.max_by_key(|&peer| self.seat(peer).state()).expect("some rank is gone");
+        let seat = self.seat(peer);
+        let fate = match seat.state() {
+            DEAD => "whose process has ended".to_owned(),
+            ABORTED => "which aborted its communicator".to_owned(),
+            LEFT => "which has destroyed its communicator".to_owned(),
+            _ => format!("which has failed: {}", seat.cause()),
+        };
+        error!(Remote, "{call} on rank {} needs rank {peer}, {fate}", self.rank)
+    }
+
+    pub(crate) fn seat(&self, rank: usize) -> &Seat {
+        assert!(rank < self.size);
+        // SAFETY: the mapping holds `size` seats, zeros are a valid seat, and all its fields are cells or atomics.
+        unsafe { &*self.seats.as_ptr().cast::<Seat>().add(rank) }
+    }
+}
+
+fn usable_cores() -> Vec<usize> {
+    let set = sched_getaffinity(None).ok();
+    (0..CpuSet::MAX_CPU).filter(|&core| set.is_none_or(|set| set.is_set(core))).collect()
+}
+
+const PRESENT: u32 = 0;
+const FAILED: u32 = 1;
+const LEFT: u32 = 2;
+const ABORTED: u32 = 3;
+const DEAD: u32 = 4;
+
+/// One rank's entry in shared memory.
+///
+/// Its owner holds `life`, a robust mutex, which the kernel marks when the owner's process ends in any way. Unlike a
+/// socket it takes no descriptor and no forked child keeps it open; unlike a process id it works across namespaces.
+#[repr(C, align(128))]
+pub(crate) struct Seat {
+    life: UnsafeCell<libc::pthread_mutex_t>,
+    state: AtomicU32,
+    /// The owner's failure, as UTF-8 up to the first zero.
+    cause: [AtomicU8; 448],
+}
+
+impl Seat {
+    /// Called once, by the thread that will call [`Self::leave`], before any peer looks at the seat.
+    pub(crate) fn take(&self) -> std::io::Result<()> {
+        let check = |code| if code == 0 { Ok(()) } else { Err(std::io::Error::from_raw_os_error(code)) };
+        let mut attributes = MaybeUninit::uninit();
+        let attributes = attributes.as_mut_ptr();
+        // SAFETY: the first call initialises the attributes, and nobody else uses the mutex yet.
+        unsafe {
+            check(libc::pthread_mutexattr_init(attributes))?;
+            check(libc::pthread_mutexattr_setpshared(attributes, libc::PTHREAD_PROCESS_SHARED))?;
+            check(libc::pthread_mutexattr_setrobust(attributes, libc::PTHREAD_MUTEX_ROBUST))?;
+            check(libc::pthread_mutex_init(self.life.get(), attributes))?;
+            check(libc::pthread_mutex_lock(self.life.get()))
+        }
+    }
+
+    pub(crate) fn leave(&self) {
+        self.depart(LEFT);
+        // SAFETY: this thread locked it in `take`.
+        unsafe { libc::pthread_mutex_unlock(self.life.get()) };
+    }
+
+    fn depart(&self, state: u32) {
+        // Release: pairs with the acquire loads in `state`, for the cause and for all that the rank sent.
+        let _ = self.state.compare_exchange(PRESENT, state, Ordering::Release, Ordering::Relaxed);
+    }
+
+    fn post_failure(&self, error: &Error) {
+        for (slot, byte) in self.cause.iter().zip(error.message().bytes()) {
+            slot.store(byte, Ordering::Relaxed);
+        }
+        self.depart(if error.kind() == ErrorKind::Aborted { ABORTED } else { FAILED });
+    }
+
+    fn cause(&self) -> String {
+        let bytes = self.cause.iter().map(|byte| byte.load(Ordering::Relaxed)).take_while(|&byte| byte != 0);
+        String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
+    }
+
+    fn state(&self) -> u32 {
+        if self.state.load(Ordering::Acquire) == PRESENT {
+            // SAFETY: the owner initialised the mutex before the barrier in `Roster::open`.
+            let outcome = unsafe { libc::pthread_mutex_trylock(self.life.get()) };
+            if outcome == 0 || outcome == libc::EOWNERDEAD {
+                // An owner that left in good order has already said so, and then this changes nothing.
+                self.depart(DEAD);
+                // SAFETY: both outcomes mean that this thread now holds the mutex.
+                unsafe { libc::pthread_mutex_unlock(self.life.get()) };
+            }
+        }
+        self.state.load(Ordering::Acquire)
+    }
+}

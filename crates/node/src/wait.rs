@@ -1,0 +1,205 @@
+//! The host's one wait for other ranks: spin, yield, then sleep, always watching for failure.
+
+use std::cell::Cell;
+use std::pin::pin;
+use std::sync::atomic::{AtomicU32, Ordering, fence};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+use std::{future, hint, thread};
+
+use oxccl_core::{Patience, Result};
+use rustix::thread::futex;
+
+use crate::{RankSet, Roster};
+
+/// Polls before the first system call, when every rank has a core: some tens of microseconds.
+const SPINS: u32 = 1000;
+/// A yield is cheaper than a sleep and its wake-up, so waits shorter than this only yield.
+const YIELD_FOR: Duration = Duration::from_micros(500);
+/// The longest that a death or an abort goes unnoticed.
+const CHECK_EVERY: Duration = Duration::from_millis(20);
+
+/// How an operation waits.
+#[derive(Clone, Copy, Debug)]
+pub enum Pace<'a> {
+    /// It has the thread to itself, and its future is ready when first polled.
+    Block,
+    /// It shares the thread: it returns `Pending` where it would wait, and sets the flag whenever a wait ends.
+    Poll(&'a Cell<bool>),
+}
+
+impl Pace<'_> {
+    /// Waits until `done` says so or fails, for things that ring no bell.
+    pub async fn until(self, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
+        let mut backoff = Backoff::default();
+        future::poll_fn(|_| {
+            while !done()? {
+                match self {
+                    Self::Block => backoff.pause(),
+                    Self::Poll(_) => return Poll::Pending,
+                }
+            }
+            Poll::Ready(Ok(()))
+        })
+        .await
+    }
+}
+
+/// Runs an operation whose pace is [`Pace::Block`].
+#[inline]
+pub fn block_on<T>(operation: impl Future<Output = T>) -> T {
+    match pin!(operation).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(outcome) => outcome,
+        Poll::Pending => unreachable!("an operation that may block has no reason to return early"),
+    }
+}
+
+/// Where ranks that wait for the same event sleep. It lives in shared memory, and starts as zeros.
+#[derive(Debug)]
+#[repr(C, align(128))]
+pub struct Bell {
+    /// A count of rings, times two; odd while a rank may be asleep.
+    word: AtomicU32,
+}
+
+impl Bell {
+    /// Wakes the sleepers, if any. Their condition must already hold.
+    #[inline]
+    fn ring(&self) {
+        // Pairs with the fence in `sleep_unless`: either the sleeper sees our arrival, or we see its mark.
+        fence(Ordering::SeqCst);
+        let word = self.word.load(Ordering::Relaxed);
+        if word & 1 == 1
+            && self.word.compare_exchange(word, word.wrapping_add(1), Ordering::Relaxed, Ordering::Relaxed).is_ok()
+        {
+            let _ = futex::wake(&self.word, futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
+    fn sleep_unless(&self, done: impl FnOnce() -> bool) {
+        let word = self.word.fetch_or(1, Ordering::Relaxed) | 1;
+        // Pairs with the fence in `ring`.
+        fence(Ordering::SeqCst);
+        if !done() {
+            let limit = futex::Timespec { tv_sec: 0, tv_nsec: CHECK_EVERY.subsec_nanos().into() };
+            // A signal, the limit and a changed word all mean the same: look again.
+            let _ = futex::wait(&self.word, futex::Flags::empty(), word, Some(&limit));
+        }
+    }
+}
+
+impl Roster {
+    /// Waits until `arrived` holds for all of `peers`, after this rank has announced its own arrival.
+    ///
+    /// Every rank on `bell` must wait for all the others, because it is the end of one rank's wait that wakes the rest.
+    /// `call` names the operation in messages. An error fails the communicator.
+    #[inline]
+    pub async fn meet(
+        &self,
+        peers: RankSet,
+        bell: &Bell,
+        pace: Pace<'_>,
+        arrived: impl Fn(usize) -> bool,
+        call: impl Fn() -> String,
+    ) -> Result<()> {
+        self.check()?;
+        let mut missing = peers;
+        let spins = if self.is_crowded() || matches!(pace, Pace::Poll(_)) { 1 } else { SPINS };
+        for _ in 0..spins {
+            missing = missing.such_that(|peer| !arrived(peer));
+            if missing.is_empty() {
+                break;
+            }
+            hint::spin_loop();
+        }
+        if !missing.is_empty() {
+            let mut wait = LongWait::new(self, missing, &arrived, &call);
+            match pace {
+                Pace::Block => wait.block(bell)?,
+                Pace::Poll(_) => future::poll_fn(|_| wait.poll()).await?,
+            }
+        }
+        if let Pace::Poll(progress) = pace {
+            progress.set(true);
+        }
+        bell.ring();
+        Ok(())
+    }
+}
+
+struct LongWait<'a> {
+    roster: &'a Roster,
+    missing: RankSet,
+    arrived: &'a dyn Fn(usize) -> bool,
+    call: &'a dyn Fn() -> String,
+    start: Instant,
+    next_check: Duration,
+    patience: Patience,
+}
+
+impl<'a> LongWait<'a> {
+    fn new(
+        roster: &'a Roster,
+        missing: RankSet,
+        arrived: &'a dyn Fn(usize) -> bool,
+        call: &'a dyn Fn() -> String,
+    ) -> Self {
+        let patience = Patience::new(roster.settings());
+        Self { roster, missing, arrived, call, start: Instant::now(), next_check: YIELD_FOR, patience }
+    }
+
+    #[inline(never)]
+    fn block(&mut self, bell: &Bell) -> Result<()> {
+        loop {
+            if self.start.elapsed() < YIELD_FOR {
+                thread::yield_now();
+            } else {
+                bell.sleep_unless(|| self.is_over());
+            }
+            if let Poll::Ready(outcome) = self.poll() {
+                return outcome;
+            }
+        }
+    }
+
+    fn is_over(&mut self) -> bool {
+        self.missing = self.missing.such_that(|peer| !(self.arrived)(peer));
+        self.missing.is_empty()
+    }
+
+    fn poll(&mut self) -> Poll<Result<()>> {
+        if self.is_over() {
+            return Poll::Ready(Ok(()));
+        }
+        let waited = self.start.elapsed();
+        if waited >= self.next_check {
+            self.next_check = waited + CHECK_EVERY;
+            self.look_for_trouble(waited).map_err(|error| self.roster.fail(error))?;
+        }
+        Poll::Pending
+    }
+
+    fn look_for_trouble(&mut self, waited: Duration) -> Result<()> {
+        self.roster.check()?;
+        // In this order: a rank may do its part and then exit.
+        let gone = self.missing.such_that(|peer| self.roster.is_gone(peer) && !(self.arrived)(peer));
+        if !gone.is_empty() {
+            return Err(self.roster.loss(gone, &(self.call)()));
+        }
+        self.patience.check(self.roster.rank(), waited, || format!("{} in {}", self.missing, (self.call)()))
+    }
+}
+
+/// The pause between polls of things that ring no bell. Make a new one after any progress.
+#[derive(Debug, Default)]
+pub struct Backoff {
+    idle_since: Option<Instant>,
+}
+
+impl Backoff {
+    /// Yields at first, then sleeps for a small share of the time waited so far.
+    pub fn pause(&mut self) {
+        let idle = self.idle_since.get_or_insert_with(Instant::now).elapsed();
+        if idle < YIELD_FOR { thread::yield_now() } else { thread::sleep((idle / 16).min(CHECK_EVERY / 4)) }
+    }
+}

@@ -1,0 +1,128 @@
+// Small calls: every 4 bytes of data travel in one atomic word with a flag, so that no fence is needed.
+//
+// In step 0 a rank writes its input to every rank that needs it; in step 1 it polls for its own packets and combines
+// or places them. An all-reduce of S bytes puts 2(n-1)S on each rank's link, for one one-way latency.
+#pragma once
+
+#include "buffers.h"
+#include "call.h"
+#include "tree.h"
+
+typedef Chunk<8> Payload;
+
+template <class Element>
+struct Packets {
+  const Call& call;
+  const Launch& launch;
+
+  DEVICE void run() const {
+    const u32 count = u32((launch.shard_stride + sizeof(Payload) - 1) / sizeof(Payload));
+    const u32 first = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
+    if (launch.first_step == 0) {
+      call.send_signature();
+      for (u32 index = first; index < count && launch.send; index += threads) send(index);
+    }
+    if (launch.end_step == 2) {
+      call.check_signatures();
+      for (u32 index = first; index < count && launch.recv && receive(index); index += threads) {
+      }
+    }
+  }
+
+ private:
+  DEVICE u64 offset(u32 index) const { return u64(index) * sizeof(Payload); }
+
+  // What this rank contributes to `owner`'s result.
+  DEVICE Payload input(u32 owner, u32 index) const {
+    const u64 shard = launch.collective == kReduceScatter ? owner * launch.shard_stride : 0;
+    return load_input<8>(launch.send + shard + offset(index), launch.shard_stride - offset(index));
+  }
+
+  DEVICE void output(u32 shard, u32 index, Payload payload) const {
+    const u64 start = shard * launch.shard_stride + offset(index);
+    store_output(launch.recv + start, launch.shard_stride - offset(index), payload);
+  }
+
+  DEVICE void send(u32 index) const {
+    const u64 flag = call.number << 32;
+    Payload payload = input(launch.rank, index);
+    // Read before any step 1 writes it: in an all-gather the input may be where another rank's part goes.
+    if (launch.collective == kAllGather) output(launch.rank, index, payload);
+    if (launch.collective == kBroadcast) output(0, index, payload);
+    for (u32 turn = 1; turn < launch.size; ++turn) {
+      const u32 owner = peer_at(launch, turn);
+      if (launch.collective == kReduce && owner != launch.root) continue;
+      if (launch.collective == kReduceScatter) payload = input(owner, index);
+      store_pair(call.packets(owner, launch.rank) + 2 * index, flag | payload.words[0], flag | payload.words[1]);
+    }
+  }
+
+  DEVICE bool poll(u32 source, u32 index, Payload& payload) const {
+    u64 low, high;
+    load_pair(call.packets(launch.rank, source) + 2 * index, low, high);
+    payload = {{u32(low), u32(high)}};
+    return u32(low >> 32) == u32(call.number) && u32(high >> 32) == u32(call.number);
+  }
+
+  DEVICE bool take(u32 source, u32 index, Payload& payload) const {
+    return call.wait(source, [&] { return poll(source, index, payload); });
+  }
+
+  DEVICE bool receive(u32 index) const {
+    if constexpr (!kIsAny<Element>) {
+      return sum(index);
+    } else {
+      return launch.collective == kAllGather || launch.collective == kBroadcast ? place(index) : reduce(index);
+    }
+  }
+
+  DEVICE bool place(u32 index) const {
+    const bool gathers = launch.collective == kAllGather;
+    for (u32 turn = 1; turn < launch.size; ++turn) {
+      const u32 source = peer_at(launch, turn);
+      if (!gathers && source != launch.root) continue;
+      Payload payload;
+      if (!take(source, index, payload)) return false;
+      output(gathers ? source : 0, index, payload);
+    }
+    return true;
+  }
+
+  // All sources are polled at once, so that their latencies overlap.
+  DEVICE bool sum(u32 index) const {
+    Payload inputs[kUnrolledRanks];
+    const Payload own = input(launch.rank, index);
+    u32 missing = ((1u << launch.size) - 1) & ~(1u << launch.rank);
+    const auto poll_all = [&] {
+      bool arrived[kUnrolledRanks];
+      UNROLL for (u32 source = 0; source < kUnrolledRanks; ++source) {
+        arrived[source] = (missing >> source & 1) && poll(source, index, inputs[source]);
+      }
+      UNROLL for (u32 source = 0; source < kUnrolledRanks; ++source) missing &= ~(u32(arrived[source]) << source);
+    };
+    for (u32 source = 0; missing != 0; ++source) {
+      if ((missing >> source & 1) && !call.wait(source, [&] { return poll_all(), !(missing >> source & 1); })) {
+        return false;
+      }
+    }
+    UNROLL for (u32 source = 0; source < kUnrolledRanks; ++source) {
+      if (source == launch.rank) inputs[source] = own;
+    }
+    output(0, index, sum_tree<Element, kUnrolledRanks>(inputs, launch.size).finish(launch.op, launch.size));
+    return true;
+  }
+
+  DEVICE bool reduce(u32 index) const {
+    Payload payload;
+    for (u32 turn = 1; turn < launch.size; ++turn) {
+      if (!take(peer_at(launch, turn), index, payload)) return false;
+    }
+    const Payload own = input(launch.rank, index);
+    const auto arrived = [&](u32 source) { return source == launch.rank ? own : (poll(source, index, payload), payload); };
+    with_element_type(launch.dtype, [&](auto element) {
+      payload = reduce_any<decltype(element), 8>(launch.op, launch.size, arrived);
+    });
+    output(0, index, payload);
+    return true;
+  }
+};
