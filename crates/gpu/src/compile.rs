@@ -29,7 +29,8 @@ const SOURCES: &[(&str, &str)] = kernel_files!(
 );
 
 /// The last three are what the numerics demand: no fused multiply-add, subnormals kept, and true division.
-const OPTIONS: &[&str] = &["--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true"];
+const OPTIONS: &[&str] =
+    &["--std=c++17", "--device-as-default-execution-space", "--fmad=false", "--ftz=false", "--prec-div=true"];
 
 /// The kernels' code for `target`, such as `sm_90`.
 pub fn kernel_image(target: &str, settings: &Settings) -> Result<Vec<u8>> {

@@ -1,0 +1,88 @@
+//! Starting a test's ranks, and judging how they ended.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+use std::{env, fs, panic, process, thread};
+
+use oxccl::UniqueId;
+
+use crate::platform::Platform;
+use crate::rank::Rank;
+use crate::scenario::Scenario;
+
+/// "scenario id size first-rank ranks", in the processes that hold ranks.
+const ROLE: &str = "CONFORMANCE_ROLE";
+/// Far more than any scenario needs: it only turns a hang into a failure.
+const HANG: Duration = Duration::from_secs(300);
+
+/// Runs the ranks that this process was started for. False if it was not.
+pub fn run_as_ranks(scenarios: &[Scenario]) -> bool {
+    let Ok(role) = env::var(ROLE) else { return false };
+    let [name, id, size, first, count] = role.split(' ').collect::<Vec<_>>()[..] else { panic!("bad role {role}") };
+    let [size, first, count] = [size, first, count].map(|number| number.parse::<usize>().unwrap());
+    let (body, id) = (scenarios.iter().find(|scenario| scenario.name == name).unwrap().body, id.parse().unwrap());
+    // Unwinding would wait for the GPU, on which the other ranks may be stuck for want of this one.
+    panic::set_hook(Box::new(|info| {
+        eprintln!("{}: {info}", thread::current().name().unwrap_or("a thread"));
+        process::abort();
+    }));
+    thread::scope(|scope| {
+        for rank in first..size.min(first + count) {
+            let thread = thread::Builder::new().name(format!("test rank {rank}"));
+            thread.spawn_scoped(scope, move || body(&Rank::new(id, rank, size))).unwrap();
+        }
+    });
+    true
+}
+
+pub fn run(platform: &Platform, scenario: &Scenario, size: usize) -> Result<(), String> {
+    let (id, log) = (UniqueId::new().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let start = |first| {
+        let mut command = Command::new(env::current_exe().unwrap());
+        platform.configure(&mut command);
+        command.env(ROLE, format!("{} {id} {size} {first} {}", scenario.name, platform.ranks_per_process));
+        command.envs(scenario.env.iter().copied()).stderr(fs::File::options().append(true).open(&log).unwrap());
+        (first, command.spawn().unwrap())
+    };
+    let mut children: Vec<_> = (0..size).step_by(platform.ranks_per_process).map(start).collect();
+    let ended = supervise(&mut children, scenario.victim);
+    for (_, child) in &mut children {
+        let _ = child.kill().and_then(|()| child.wait());
+    }
+
+    let printed = fs::read_to_string(&log).unwrap();
+    let verdict = ended.and_then(|()| {
+        for &(text, expected) in scenario.prints {
+            let seen = printed.matches(text).count();
+            if seen != expected {
+                return Err(format!("{text:?} was printed {seen} times, not {expected}"));
+            }
+        }
+        match platform.logs {
+            Some(text) if size > 1 && !printed.contains(text) => Err(format!("the log does not say {text:?}")),
+            _ => Ok(()),
+        }
+    });
+    verdict.map_err(|fault| format!("{fault}\n{printed}"))
+}
+
+fn supervise(children: &mut [(usize, Child)], victim: Option<usize>) -> Result<(), String> {
+    let deadline = Instant::now() + HANG;
+    while Instant::now() < deadline {
+        let mut running = false;
+        for (rank, child) in children.iter_mut() {
+            match child.try_wait().unwrap() {
+                None => running = true,
+                Some(status) if victim == Some(*rank) && status.signal() == Some(libc::SIGKILL) => {}
+                Some(status) if victim != Some(*rank) && status.success() => {}
+                Some(status) => return Err(format!("the process of rank {rank} ended with {status}")),
+            }
+        }
+        if !running {
+            return Ok(());
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+    Err("the ranks hung".into())
+}

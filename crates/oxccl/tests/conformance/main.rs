@@ -1,0 +1,42 @@
+//! One suite for every back end: each scenario runs on the CPU, on simulated GPUs, and on a real GPU if there is one.
+//!
+//! A test is named `platform::scenario::ranks`. It starts this same program again as its ranks, so that it can set
+//! their environment, read what they print, kill one, and end them all if they hang.
+
+mod failures;
+mod launch;
+mod numerics;
+mod platform;
+mod rank;
+mod scenario;
+mod streams;
+
+use libtest_mimic::{Arguments, Trial};
+
+use crate::platform::{Backend, PLATFORMS};
+use crate::scenario::Scenario;
+
+fn main() {
+    let scenarios: Vec<Scenario> = [numerics::all(), failures::all(), streams::all()].concat();
+    if launch::run_as_ranks(&scenarios) {
+        return;
+    }
+    let arguments = Arguments::from_args();
+    let has_gpu = oxccl::gpu::Gpu::count().is_ok_and(|count| count > 0);
+    if !has_gpu && !arguments.list {
+        eprintln!("skipping the cuda_* tests: this machine has no NVIDIA GPU");
+    }
+    let mut trials = Vec::new();
+    for platform in PLATFORMS {
+        for &scenario in scenarios.iter().filter(|scenario| (scenario.applies)(platform)) {
+            let shortage = scenario.memory_shortage().inspect(|why| eprintln!("skipping {}: {why}", scenario.name));
+            let skipped = shortage.is_some() || platform.backend == Backend::Cuda && !has_gpu;
+            for &size in scenario.sizes.iter().filter(|&&size| size <= platform.most_ranks) {
+                let name = format!("{}::{}::{size}", platform.name, scenario.name);
+                let run = move || Ok(launch::run(platform, &scenario, size)?);
+                trials.push(Trial::test(name, run).with_ignored_flag(skipped));
+            }
+        }
+    }
+    libtest_mimic::run(&arguments, trials).exit();
+}

@@ -1,0 +1,38 @@
+//! What every rank of a test does, and what must be seen from outside.
+
+use crate::platform::Platform;
+use crate::rank::Rank;
+
+#[derive(Clone, Copy)]
+pub struct Scenario {
+    pub name: &'static str,
+    pub body: fn(&Rank),
+    /// It runs once with each of these numbers of ranks.
+    pub sizes: &'static [usize],
+    pub applies: fn(&Platform) -> bool,
+    pub env: &'static [(&'static str, &'static str)],
+    /// Texts that the ranks together must print exactly this often.
+    pub prints: &'static [(&'static str, usize)],
+    /// The rank that ends by SIGKILL.
+    pub victim: Option<usize>,
+    pub gibibytes: usize,
+}
+
+/// A scenario for all platforms, named after its function.
+macro_rules! scenario {
+    ($body:ident, $sizes:expr $(, $field:ident: $value:expr)*) => {{
+        let (name, prints, victim) = (stringify!($body), &[], None);
+        let plain = Scenario { name, body: $body, sizes: &$sizes, applies: |_| true, env: &[], prints, victim, gibibytes: 0 };
+        Scenario { $($field: $value,)* ..plain }
+    }};
+}
+pub(crate) use scenario;
+
+impl Scenario {
+    pub fn memory_shortage(&self) -> Option<String> {
+        let info = std::fs::read_to_string("/proc/meminfo").unwrap();
+        let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+        let available = line.trim_end_matches("kB").trim().parse::<usize>().unwrap() >> 20;
+        (available < self.gibibytes).then(|| format!("it needs {} GiB, and {available} are free", self.gibibytes))
+    }
+}
