@@ -12,14 +12,13 @@
 #if __has_include(<cuda_runtime.h>)
 #include <cuda_runtime.h>
 #define OXCCL_HAS_CUDA_HEADERS 1
-#if defined(__cplusplus) && __has_include(<cuda_fp16.h>)
-#include <cuda_fp16.h>
-#endif
-#if defined(__cplusplus) && __has_include(<cuda_bf16.h>)
+/* From CUDA 12 on, the narrow floats need a header that partial installations lack. */
+#if defined(__cplusplus) && __has_include(<cuda_bf16.h>) && (CUDART_VERSION < 12000 || __has_include(<nv/target>))
 #include <cuda_bf16.h>
-#endif
-#if defined(__cplusplus) && __has_include(<cuda_fp8.h>)
+#include <cuda_fp16.h>
+#if CUDART_VERSION >= 11080
 #include <cuda_fp8.h>
+#endif
 #endif
 #endif
 #endif

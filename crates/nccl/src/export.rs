@@ -11,6 +11,7 @@ macro_rules! export {
     ($($(#[$doc:meta])* fn $name:ident($($arg:ident: $type:ty),* $(,)?) -> Result<$value:ty> $body:block)*) => {$(
         const _: () = {
             $(#[$doc])*
+            #[allow(clippy::too_many_arguments, reason = "the signatures are NCCL's")]
             unsafe fn run($($arg: $type),*) -> <$value as $crate::export::Outcome>::C {
                 $crate::export::enter::<$value>(stringify!($name), move || $body)
             }

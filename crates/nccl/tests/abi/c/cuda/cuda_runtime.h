@@ -1,0 +1,7 @@
+/* Stands for CUDA's header, with the one type that nccl.h shares with it. */
+
+#ifndef CUDART_VERSION
+#define CUDART_VERSION 13000
+typedef struct CUstream_st* cudaStream_t;
+int cudaStreamSynchronize(cudaStream_t stream);
+#endif

@@ -1,0 +1,46 @@
+//! The library as C programs see it.
+
+mod exports;
+mod headers;
+mod support;
+
+use std::path::Path;
+
+use support::{Program, succeed};
+
+/// One test for each named scenario of a program.
+macro_rules! scenarios {
+    ($($program:ident: $($scenario:ident)*;)*) => {$(
+        mod $program {$(
+            #[test]
+            fn $scenario() {
+                let program = super::Program::build(concat!(stringify!($program), ".c"));
+                super::succeed(program.command().arg(stringify!($scenario)));
+            }
+        )*}
+    )*};
+}
+
+scenarios! {
+    collectives: alone threads processes one_thread from_env type_codes;
+    groups: nested per_thread refusal_cancels_all inits failed_inits destroy_before_end at_exit;
+    bad_input: communicators outputs calls inits configs last_error;
+    failures: mismatch killed_rank timeout abort_from_another_thread destroy_from_another_thread;
+}
+
+#[test]
+fn errors_are_printed_if_nccl_debug_asks() {
+    let program = Program::build("bad_input.c");
+    let printed = |level| succeed(program.command().arg("outputs").env("NCCL_DEBUG", level)).stderr;
+    assert!(printed("WARN").contains("WARN ncclCommCount: count is null"));
+    assert_eq!(printed("VERSION"), "");
+}
+
+#[test]
+fn one_thread_drives_simulated_gpus() {
+    let (program, simulator) = (Program::build("gpu.c"), oxccl_sim::library());
+    let mut command = program.command();
+    command.env("OXCCL_DEVICE", "cuda").env("OXCCL_SIM_GPUS", "2");
+    command.env("OXCCL_CUDA_LIBRARY", &simulator).env("OXCCL_NVRTC_LIBRARY", &simulator);
+    succeed(command.env("OXCCL_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("nccl-kernels")));
+}
