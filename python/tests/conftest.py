@@ -1,0 +1,17 @@
+import pytest
+
+from ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def worlds(tmp_path_factory):
+    """Process groups that the tests share, by size."""
+    worlds = {size: Ranks(size, tmp_path_factory.mktemp("ranks")) for size in (1, 2, 3)}
+    yield worlds
+    for ranks in worlds.values():
+        ranks.stop()
+
+
+@pytest.fixture(params=[2, 3], ids="{}ranks".format)
+def world(request, worlds):
+    return worlds[request.param]
