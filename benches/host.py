@@ -64,7 +64,7 @@ def count_cores() -> int:
 def compare(mpi: Path, harness: Path, library: Path, ranks: int, arguments: argparse.Namespace) -> Comparison:
     is_crowded = ranks > count_cores()
     crowded = ["--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
-    options = ["--mca", "pml", "ob1", *(crowded if is_crowded else ["--bind-to", "core"])]
+    options = ["--mca", "pml", "ob1", "--mca", "osc", "sm", *(crowded if is_crowded else ["--bind-to", "core"])]
     sizes = ",".join(map(str, arguments.sizes))
     program = [str(harness), str(library), sizes, str(arguments.rounds), "yield" if is_crowded else "spin"]
 
