@@ -1,0 +1,125 @@
+//! The flags of `oxccl bench`, which are those of nccl-tests wherever it has one.
+
+use clap::builder::RangedU64ValueParser;
+use clap::{ValueEnum, value_parser};
+use oxccl::raw::Collective;
+use oxccl::{DataType, ReduceOp};
+
+use super::words::{self, Choice};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// all_reduce, reduce_scatter, all_gather, broadcast, reduce or barrier
+    #[arg(value_parser = words::collective)]
+    pub collective: Collective,
+
+    /// How many ranks
+    #[arg(short = 'n', long, value_parser = crate::rank_count())]
+    pub ranks: usize,
+
+    /// Where the collective runs [default: OXCCL_DEVICE, or auto]
+    #[arg(long, value_parser = ["auto", "cpu", "cuda", "hip"], ignore_case = true)]
+    pub device: Option<String>,
+
+    /// Ranks are threads, as they are by default on a GPU
+    #[arg(long, conflicts_with = "processes")]
+    pub threads: bool,
+
+    /// Ranks are processes, as they are by default on the CPU
+    #[arg(long)]
+    pub processes: bool,
+
+    /// The first size; sizes take the suffixes K, M and G [default: 8]
+    #[arg(short = 'b', long, value_name = "BYTES", value_parser = words::bytes)]
+    pub minbytes: Option<usize>,
+
+    /// The largest size [default: 32M]
+    #[arg(short = 'e', long, value_name = "BYTES", value_parser = words::bytes)]
+    pub maxbytes: Option<usize>,
+
+    /// Add this to each size for the next, unless -f is above 1
+    #[arg(short = 'i', long, value_name = "BYTES", value_parser = words::bytes)]
+    pub stepbytes: Option<usize>,
+
+    /// Multiply each size by this for the next [default: 2, unless -i is given]
+    #[arg(short = 'f', long, value_name = "FACTOR", value_parser = positive())]
+    pub stepfactor: Option<usize>,
+
+    /// Timed iterations of each size [default: from 200 for small sizes down to 5]
+    #[arg(long, value_name = "COUNT", value_parser = positive())]
+    pub iters: Option<usize>,
+
+    /// Untimed iterations before those
+    #[arg(short = 'w', long = "warmup_iters", alias = "warmup-iters", value_name = "COUNT", default_value_t = 1)]
+    pub warmup_iters: usize,
+
+    /// Calls in an iteration, made as one group
+    #[arg(short = 'm', long = "agg_iters", alias = "agg-iters", value_name = "COUNT")]
+    #[arg(default_value_t = 1, value_parser = positive())]
+    pub agg_iters: usize,
+
+    /// sum, prod, max, min, avg or all
+    #[arg(short = 'o', long, default_value = "sum", value_parser = words::op)]
+    pub op: Choice<ReduceOp>,
+
+    /// A type by nccl-tests' name (int8, half, float, bfloat16, ...) or ours (i8, f16, f32, bf16, ...), or all
+    #[arg(short = 'd', long, value_name = "TYPE", default_value = "float", value_parser = words::dtype)]
+    pub datatype: Choice<DataType>,
+
+    /// The root of broadcast and reduce, or all
+    #[arg(short = 'r', long, default_value = "0", value_parser = words::root, allow_negative_numbers = true)]
+    pub root: Choice<usize>,
+
+    /// 0 checks nothing; otherwise every result is checked, over at least this many iterations
+    #[arg(short = 'c', long, value_name = "COUNT", default_value_t = 1)]
+    pub check: usize,
+
+    /// Whose time is shown
+    #[arg(short = 'a', long, value_enum, default_value = "1")]
+    pub average: Average,
+
+    /// On a GPU, capture the iterations in graphs and replay them this many times
+    #[arg(short = 'G', long, value_name = "LAUNCHES", default_value_t = 0, value_parser = value_parser!(u16))]
+    pub cudagraph: u16,
+
+    /// Print one JSON document instead of the table
+    #[arg(long)]
+    pub json: bool,
+
+    /// This process is one of the ranks that the command has started.
+    #[arg(long, hide = true)]
+    pub launched: bool,
+}
+
+#[derive(Clone, Copy, Debug, serde::Serialize, ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Average {
+    /// That of rank 0
+    #[value(name = "0")]
+    Rank0,
+    /// The mean of all ranks
+    #[value(name = "1")]
+    Mean,
+    /// That of the fastest rank
+    #[value(name = "2")]
+    Min,
+    /// That of the slowest rank
+    #[value(name = "3")]
+    Max,
+}
+
+impl Average {
+    pub fn of(self, by_rank: &[f64]) -> f64 {
+        let all = by_rank.iter().copied();
+        match self {
+            Self::Rank0 => by_rank[0],
+            Self::Mean => all.sum::<f64>() / by_rank.len() as f64,
+            Self::Min => all.fold(f64::INFINITY, f64::min),
+            Self::Max => all.fold(0.0, f64::max),
+        }
+    }
+}
+
+fn positive() -> RangedU64ValueParser<usize> {
+    (1..=u64::from(u32::MAX)).into()
+}

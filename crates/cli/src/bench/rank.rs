@@ -1,0 +1,141 @@
+//! One rank's way through the sweep.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use oxccl::Communicator;
+use oxccl::raw::{Call, Collective, Group};
+use oxccl_gpu::Graph;
+
+use super::Args;
+use super::batches::Batches;
+use super::pattern::Patterns;
+use super::record::{Row, Timing};
+use super::report::Report;
+use super::slot::{Placement, Slot};
+use super::sweep::{Case, Sweep};
+use super::workbench::Workbench;
+
+/// Rank 0 reports. A rank that saw a wrong result also fails by itself, since the report travels by collectives.
+pub fn run(comm: &Communicator, args: &Args, sweep: &Sweep) -> Result<()> {
+    let context = || format!("rank {}", comm.rank());
+    let bytes = Batches::most_bytes(args, comm.device(), sweep.largest());
+    let workbench = Workbench::new(comm.device(), bytes).with_context(context)?;
+    let mut rank = Rank { comm, args, workbench, phase: 0, first_wrong: None };
+    // Freeing the workbench waits for the GPU, where a failed call holds its stream until an abort.
+    rank.sweep(sweep).inspect_err(|_| comm.abort()).with_context(context)?;
+    match rank.first_wrong {
+        Some(what) => bail!("rank {}: wrong results, first in {what}", comm.rank()),
+        None => Ok(()),
+    }
+}
+
+struct Rank<'a> {
+    comm: &'a Communicator,
+    args: &'a Args,
+    workbench: Workbench,
+    /// Each call takes the next, so that an earlier call's result cannot pass for its own.
+    phase: usize,
+    first_wrong: Option<String>,
+}
+
+impl Rank<'_> {
+    fn sweep(&mut self, sweep: &Sweep) -> Result<()> {
+        let (comm, args) = (self.comm, self.args);
+        let mut report = (comm.rank() == 0).then(|| Report::new(args, comm.device(), sweep.len())).transpose()?;
+        'cases: for (dtype, op) in sweep.types_and_ops() {
+            let patterns = Patterns::new(dtype, op, comm.size());
+            for case in sweep.cases(dtype, op) {
+                let out_of_place = self.measure(case, Placement::OutOfPlace, &patterns)?;
+                let row = Row::new(case, out_of_place, self.measure(case, Placement::InPlace, &patterns)?);
+                if !self.is_heard(report.as_mut().map(|report| report.add(row)))? {
+                    break 'cases;
+                }
+            }
+        }
+        self.is_heard(report.map(Report::finish)).map(drop)
+    }
+
+    /// Tells all ranks whether rank 0 still has a reader. A closed pipe ends the sweep, and is no error.
+    fn is_heard(&self, written: Option<std::io::Result<()>>) -> Result<bool> {
+        let mut is_heard = match written {
+            Some(Err(error)) if error.kind() == ErrorKind::BrokenPipe => [0u8],
+            Some(Err(error)) => return Err(error).context("cannot write to standard output"),
+            _ => [1],
+        };
+        self.comm.broadcast(&mut is_heard, 0)?;
+        Ok(is_heard == [1])
+    }
+
+    fn measure(&mut self, case: Case, placement: Placement, patterns: &Patterns) -> Result<Timing> {
+        let (comm, args) = (self.comm, self.args);
+        let slot = Slot::new(case, placement, comm.rank(), patterns);
+        let Batches { calls, warm_up, timed, extra } = Batches::new(args, comm.device(), case.bytes(), placement);
+        let graph = if args.cudagraph > 0 { self.capture(&slot, calls)? } else { None };
+
+        let (mut total, mut wrong) = (Duration::ZERO, 0);
+        for (batches, is_timed) in [(warm_up, false), (timed, true), (extra, false)] {
+            for _ in 0..batches {
+                let time = self.run_batch(&slot, calls, graph.as_ref())?;
+                total += if is_timed { time } else { Duration::ZERO };
+                wrong = wrong.max(if args.check > 0 { self.most_wrong(&slot, calls)? } else { 0 });
+            }
+        }
+        if wrong > 0 {
+            self.first_wrong.get_or_insert(format!("{} of {} {}", case.collective, case.count, case.dtype));
+        }
+
+        let (mut seconds, mut wrongs) = (vec![0.0; comm.size()], vec![0; comm.size()]);
+        comm.all_gather(&[total.as_secs_f64() / (timed * calls) as f64], &mut seconds)?;
+        comm.all_gather(&[wrong as u64], &mut wrongs)?;
+        let is_checked = args.check > 0 && case.collective != Collective::Barrier;
+        Ok(Timing::new(case, timed * calls, args.average.of(&seconds), is_checked.then(|| wrongs.iter().sum())))
+    }
+
+    fn capture(&mut self, slot: &Slot<'_>, calls: usize) -> oxccl::Result<Option<Graph>> {
+        let calls = self.workbench.calls(calls, slot.bytes, |start| slot.call(start));
+        // SAFETY: a capture runs nothing, and `run_batch` answers for the replays.
+        self.workbench.capture(|| unsafe { self.submit(&calls) })
+    }
+
+    /// The barriers keep one rank's writing and checking from taking a core, or the GPU, from another's timed calls.
+    fn run_batch(&mut self, slot: &Slot<'_>, calls: usize, graph: Option<&Graph>) -> oxccl::Result<Duration> {
+        self.phase += calls;
+        let phases = self.phase..;
+        self.workbench.write(calls * slot.bytes, |slots| {
+            phases.zip(slots.chunks_mut(slot.bytes)).for_each(|(phase, bytes)| slot.prepare(phase, bytes));
+        })?;
+        let calls = self.workbench.calls(calls, slot.bytes, |start| slot.call(start));
+        // The first absorbs the long wait, so that no rank is still waking up when another starts its clock.
+        self.comm.barrier()?;
+        self.comm.barrier()?;
+        // SAFETY: every call has its own slot of the workbench, which nothing else touches until `time` has waited for
+        // them. After an error, freeing the workbench waits.
+        let time = self.workbench.time(self.comm, |stream| unsafe {
+            graph.zip(stream).map_or_else(|| self.submit(&calls), |(graph, stream)| graph.launch(stream))
+        })?;
+        self.comm.barrier().map(|()| time)
+    }
+
+    /// # Safety
+    /// As for [`Communicator::submit`], for every call.
+    unsafe fn submit(&self, calls: &[Call]) -> oxccl::Result<()> {
+        if self.args.agg_iters == 1 {
+            // SAFETY: the caller's promise.
+            return calls.iter().try_for_each(|call| unsafe { self.comm.submit(call) });
+        }
+        calls.chunks(self.args.agg_iters).try_for_each(|calls| {
+            let mut group = Group::new();
+            calls.iter().try_for_each(|call| group.push(self.comm, call))?;
+            // SAFETY: the caller's promise.
+            unsafe { group.submit() }
+        })
+    }
+
+    /// The wrong elements of the last batch's worst call.
+    fn most_wrong(&mut self, slot: &Slot<'_>, calls: usize) -> oxccl::Result<usize> {
+        let slots = self.workbench.read(calls * slot.bytes)?.chunks(slot.bytes);
+        Ok((self.phase..).zip(slots).map(|(phase, bytes)| slot.count_wrong(phase, bytes)).max().unwrap_or(0))
+    }
+}

@@ -1,0 +1,50 @@
+//! The `oxccl` command.
+
+mod bench;
+mod launch;
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use clap::builder::RangedU64ValueParser;
+use oxccl_core::MAX_LOCAL_RANKS;
+
+/// Collective communication on CPUs and GPUs
+#[derive(Debug, Parser)]
+#[command(name = "oxccl", version)]
+enum Cli {
+    /// Time a collective over a range of sizes, and check its results
+    Bench(bench::Args),
+    /// Start a program once for each rank, on this machine
+    Run {
+        /// How many ranks
+        #[arg(short = 'n', long, value_parser = rank_count())]
+        ranks: usize,
+        /// The program and its arguments
+        #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse() {
+        Cli::Bench(args) => bench::run(&args),
+        Cli::Run { ranks, command } => launch::run(ranks, &command[0], &command[1..]),
+    };
+    outcome.unwrap_or_else(|error| {
+        complain(format_args!("{error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+fn rank_count() -> RangedU64ValueParser<usize> {
+    (1..=MAX_LOCAL_RANKS as u64).into()
+}
+
+/// One write, so that the lines of several ranks do not mix. A closed stderr is no reason to panic.
+fn complain(message: impl Display) {
+    let _ = io::stderr().write_all(format!("oxccl: {message}\n").as_bytes());
+}

@@ -1,0 +1,52 @@
+//! `oxccl bench` on the simulated GPU.
+
+use std::path::Path;
+use std::process::Command;
+
+use crate::support::{COLLECTIVES, Ended, checked_json, oxccl, results};
+
+fn on_gpu(words: &str) -> Command {
+    let mut command = oxccl(&format!("bench {words} --device cuda"));
+    command.envs(["OXCCL_CUDA_LIBRARY", "OXCCL_NVRTC_LIBRARY"].map(|name| (name, oxccl_sim::library())));
+    command.env("OXCCL_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels"));
+    command
+}
+
+/// One test, so that the kernels are compiled once.
+#[test]
+fn every_way_to_run_is_right() {
+    let sizes = "-b 256 -e 64K -f 256 --iters 2";
+    for collective in COLLECTIVES {
+        let document = checked_json(&mut on_gpu(&format!("{collective} -n 3 -r 1 -d bf16 -o avg {sizes}")));
+        assert!(document["device"] == "cuda" && document["ranks_are"] == "threads", "{document}");
+    }
+    for (flags, gpus, calls) in [("--processes", "1", 2), ("--processes -G 2", "2", 4), ("-G 3 -m 2", "1", 12)] {
+        let document = checked_json(on_gpu(&format!("all_reduce -n 2 {sizes} {flags}")).env("OXCCL_SIM_GPUS", gpus));
+        assert!(results(&document).iter().all(|row| row["in_place"]["calls"] == calls), "{document}");
+    }
+    assert_eq!(Ended::run(&mut on_gpu("barrier -n 2 --iters 2")).expect(0, "share a GPU").rows().len(), 1);
+}
+
+#[test]
+fn a_missing_gpu_is_an_error() {
+    Ended::run(on_gpu("all_reduce -n 2").env("OXCCL_SIM_GPUS", "0")).expect(1, "oxccl: ");
+}
+
+/// A lone rank's call out of place is one copy by the driver.
+#[test]
+fn one_unwritten_element_fails_the_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let driver = folder.path().join("libshort_copy.so");
+    let mut compile = Command::new(std::env::var_os("CXX").unwrap_or("c++".into()));
+    compile.args(["-shared", "-fPIC", "-fno-optimize-sibling-calls", "tests/cli/short_copy.cpp", "-o"]).arg(&driver);
+    assert!(compile.arg("-Wl,--no-as-needed").arg(oxccl_sim::library()).arg("-ldl").status().unwrap().success());
+
+    for flag in ["--threads", "--processes"] {
+        let mut command = on_gpu(&format!("all_reduce -n 1 -b 4000 -e 4008 -i 4 --iters 2 {flag}"));
+        let ended = Ended::run(command.env("OXCCL_CUDA_LIBRARY", &driver));
+        let ended = ended.expect(1, "rank 0: wrong results, first in all_reduce of 1001 f32");
+        let wrong: Vec<_> = ended.rows().iter().map(|row| [row[8], row[12]]).collect();
+        assert_eq!(wrong, [["0", "0"], ["1", "0"], ["0", "0"]]);
+        assert!(ended.stdout.contains("# Out of bounds values : 1 FAILED"), "{ended:?}");
+    }
+}
