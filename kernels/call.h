@@ -33,7 +33,7 @@ struct Call {
   // The device's one wait. False if the host has given up on the call, and then nothing more may be sent.
   template <class Ready>
   DEVICE bool wait(u32 peer, Ready ready) const {
-    for (u32 spins = 1; !ready(); ++spins) {
+    NO_UNROLL for (u32 spins = 1; !ready(); ++spins) {
       spin_hint();
       if (spins % kSpinsPerCheck != 0) continue;
       if (is_released()) return false;
@@ -159,7 +159,7 @@ struct Call {
   // Rings take turns on its first two bytes: a peer can be one ring ahead, and clearing must not lose that one.
   DEVICE void ring_doorbells(bool ends_call) const {
     const u32 rings = state().rings;
-    for (u32 peer = 0; peer < launch.size && launch.first_step > 0; ++peer) {
+    NO_UNROLL for (u32 peer = 0; peer < launch.size && launch.first_step > 0; ++peer) {
       store_relaxed((u8*)&board(launch.rank).doorbells[peer] + (rings + 1) % 2, 0);
     }
     announce();
@@ -167,7 +167,7 @@ struct Call {
     if (ends_call) return;
     // Pairs with the peers' stream waits, and keeps the clearing above ahead of their next ring.
     fence_system();
-    for (u32 peer = 0; peer < launch.size; ++peer) {
+    NO_UNROLL for (u32 peer = 0; peer < launch.size; ++peer) {
       store_relaxed((u8*)&board(peer).doorbells[launch.rank] + rings % 2, 1);
     }
     state().rings = rings + 1;

@@ -27,8 +27,9 @@ struct Float {
   static DEVICE Wide widen(Stored value) { return value; }
   static DEVICE Stored narrow(Wide value) { return value; }
   static DEVICE Wide divide(Wide total, u32 n) {
-    // The reciprocal of a power of two is exact, so the cheaper product has the quotient's bits.
-    return (n & (n - 1)) == 0 ? total * (Wide(1) / Wide(n)) : total / Wide(n);
+    if (n & (n - 1)) return total / Wide(n);
+    // A power of two has an exact reciprocal, with the exponent negated, so the cheaper product has the same bits.
+    return total * bit_cast<Wide>(2 * bit_cast<Bits>(Wide(1)) - bit_cast<Bits>(Wide(n)));
   }
   static DEVICE Wide combine(u32 op, Wide a, Wide b) {
     if (op == kSum || op == kAvg) return a + b;

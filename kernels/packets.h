@@ -20,11 +20,11 @@ struct Packets {
     const u32 first = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
     if (launch.first_step == 0) {
       call.send_signature();
-      for (u32 index = first; index < count && launch.send; index += threads) send(index);
+      NO_UNROLL for (u32 index = first; index < count && launch.send; index += threads) send(index);
     }
     if (launch.end_step == 2) {
       call.check_signatures();
-      for (u32 index = first; index < count && launch.recv && receive(index); index += threads) {
+      NO_UNROLL for (u32 index = first; index < count && launch.recv && receive(index); index += threads) {
       }
     }
   }
@@ -49,7 +49,7 @@ struct Packets {
     // Read before any step 1 writes it: in an all-gather the input may be where another rank's part goes.
     if (launch.collective == kAllGather) output(launch.rank, index, payload);
     if (launch.collective == kBroadcast) output(0, index, payload);
-    for (u32 turn = 1; turn < launch.size; ++turn) {
+    NO_UNROLL for (u32 turn = 1; turn < launch.size; ++turn) {
       const u32 owner = peer_at(launch, turn);
       if (launch.collective == kReduce && owner != launch.root) continue;
       if (launch.collective == kReduceScatter) payload = input(owner, index);
@@ -72,13 +72,13 @@ struct Packets {
     if constexpr (!kIsAny<Element>) {
       return sum(index);
     } else {
-      return launch.collective == kAllGather || launch.collective == kBroadcast ? place(index) : reduce(index);
+      return launch.collective == kAllGather || launch.collective == kBroadcast ? place(index) : combine(index);
     }
   }
 
   DEVICE bool place(u32 index) const {
     const bool gathers = launch.collective == kAllGather;
-    for (u32 turn = 1; turn < launch.size; ++turn) {
+    NO_UNROLL for (u32 turn = 1; turn < launch.size; ++turn) {
       const u32 source = peer_at(launch, turn);
       if (!gathers && source != launch.root) continue;
       Payload payload;
@@ -92,6 +92,7 @@ struct Packets {
   DEVICE bool sum(u32 index) const {
     Payload inputs[kUnrolledRanks];
     const Payload own = input(launch.rank, index);
+    UNROLL for (u32 source = 0; source < kUnrolledRanks; ++source) inputs[source] = own;
     u32 missing = ((1u << launch.size) - 1) & ~(1u << launch.rank);
     const auto poll_all = [&] {
       bool arrived[kUnrolledRanks];
@@ -100,29 +101,23 @@ struct Packets {
       }
       UNROLL for (u32 source = 0; source < kUnrolledRanks; ++source) missing &= ~(u32(arrived[source]) << source);
     };
-    for (u32 source = 0; missing != 0; ++source) {
+    NO_UNROLL for (u32 source = 0; missing != 0; ++source) {
       if ((missing >> source & 1) && !call.wait(source, [&] { return poll_all(), !(missing >> source & 1); })) {
         return false;
       }
-    }
-    UNROLL for (u32 source = 0; source < kUnrolledRanks; ++source) {
-      if (source == launch.rank) inputs[source] = own;
     }
     output(0, index, sum_tree<Element, kUnrolledRanks>(inputs, launch.size).finish(launch.op, launch.size));
     return true;
   }
 
-  DEVICE bool reduce(u32 index) const {
+  DEVICE bool combine(u32 index) const {
     Payload payload;
-    for (u32 turn = 1; turn < launch.size; ++turn) {
+    NO_UNROLL for (u32 turn = 1; turn < launch.size; ++turn) {
       if (!take(peer_at(launch, turn), index, payload)) return false;
     }
     const Payload own = input(launch.rank, index);
     const auto arrived = [&](u32 source) { return source == launch.rank ? own : (poll(source, index, payload), payload); };
-    with_element_type(launch.dtype, [&](auto element) {
-      payload = reduce_any<decltype(element), 8>(launch.op, launch.size, arrived);
-    });
-    output(0, index, payload);
+    output(0, index, reduce<Element, 8>(launch, arrived));
     return true;
   }
 };

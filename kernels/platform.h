@@ -94,6 +94,11 @@ DEVICE Vector load_staged(const Vector* at) {
                : "memory");
   return v;
 }
+DEVICE void store_staged(Vector* at, Vector v) {
+  asm volatile("st.global.cg.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(v.words[0]), "r"(v.words[1]),
+               "r"(v.words[2]), "r"(v.words[3])
+               : "memory");
+}
 
 DEVICE void spin_hint() {}
 
@@ -138,6 +143,7 @@ DEVICE u32 swap(u32* at, u32 value) { return __atomic_exchange_n(at, value, __AT
 DEVICE Vector load_streaming(const Vector* at) { return *at; }
 DEVICE void store_streaming(Vector* at, Vector v) { *at = v; }
 DEVICE Vector load_staged(const Vector* at) { return *at; }
+DEVICE void store_staged(Vector* at, Vector v) { *at = v; }
 
 // The threads of a simulated block take turns, so a spin has to give way.
 DEVICE void spin_hint() { __nanosleep(0); }

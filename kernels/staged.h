@@ -30,10 +30,10 @@ struct Staged {
   u32 channel = 0;
 
   DEVICE void run() {
-    for (step = launch.first_step; step < launch.end_step; ++step) {
+    NO_UNROLL for (step = launch.first_step; step < launch.end_step; ++step) {
       if (step == 0) call.send_signature();
       if (step == 1) call.check_signatures();
-      for (channel = blockIdx.x; channel < launch.channels; channel += gridDim.x) {
+      NO_UNROLL for (channel = blockIdx.x; channel < launch.channels; channel += gridDim.x) {
         if (step > 0 && !await_peers()) return;
         run_stages();
         if (step + 1 < launch.steps) signal_peers();
@@ -91,98 +91,134 @@ struct Staged {
     return {start, start >= end ? 0 : end - start < launch.piece_bytes ? u32(end - start) : launch.piece_bytes};
   }
 
-  // Does `store(peer, v, span, load(peer, v, span))` for vector v of each peer's piece. Peers and vectors share one
-  // index, so that small pieces too keep every thread busy.
-  template <class Load, class Store>
-  DEVICE void copy_pieces(u32 round, Load load, Store store) const {
-    const u32 end = (launch.size - 1) << launch.piece_shift;
-    const auto with_vector = [&](u32 index, auto use) {
-      const u32 peer = peer_at(launch, 1 + (index >> launch.piece_shift)), v = index & ((1u << launch.piece_shift) - 1);
-      const Span whole = piece(peer, round);
-      const u32 skipped = v * sizeof(Vector);
-      if (index < end && skipped < whole.bytes) use(peer, v, Span{whole.start + skipped, whole.bytes - skipped});
-    };
-    for (u32 first = threadIdx.x; first < end; first += kInFlight * blockDim.x) {
-      Vector held[kInFlight];
+  // Copies each peer's piece of the caller's buffer to `staged(peer)`, or from there if kToBuffer.
+  template <bool kToBuffer, class Slot>
+  DEVICE void copy_pieces(u64 buffer, u32 round, Slot staged) const {
+    const bool is_aligned = (buffer | launch.shard_stride) % sizeof(Vector) == 0;
+    if (is_aligned) copy_whole_vectors<kToBuffer>(buffer, round, staged);
+    if (is_aligned && launch.total_bytes % sizeof(Vector) == 0) return;
+    NO_UNROLL for (u32 turn = 1; turn < launch.size; ++turn) {
+      const u32 peer = peer_at(launch, turn);
+      const Span span = piece(peer, round);
+      for_each_leftover(span.bytes, is_aligned, [&](u32 v, u32 skipped) {
+        const u64 address = buffer + span.start + skipped;
+        if constexpr (kToBuffer) {
+          store_output(address, span.bytes - skipped, load_staged(staged(peer) + v));
+        } else {
+          store_staged(staged(peer) + v, load_input<16>(address, span.bytes - skipped));
+        }
+      });
+    }
+  }
+
+  // Peers and vectors share one index, so that small pieces too keep every thread busy.
+  template <bool kToBuffer, class Slot>
+  DEVICE void copy_whole_vectors(u64 buffer, u32 round, Slot staged) const {
+    const u32 end = (launch.size - 1) << launch.piece_shift, vectors = piece(0, round).bytes / sizeof(Vector);
+    const u64 start = buffer + offset_in_shard(round), limit = buffer + launch.total_bytes;
+    NO_UNROLL for (u32 first = threadIdx.x; first < end; first += kInFlight * blockDim.x) {
+      Vector held[kInFlight] = {};
+      Vector* to[kInFlight];
       UNROLL for (u32 i = 0; i < kInFlight; ++i) {
-        with_vector(first + i * blockDim.x, [&](u32 peer, u32 v, Span span) { held[i] = load(peer, v, span); });
+        const u32 index = first + i * blockDim.x, v = index & ((1u << launch.piece_shift) - 1);
+        const u32 peer = peer_at(launch, 1 + (index >> launch.piece_shift));
+        Vector* const own = (Vector*)(start + peer * launch.shard_stride) + v;
+        to[i] = nullptr;
+        if (index >= end || v >= vectors || u64(own + 1) > limit) continue;
+        held[i] = kToBuffer ? load_staged(staged(peer) + v) : load_streaming(own);
+        to[i] = kToBuffer ? own : staged(peer) + v;
       }
       UNROLL for (u32 i = 0; i < kInFlight; ++i) {
-        with_vector(first + i * blockDim.x, [&](u32 peer, u32 v, Span span) { store(peer, v, span, held[i]); });
+        if (to[i]) kToBuffer ? store_streaming(to[i], held[i]) : store_staged(to[i], held[i]);
       }
     }
+  }
+
+  // Does `use(v, its offset)` for the vectors of `bytes` that the fast loops leave: the partial last one if the buffer
+  // is aligned, and else all.
+  template <class Use>
+  DEVICE void for_each_leftover(u32 bytes, bool is_aligned, Use use) const {
+    const u32 done = is_aligned ? bytes / sizeof(Vector) : 0;
+    NO_UNROLL for (u32 v = done + threadIdx.x; v * sizeof(Vector) < bytes; v += blockDim.x) use(v, v * sizeof(Vector));
   }
 
   DEVICE void scatter(u32 round) const {
-    copy_pieces(
-        round, [&](u32, u32, Span span) { return load_input<16>(launch.send + span.start, span.bytes); },
-        [&](u32 peer, u32 v, Span, Vector vector) { slot(peer, launch.rank, step)[v] = vector; });
+    copy_pieces<false>(launch.send, round, [&](u32 peer) { return slot(peer, launch.rank, step); });
   }
 
   DEVICE void gather(u32 round) const {
-    copy_pieces(
-        round, [&](u32 peer, u32 v, Span) { return load_staged(slot(peer, peer, step - 1) + v); },
-        [&](u32, u32, Span span, Vector vector) { store_output(launch.recv + span.start, span.bytes, vector); });
+    copy_pieces<true>(launch.recv, round, [&](u32 peer) { return slot(peer, peer, step - 1); });
   }
+
+  // The places that the combine stage reads and writes. Those that this call does not use are null.
+  struct Operands {
+    const Vector* own;
+    // What rank 0 staged, and the vectors from there to the next rank's.
+    const Vector* staged;
+    u32 stride;
+    Vector* published;
+    Vector* output;
+  };
 
   DEVICE void combine(u32 round) const {
     const Span own = piece(launch.rank, round);
-    const u32 vectors = (own.bytes + sizeof(Vector) - 1) / sizeof(Vector);
-    const u64 from = launch.send + (launch.collective == kAllGather ? offset_in_shard(round) : own.start);
-    const u64 to = launch.recv + (launch.collective == kReduceScatter ? offset_in_shard(round) : own.start);
-    const auto input = [&](u32 source, u32 v) {
-      if (source != launch.rank) return load_staged(slot(launch.rank, source, step - 1) + v);
-      return load_input<16>(from + v * sizeof(Vector), own.bytes - v * sizeof(Vector));
+    const bool gathers = launch.collective == kAllGather, scatters = launch.collective == kReduceScatter;
+    const Operands at = {
+        launch.send ? (const Vector*)(launch.send + (gathers ? offset_in_shard(round) : own.start)) : nullptr,
+        slot(launch.rank, 0, step - 1),
+        launch.channels * launch.piece_bytes / u32(sizeof(Vector)),
+        scatters ? nullptr : slot(launch.rank, launch.rank, step),
+        launch.recv ? (Vector*)(launch.recv + (scatters ? offset_in_shard(round) : own.start)) : nullptr,
     };
-    const auto output = [&](u32 v, Vector result) {
-      if (launch.collective != kReduceScatter) slot(launch.rank, launch.rank, step)[v] = result;
-      if (launch.recv) store_output(to + v * sizeof(Vector), own.bytes - v * sizeof(Vector), result);
-    };
-
-    if constexpr (!kIsAny<Element>) {
-      if (launch.size <= 2) return sum<2>(vectors, input, output);
-      if (launch.size <= 4) return sum<4>(vectors, input, output);
-      return sum<kUnrolledRanks>(vectors, input, output);
-    } else if (launch.collective == kAllGather || launch.collective == kBroadcast) {
-      const u32 source = launch.collective == kAllGather ? launch.rank : launch.root;
-      const auto only_input = [&](u32, u32 v) { return input(source, v); };
-      map_vectors<1>(vectors, 1, only_input, [&](u32 v, const Vector* inputs) { output(v, inputs[0]); });
-    } else {
-      for (u32 v = threadIdx.x; v < vectors; v += blockDim.x) {
-        const Vector mine = input(launch.rank, v);
-        const auto of_rank = [&](u32 source) {
-          return source == launch.rank ? mine : load_staged(slot(launch.rank, source, step - 1) + v);
-        };
-        Vector result = {};
-        with_element_type(launch.dtype, [&](auto element) {
-          result = reduce_any<decltype(element), 16>(launch.op, launch.size, of_rank);
-        });
-        output(v, result);
+    const bool moves = kIsAny<Element> && (gathers || launch.collective == kBroadcast);
+    const u32 only_source = gathers ? launch.rank : launch.root, vectors = own.bytes / sizeof(Vector);
+    const bool is_fast = (u64(at.own) | u64(at.output)) % sizeof(Vector) == 0 && (moves || !kIsAny<Element>);
+    if (is_fast) {
+      if constexpr (kIsAny<Element>) {
+        combine_whole_vectors<1>(at, vectors, only_source, 1, [](const Vector* inputs) { return inputs[0]; });
+      } else {
+        launch.size <= 2 ? sum<2>(at, vectors) : launch.size <= 4 ? sum<4>(at, vectors) : sum<8>(at, vectors);
       }
     }
-  }
-
-  template <u32 kWidth, class Input, class Output>
-  DEVICE void sum(u32 vectors, Input input, Output output) const {
-    map_vectors<kWidth>(vectors, launch.size, input, [&](u32 v, const Vector* inputs) {
-      output(v, sum_tree<Element, kWidth>(inputs, launch.size).finish(launch.op, launch.size));
+    for_each_leftover(own.bytes, is_fast, [&](u32 v, u32 skipped) {
+      const Vector mine = at.own ? load_input<16>(u64(at.own) + skipped, own.bytes - skipped) : Vector{};
+      const auto input = [&](u32 source) {
+        return source == launch.rank ? mine : load_staged(at.staged + source * at.stride + v);
+      };
+      const Vector result = moves ? input(only_source) : reduce<Element, 16>(launch, input);
+      if (at.published) store_staged(at.published + v, result);
+      if (at.output) store_output(u64(at.output) + skipped, own.bytes - skipped, result);
     });
   }
 
-  // Does `use(v, inputs)` with vector v of the first `sources` (at most kWidth) inputs, loading well ahead of the uses.
-  template <u32 kWidth, class Input, class Use>
-  DEVICE void map_vectors(u32 vectors, u32 sources, Input input, Use use) const {
+  template <u32 kWidth>
+  DEVICE void sum(const Operands& at, u32 vectors) const {
+    static_assert(kUnrolledRanks <= 8, "the widest sum must take every rank");
+    combine_whole_vectors<kWidth>(at, vectors, 0, launch.size, [&](const Vector* inputs) {
+      return sum_tree<Element, kWidth>(inputs, launch.size).finish(launch.op, launch.size);
+    });
+  }
+
+  // Stores `result(inputs)` for each vector of `sources` ranks (at most kWidth), loading well ahead of the stores.
+  template <u32 kWidth, class Result>
+  DEVICE void combine_whole_vectors(const Operands& at, u32 vectors, u32 first_source, u32 sources, Result result) const {
     constexpr u32 kAhead = kWidth < kInFlight ? kInFlight / kWidth : 1;
-    for (u32 first = threadIdx.x; first < vectors; first += kAhead * blockDim.x) {
-      Vector held[kAhead][kWidth];
+    NO_UNROLL for (u32 first = threadIdx.x; first < vectors; first += kAhead * blockDim.x) {
+      Vector held[kAhead][kWidth] = {};
       UNROLL for (u32 i = 0; i < kAhead; ++i) {
         const u32 v = first + i * blockDim.x;
-        UNROLL for (u32 source = 0; source < kWidth; ++source) {
-          if (v < vectors && source < sources) held[i][source] = input(source, v);
+        UNROLL for (u32 nth = 0; nth < kWidth; ++nth) {
+          const u32 source = first_source + nth;
+          if (v >= vectors || nth >= sources) continue;
+          held[i][nth] = source == launch.rank ? load_streaming(at.own + v) : load_staged(at.staged + source * at.stride + v);
         }
       }
       UNROLL for (u32 i = 0; i < kAhead; ++i) {
-        if (first + i * blockDim.x < vectors) use(first + i * blockDim.x, held[i]);
+        const u32 v = first + i * blockDim.x;
+        if (v >= vectors) break;
+        const Vector combined = result(held[i]);
+        if (at.published) store_staged(at.published + v, combined);
+        if (at.output) store_streaming(at.output + v, combined);
       }
     }
   }

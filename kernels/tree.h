@@ -50,7 +50,7 @@ DEVICE Lanes<Element, kBytes> sum_tree(const Chunk<kBytes>* inputs, int n) {
 // Any operator over any number of ranks, taking `input(rank)` in turn. The stack holds one finished subtree for each
 // set bit of the count so far, so they merge as a binary counter carries.
 template <class Element, int kBytes, class Input>
-DEVICE Chunk<kBytes> reduce_any(u32 op, u32 n, Input input) {
+DEVICE Chunk<kBytes> reduce_in_turn(u32 op, u32 n, Input input) {
   typedef Lanes<Element, kBytes> Value;
   Value stack[6];
   static_assert(kMaxRanks <= 1 << 6, "the stack must be as deep as the tree");
@@ -74,3 +74,17 @@ template <class Element>
 constexpr bool kIsAny = false;
 template <>
 constexpr bool kIsAny<AnyElement> = true;
+
+// The call's reduction of `input(rank)` of every rank.
+template <class Element, int kBytes, class Input>
+DEVICE Chunk<kBytes> reduce(const Launch& launch, Input input) {
+  if constexpr (kIsAny<Element>) {
+    Chunk<kBytes> result = {};
+    with_element_type(launch.dtype, [&](auto element) {
+      result = reduce_in_turn<decltype(element), kBytes>(launch.op, launch.size, input);
+    });
+    return result;
+  } else {
+    return reduce_in_turn<Element, kBytes>(launch.op == kAvg ? kAvg : kSum, launch.size, input);
+  }
+}
