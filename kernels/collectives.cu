@@ -5,16 +5,16 @@
 #define KERNEL(name) \
   extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) name(const __grid_constant__ Launch launch)
 
-#define COLLECTIVE_KERNELS(suffix, Element)                 \
-  KERNEL(oxccl_packets_##suffix) {                          \
-    const Call call(launch);                                \
-    if (!call.is_broken) Packets<Element>{call, launch}.run(); \
-    call.end_launch(0);                                     \
-  }                                                         \
-  KERNEL(oxccl_staged_##suffix) {                           \
-    const Call call(launch);                                \
+#define COLLECTIVE_KERNELS(suffix, Element)                                     \
+  KERNEL(oxccl_packets_##suffix) {                                              \
+    const Call call(launch);                                                    \
+    if (!call.is_broken) Packets<Element>{call, launch}.run();                  \
+    call.end_launch(0);                                                         \
+  }                                                                             \
+  KERNEL(oxccl_staged_##suffix) {                                               \
+    const Call call(launch);                                                    \
     if (!__syncthreads_or(call.is_broken)) Staged<Element>{call, launch}.run(); \
-    call.end_launch(launch.steps - 1);                      \
+    call.end_launch(launch.steps - 1);                                          \
   }
 
 COLLECTIVE_KERNELS(any, AnyElement)

@@ -116,7 +116,9 @@ struct Packets {
       if (!take(peer_at(launch, turn), index, payload)) return false;
     }
     const Payload own = input(launch.rank, index);
-    const auto arrived = [&](u32 source) { return source == launch.rank ? own : (poll(source, index, payload), payload); };
+    const auto arrived = [&](u32 source) {
+      return source == launch.rank ? own : (poll(source, index, payload), payload);
+    };
     output(0, index, reduce<Element, 8>(launch, arrived));
     return true;
   }

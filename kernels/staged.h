@@ -20,7 +20,7 @@
 #include "tree.h"
 
 // Loads that each thread has in flight.
-constexpr u32 kInFlight = K_INFLIGHT;
+constexpr u32 kInFlight = 8;
 
 template <class Element>
 struct Staged {
@@ -87,7 +87,7 @@ struct Staged {
 
   DEVICE Span piece(u32 owner, u32 round) const {
     const u64 shard = owner * launch.shard_stride, start = shard + offset_in_shard(round);
-    const u64 end = shard + launch.shard_stride < launch.total_bytes ? shard + launch.shard_stride : launch.total_bytes;
+    const u64 next = shard + launch.shard_stride, end = next < launch.total_bytes ? next : launch.total_bytes;
     return {start, start >= end ? 0 : end - start < launch.piece_bytes ? u32(end - start) : launch.piece_bytes};
   }
 
@@ -201,7 +201,8 @@ struct Staged {
 
   // Stores `result(inputs)` for each vector of `sources` ranks (at most kWidth), loading well ahead of the stores.
   template <u32 kWidth, class Result>
-  DEVICE void combine_whole_vectors(const Operands& at, u32 vectors, u32 first_source, u32 sources, Result result) const {
+  DEVICE void combine_whole_vectors(const Operands& at, u32 vectors, u32 first_source, u32 sources,
+                                    Result result) const {
     constexpr u32 kAhead = kWidth < kInFlight ? kInFlight / kWidth : 1;
     NO_UNROLL for (u32 first = threadIdx.x; first < vectors; first += kAhead * blockDim.x) {
       Vector held[kAhead][kWidth] = {};
@@ -210,7 +211,8 @@ struct Staged {
         UNROLL for (u32 nth = 0; nth < kWidth; ++nth) {
           const u32 source = first_source + nth;
           if (v >= vectors || nth >= sources) continue;
-          held[i][nth] = source == launch.rank ? load_streaming(at.own + v) : load_staged(at.staged + source * at.stride + v);
+          const Vector* const staged = at.staged + source * at.stride + v;
+          held[i][nth] = source == launch.rank ? load_streaming(at.own + v) : load_staged(staged);
         }
       }
       UNROLL for (u32 i = 0; i < kAhead; ++i) {

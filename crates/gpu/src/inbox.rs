@@ -18,7 +18,7 @@ struct Sizes {
     packets: usize,
 }
 
-const ON_DEVICE: Sizes = Sizes { total: 58 << 20, packets: 4 << 20 };
+const ON_DEVICE: Sizes = Sizes { total: 54 << 20, packets: 4 << 20 };
 const ON_HOST: Sizes = Sizes { total: 14 << 20, packets: 512 << 10 };
 
 impl Sizes {

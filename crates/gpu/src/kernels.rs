@@ -76,9 +76,7 @@ impl Kernels {
             packets: family("packets").collect::<Result<_>>()?,
             staged: family("staged").collect::<Result<_>>()?,
             probe: find("oxccl_probe".into())?,
-            threads_per_block: gpu
-                .attribute(table::ATTRIBUTE_MAX_THREADS_PER_BLOCK)?
-                .min(crate::plan::knob("K_THREADS", MAX_THREADS)),
+            threads_per_block: gpu.attribute(table::ATTRIBUTE_MAX_THREADS_PER_BLOCK)?.min(MAX_THREADS),
             multiprocessors: gpu.attribute(table::ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             sharing_ranks: AtomicUsize::new(0),
         })

@@ -162,7 +162,7 @@ pub fn header() -> String {
     DataType::ALL.iter().for_each(|&dtype| constant(dtype.name(), dtype as usize));
     ReduceOp::ALL.iter().for_each(|&op| constant(op.name(), op as usize));
     constant("max_ranks", MAX_LOCAL_RANKS);
-    constant("max_threads", crate::plan::knob("K_THREADS", MAX_THREADS));
+    constant("max_threads", MAX_THREADS);
     constant("unrolled_ranks", UNROLLED_RANKS);
     constant("packet_bytes", PACKET_BYTES);
     constant("signatures_offset", SIGNATURES_OFFSET);
@@ -172,7 +172,6 @@ pub fn header() -> String {
     constant("fault_mismatch", FAULT_MISMATCH as usize);
     constant("fault_lost", FAULT_LOST as usize);
     constant("fault_overlap", FAULT_OVERLAP as usize);
-    let _ = writeln!(out, "#define K_INFLIGHT {}", crate::plan::knob("K_INFLIGHT", 8));
     declare_structs(&mut out);
     out
 }

@@ -9,9 +9,13 @@ use crate::topology::Topology;
 /// Shards and pieces start on cache lines.
 const LINE_BYTES: usize = 128;
 
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
+/// The bytes that a rank sends to all its peers together, up to which packets beat staging.
+const PACKET_TRAFFIC: usize = 768 << 10;
+/// What all the ranks of one context stage in a round, so that it is still in the cache when it is read.
+const ROUND_BYTES: usize = 16 << 20;
+/// Smaller pieces, or fewer threads a block, cost more in flags and blocks than they gain by spreading out.
+const LEAST_PIECE: usize = 2 << 10;
+const LEAST_PACKET_THREADS: usize = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
@@ -39,16 +43,18 @@ impl Planner {
         let (size, channels) = (template.size as usize, topology.channels);
         let room = template.staging_half_bytes as usize;
         // Where each step costs a turn of the GPU, the fewest steps win. Elsewhere rounds should stay in the cache.
-        let (packet_traffic, round_bytes) =
-            if topology.time_sliced { (usize::MAX, room) } else { (512 << 10, 8 << 20) };
-        let (packet_traffic, round_bytes) = (knob("K_LL", packet_traffic), knob("K_ROUND", round_bytes));
+        let (packet_traffic, round_bytes) = if topology.time_sliced {
+            (usize::MAX, room)
+        } else {
+            (PACKET_TRAFFIC, ROUND_BYTES / topology.most_in_context)
+        };
         let most_piece = (round_bytes.min(room) / size / channels / LINE_BYTES * LINE_BYTES).max(LINE_BYTES);
         Self {
             template,
             channels,
             threads_per_block,
             packet_limit: (packet_traffic / (size - 1)).min(template.packets_per_source as usize * PAYLOAD_BYTES),
-            least_piece: knob("K_LEAST", 2 << 10).min(most_piece),
+            least_piece: LEAST_PIECE.min(most_piece),
             most_piece,
         }
     }
@@ -74,7 +80,7 @@ impl Planner {
     fn packets(&self, call: &Call, launch: Launch) -> Plan {
         let packets = call.bytes().div_ceil(PAYLOAD_BYTES);
         // Spread thin, but a block needs a thread for each peer's signature.
-        let least_threads = packets.div_ceil(self.channels).max(packets.min(knob_threads())).max(1);
+        let least_threads = packets.div_ceil(self.channels).max(packets.min(LEAST_PACKET_THREADS)).max(1);
         let threads = least_threads.next_multiple_of(MAX_LOCAL_RANKS).min(self.threads_per_block);
         Plan {
             kernel: Kernel::Packets(flavour(call, launch.size)),
@@ -107,10 +113,6 @@ impl Planner {
             launch,
         }
     }
-}
-
-fn knob_threads() -> usize {
-    256
 }
 
 fn flavour(call: &Call, size: u32) -> Flavour {

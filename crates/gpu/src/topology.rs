@@ -27,6 +27,8 @@ struct Place {
 pub struct Topology {
     /// The other ranks in this rank's context, whose kernels run beside its own.
     pub siblings: RankSet,
+    /// The most ranks in any one context.
+    pub most_in_context: usize,
     /// Some GPU takes turns between the contexts of several ranks, so a waiting kernel would waste its whole turn.
     pub time_sliced: bool,
     pub one_gpu: bool,
@@ -57,14 +59,15 @@ impl Topology {
     }
 
     fn of(places: &[Place], rank: usize) -> Self {
+        let in_context = |place: &Place| places.iter().filter(|other| other.context == place.context).count();
         let channels = |place: &Place| {
             let on_gpu = places.iter().filter(|other| other.gpu == place.gpu).count();
-            let in_context = places.iter().filter(|other| other.context == place.context).count();
-            let budget = if on_gpu == 1 { CHANNELS_ON_OWN_GPU } else { place.multiprocessors / in_context };
+            let budget = if on_gpu == 1 { CHANNELS_ON_OWN_GPU } else { place.multiprocessors / in_context(place) };
             budget.min(place.multiprocessors).min(place.max_blocks.unwrap_or(usize::MAX))
         };
         Self {
             siblings: (0..places.len()).filter(|&r| r != rank && places[r].context == places[rank].context).collect(),
+            most_in_context: places.iter().map(in_context).max().unwrap_or(1),
             time_sliced: places.iter().any(|a| places.iter().any(|b| a.gpu == b.gpu && a.context != b.context)),
             one_gpu: places.iter().all(|place| place.gpu == places[0].gpu),
             p2p_disable: places.iter().any(|place| place.p2p_disable),
