@@ -7,9 +7,6 @@
 #include "layout.h"
 #include "platform.h"
 
-// Polls between looks at the host's board, which are slow: about a millisecond's worth.
-constexpr u32 kSpinsPerCheck = 2048;
-
 // The rank `turn` places after this one. Ranks start with different peers, which spreads the load on the links.
 DEVICE u32 peer_at(const Launch& launch, u32 turn) {
   return launch.rank + turn < launch.size ? launch.rank + turn : launch.rank + turn - launch.size;

@@ -101,6 +101,8 @@ DEVICE void store_staged(Vector* at, Vector v) {
 }
 
 DEVICE void spin_hint() {}
+// Polls between looks at the host's board, which are slow: about a millisecond's worth.
+constexpr u32 kSpinsPerCheck = 2048;
 
 #define HAS_F16_INSTRUCTIONS 1
 DEVICE float f16_to_float(u16 bits) {
@@ -147,5 +149,6 @@ DEVICE void store_staged(Vector* at, Vector v) { *at = v; }
 
 // The threads of a simulated block take turns, so a spin has to give way.
 DEVICE void spin_hint() { __nanosleep(0); }
+constexpr u32 kSpinsPerCheck = 32;
 
 #endif

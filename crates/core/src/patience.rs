@@ -21,7 +21,7 @@ impl Patience {
     /// `awaited` says for whom and in what, as in "rank 2 in all_reduce #41".
     pub fn check(&mut self, rank: usize, waited: Duration, awaited: impl Fn() -> String) -> Result<()> {
         let story = || format!("rank {rank} has waited {:.1} s for {}", waited.as_secs_f64(), awaited());
-        ensure!(self.timeout.is_none_or(|timeout| waited < timeout), Timeout, "{}, past OXCCL_TIMEOUT", story());
+        ensure!(self.timeout.is_none_or(|timeout| waited < timeout), Timeout, "{}, past its timeout", story());
         if waited >= self.warn_after && !self.warned {
             self.warned = true;
             log::warn(format_args!("{}, and goes on waiting", story()));

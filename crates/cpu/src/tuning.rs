@@ -15,16 +15,11 @@ pub struct Tuning {
     pub piece: usize,
 }
 
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
-
 impl Tuning {
     pub fn new(size: usize, crowded: bool) -> Self {
         // With a core each, a step's data should stay in the second-level cache. Without, every step costs context
         // switches, so steps should be few.
-        let (one_shot_traffic, step_bytes) = if crowded { (64 << 10, 1 << 20) } else { (8 << 10, 128 << 10) };
-        let (one_shot_traffic, step_bytes) = (knob("K_ONE", one_shot_traffic), knob("K_STEP", step_bytes));
+        let (one_shot_traffic, step_bytes) = if crowded { (64 << 10, 1 << 20) } else { (4 << 10, 256 << 10) };
         let piece = (step_bytes / size).max(16 << 10).min(SLOT_BYTES / size);
         Self {
             one_shot_limit: (one_shot_traffic / (size - 1)).min(step_bytes),

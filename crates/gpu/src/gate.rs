@@ -5,13 +5,20 @@
 //! one hardware queue. So these ranks meet on the host before each launch and after it. None launches while another is
 //! still in foreign code, and none queues more behind its kernel until all the kernels are in their queues.
 
+use std::hint;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use oxccl_core::{Exchange, Result};
 use oxccl_node::{Bell, Pace, RankSet, Roster, SharedMemory};
 
 /// In a stream id's place: the legacy default stream, which also waits for most others.
 pub const LEGACY_STREAM: u64 = u64::MAX;
+
+/// Threads that all launch at the same moment put each other to sleep on a lock in the driver. From this many, they
+/// leave the first meeting a little apart.
+const STAGGER_FROM: usize = 5;
+const STAGGER: Duration = Duration::from_nanos(1000);
 
 #[repr(C, align(128))]
 struct Entry {
@@ -45,7 +52,14 @@ impl Gate {
         let stream_of = |rank| self.entry(rank).stream.load(Ordering::Relaxed);
         let all = || self.siblings.chain([self.rank]);
         let is_own = |a| stream_of(a) != LEGACY_STREAM && all().all(|b| b <= a || stream_of(b) != stream_of(a));
-        Ok(all().all(is_own))
+        let run_together = all().all(is_own);
+        if matches!(pace, Pace::Block) && !roster.is_crowded() && all().count() >= STAGGER_FROM {
+            let (start, turn) = (Instant::now(), self.siblings.filter(|&sibling| sibling < self.rank).count());
+            while start.elapsed() < STAGGER * turn as u32 {
+                hint::spin_loop();
+            }
+        }
+        Ok(run_together)
     }
 
     pub async fn meet(&mut self, roster: &Roster, pace: Pace<'_>, call: &str) -> Result<()> {

@@ -17,6 +17,7 @@ mod monitor;
 mod order;
 mod pageable;
 mod plan;
+mod pointer;
 mod resources;
 mod stream;
 mod topology;

@@ -6,7 +6,7 @@ use oxccl_core::{Call, Result, StreamHandle, ensure};
 
 use crate::Gpu;
 use crate::driver::cuda;
-use crate::driver::table::{self, Address};
+use crate::driver::table::Address;
 
 /// Which of the buffers that a call uses are pageable, and which the driver knows.
 #[derive(Clone, Copy, Debug)]
@@ -27,23 +27,15 @@ impl Residence {
             if bytes == 0 {
                 return Ok(None);
             }
-            let mut kind = 0u32;
-            // SAFETY: the driver only looks the address up, and writes an unsigned int.
-            let status = unsafe {
-                (gpu.driver.cuPointerGetAttribute)((&raw mut kind).cast(), table::POINTER_MEMORY_TYPE, address)
-            };
-            if status != 0 && status != table::ERROR_INVALID_VALUE {
-                return Err(gpu.driver.error("cuPointerGetAttribute", status));
-            }
+            let is_known = if call.stream.is_null() { gpu.knows(address)? } else { gpu.knows_or_knew(address)? };
             ensure!(
-                status == 0 || call.stream.is_null(),
+                is_known || call.stream.is_null(),
                 InvalidArgument,
                 "{}: {name} is pageable host memory, for which stream must be null",
                 call.collective
             );
-            Ok(Some(status != 0))
+            Ok(Some(!is_known))
         };
-        let _context = gpu.enter()?;
         let send = is_pageable("sendbuff", call.send as Address, call.send_bytes(rank, size))?;
         let recv = match send {
             Some(_) if call.send == call.recv && call.recv_bytes(rank, size) > 0 => send,

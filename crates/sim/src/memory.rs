@@ -173,3 +173,13 @@ extern "C" fn cuPointerGetAttribute(value: Out<c_uint>, attribute: c_int, addres
     require(attribute == MEMORY_TYPE)?;
     value.set(type_of(address, 1)?.ok_or(Error::INVALID_VALUE)? as c_uint)
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemGetAddressRange_v2(start: Out<Address>, bytes: Out<usize>, address: Address) -> Result {
+    context::current()?;
+    let regions = Regions::lock();
+    let (region, end) = regions.overlap(address, 1).ok_or(Error::NOT_FOUND)?;
+    start.offer(end - region.bytes);
+    bytes.offer(region.bytes);
+    Ok(())
+}

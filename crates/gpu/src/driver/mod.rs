@@ -1,6 +1,8 @@
 //! Loading the vendor's libraries, and turning their statuses into errors.
 
 pub mod table;
+#[cfg(test)]
+mod vendor_headers;
 
 use std::ffi::CStr;
 use std::path::Path;

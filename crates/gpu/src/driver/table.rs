@@ -20,6 +20,7 @@ pub const ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 pub const ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
 
 pub const POINTER_MEMORY_TYPE: c_int = 2;
+pub const MEMORY_TYPE_DEVICE: c_uint = 2;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const HOST_REGISTER_PORTABLE_AND_MAPPED: c_uint = 3;
 pub const HANDLE_TYPE_POSIX_FD: c_int = 1;
@@ -78,6 +79,10 @@ macro_rules! function_table {
         }
 
         impl $table {
+            /// Each function's name, and the sizes of its arguments.
+            #[cfg(test)]
+            pub const SIGNATURES: &[(&str, &[usize])] = &[$((stringify!($name), &[$(size_of::<$argument>()),*])),*];
+
             pub fn resolve(library: Library) -> Result<Self, String> {
                 Ok(Self {
                     // SAFETY: the type is the vendor's declaration, and the table keeps the library loaded.
@@ -121,6 +126,7 @@ function_table!(Cuda {
     cuMemHostRegister_v2(*mut c_void, usize, c_uint);
     cuMemHostUnregister(*mut c_void);
     cuMemHostGetDevicePointer_v2(*mut Address, *mut c_void, c_uint);
+    cuMemGetAddressRange_v2(*mut Address, *mut usize, Address);
     cuPointerGetAttribute(*mut c_void, c_int, Address);
 
     cuMemGetAllocationGranularity(*mut usize, *const AllocationProperties, c_int);

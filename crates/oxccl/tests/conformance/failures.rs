@@ -11,7 +11,7 @@ use crate::platform::Platform;
 use crate::rank::{Case, Rank};
 use crate::scenario::{Scenario, scenario};
 
-/// The contract is one second, which `benches/` measures. A test on a loaded machine can only tell "soon" from "never".
+/// The contract is one second, but a test on a loaded machine can only tell "soon" from "never".
 const SOON: Duration = Duration::from_secs(20);
 const A_WHILE: Duration = Duration::from_millis(200);
 /// Elements of f32 that take a back end's algorithm for small messages, and the one for large.
@@ -233,7 +233,7 @@ fn a_late_rank_is_an_error_past_the_timeout(rank: &Rank) {
     let comm = rank.join_with(Config::new().timeout(Duration::from_secs(3)));
     if rank.rank == 0 {
         let error = failure(rank, &comm, in_place(AllReduce, SMALL));
-        assert_says(&error, ErrorKind::Timeout, &["for rank 1 in", "all_reduce", "OXCCL_TIMEOUT"]);
+        assert_says(&error, ErrorKind::Timeout, &["for rank 1 in", "all_reduce", "past its timeout"]);
     }
     rank.meet();
 }

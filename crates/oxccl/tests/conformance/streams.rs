@@ -170,8 +170,7 @@ fn a_graph_replays_with_new_input_while_a_rank_lags(rank: &Rank) {
 fn ten_thousand_calls_are_queued_without_a_wait(rank: &Rank) {
     const CALLS: u32 = 10_000;
     let (comm, stream) = (rank.join(), rank.gpu_stream());
-    // Each call adds 1 to what the one before left, so none can be lost, repeated or reordered: the maximum is rank
-    // 0's running total, and the others hold the 1.
+    // Each call adds rank 1's 1 to rank 0's running total, so none can be lost or repeated.
     let mut total = DeviceBuffer::from_slice(stream, &[u32::from(rank.rank == 1); 4]).unwrap();
     for _ in 0..CALLS {
         comm.on(stream).reduce_in_place(&mut total, ReduceOp::Sum, 0).unwrap();

@@ -7,7 +7,7 @@ use crate::support::*;
 use crate::table::*;
 
 fn follow(later: Handle, earlier: Handle) {
-    let event = get!(cuEventCreate(EVENT_DISABLE_TIMING));
+    let event = get!(cuEventCreate(0));
     call!(cuEventRecord(event, earlier));
     call!(cuStreamWaitEvent(later, event, 0));
     call!(cuEventDestroy_v2(event));

@@ -1,0 +1,82 @@
+//! Checks our hand-written table against NVIDIA's headers, by having a C++ compiler assert each fact.
+
+use std::io::Write;
+use std::mem::offset_of;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use super::table::*;
+
+const PRELUDE: &str = "
+#include <cuda.h>
+#include <nvrtc.h>
+#include <stddef.h>
+#include <type_traits>
+#include <utility>
+template <class Status, class... Arguments> std::index_sequence<sizeof(Arguments)...> sizes(Status (*)(Arguments...));
+// CUDA 13's header declares only the next version, which has one more argument. The driver has both.
+extern \"C\" CUresult cuStreamGetCaptureInfo_v2(
+    CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*, const CUgraphNode**, size_t*);
+";
+
+/// Our value, and a C++ expression for NVIDIA's.
+fn facts() -> Vec<(usize, &'static str)> {
+    macro_rules! facts {
+        ($($ours:expr => $theirs:literal,)*) => { vec![$(($ours as usize, $theirs)),*] };
+    }
+    facts! {
+        ERROR_INVALID_VALUE => "CUDA_ERROR_INVALID_VALUE",
+        ERROR_NOT_READY => "CUDA_ERROR_NOT_READY",
+        ATTRIBUTE_MAX_THREADS_PER_BLOCK => "CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK",
+        ATTRIBUTE_MULTIPROCESSOR_COUNT => "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT",
+        ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
+        ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
+        POINTER_MEMORY_TYPE => "CU_POINTER_ATTRIBUTE_MEMORY_TYPE",
+        MEMORY_TYPE_DEVICE => "CU_MEMORYTYPE_DEVICE",
+        STREAM_NON_BLOCKING => "CU_STREAM_NON_BLOCKING",
+        HOST_REGISTER_PORTABLE_AND_MAPPED => "CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP",
+        HANDLE_TYPE_POSIX_FD => "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR",
+        ALLOCATION_PINNED => "CU_MEM_ALLOCATION_TYPE_PINNED",
+        LOCATION_DEVICE => "CU_MEM_LOCATION_TYPE_DEVICE",
+        ACCESS_READ_WRITE => "CU_MEM_ACCESS_FLAGS_PROT_READWRITE",
+        CAPTURE_MODE_THREAD_LOCAL => "CU_STREAM_CAPTURE_MODE_THREAD_LOCAL",
+        CAPTURE_MODE_RELAXED => "CU_STREAM_CAPTURE_MODE_RELAXED",
+        MEM_OP_WAIT_VALUE_32 => "CU_STREAM_MEM_OP_WAIT_VALUE_32",
+        WAIT_VALUE_GEQ => "CU_STREAM_WAIT_VALUE_GEQ",
+        LAUNCH_PARAM_BUFFER_POINTER => "CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT",
+        LAUNCH_PARAM_BUFFER_SIZE => "CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT",
+        size_of::<Location>() => "sizeof(CUmemLocation)",
+        offset_of!(Location, id) => "offsetof(CUmemLocation, id)",
+        size_of::<AllocationProperties>() => "sizeof(CUmemAllocationProp)",
+        offset_of!(AllocationProperties, handle_types) => "offsetof(CUmemAllocationProp, requestedHandleTypes)",
+        offset_of!(AllocationProperties, location) => "offsetof(CUmemAllocationProp, location)",
+        size_of::<Access>() => "sizeof(CUmemAccessDesc)",
+        offset_of!(Access, flags) => "offsetof(CUmemAccessDesc, flags)",
+        size_of::<MemOp>() => "sizeof(CUstreamBatchMemOpParams)",
+        offset_of!(MemOp, address) => "offsetof(CUstreamBatchMemOpParams, waitValue.address)",
+        offset_of!(MemOp, value) => "offsetof(CUstreamBatchMemOpParams, waitValue.value)",
+        offset_of!(MemOp, flags) => "offsetof(CUstreamBatchMemOpParams, waitValue.flags)",
+    }
+}
+
+#[test]
+fn the_table_agrees_with_nvidias_headers() {
+    let home = std::env::var_os("CUDA_HOME");
+    let include = home.as_ref().map_or("/usr/local/cuda".into(), PathBuf::from).join("include");
+    if home.is_none() && !include.exists() {
+        let _ = writeln!(std::io::stderr(), "skipped the_table_agrees_with_nvidias_headers: CUDA_HOME is not set");
+        return;
+    }
+    let values = facts().into_iter().map(|(ours, theirs)| format!("static_assert(({theirs}) == {ours});\n"));
+    let functions = Cuda::SIGNATURES.iter().chain(Nvrtc::SIGNATURES).map(|(name, sizes)| {
+        let sizes = sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
+        format!("static_assert(std::is_same_v<decltype(sizes({name})), std::index_sequence<{sizes}>>, \"{name}\");\n")
+    });
+    let source = PRELUDE.to_owned() + &values.chain(functions).collect::<String>();
+
+    let mut command = Command::new("c++");
+    command.args(["-std=c++17", "-fsyntax-only", "-x", "c++", "-", "-I"]).arg(include);
+    let mut compiler = command.stdin(Stdio::piped()).spawn().unwrap();
+    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
+    assert!(compiler.wait().unwrap().success());
+}

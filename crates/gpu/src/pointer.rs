@@ -1,0 +1,65 @@
+//! What the driver knows about an address.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use oxccl_core::Result;
+
+use crate::Gpu;
+use crate::driver::cuda;
+use crate::driver::table::{self, Address};
+
+/// Long enough for a burst of calls, and too short for freed device addresses to come back as pageable memory unseen.
+const REMEMBER_FOR: Duration = Duration::from_millis(10);
+
+thread_local! {
+    /// The device allocations that this thread used last, the newest first.
+    static RECENT: RefCell<[Option<(Range<Address>, Instant)>; 2]> = const { RefCell::new([None, None]) };
+}
+
+impl Gpu {
+    /// Whether kernels can reach `address`, because it is device, pinned or managed memory.
+    pub(crate) fn knows(&self, address: Address) -> Result<bool> {
+        self.memory_type(address).map(|kind| kind.is_some())
+    }
+
+    /// As [`Self::knows`], where "no" is only ever the caller's mistake. It may trust a recent answer, because threads
+    /// that ask at the same moment queue for a lock in the driver, which costs more than their launches.
+    #[inline]
+    pub(crate) fn knows_or_knew(&self, address: Address) -> Result<bool> {
+        let holds =
+            |(range, when): &(Range<Address>, Instant)| range.contains(&address) && when.elapsed() < REMEMBER_FOR;
+        if RECENT.with_borrow(|recent| recent.iter().flatten().any(holds)) {
+            return Ok(true);
+        }
+        let kind = self.memory_type(address)?;
+        if kind == Some(table::MEMORY_TYPE_DEVICE)
+            && let Ok(range) = self.allocation_around(address)
+        {
+            RECENT.with_borrow_mut(|recent| *recent = [Some((range, Instant::now())), recent[0].take()]);
+        }
+        Ok(kind.is_some())
+    }
+
+    /// The device allocation that holds `address`.
+    pub(crate) fn allocation_around(&self, address: Address) -> Result<Range<Address>> {
+        let _context = self.enter()?;
+        let (mut start, mut bytes) = (0, 0);
+        // SAFETY: the driver only looks the address up, and the pointers are to live locals.
+        unsafe { cuda!(self.driver, cuMemGetAddressRange_v2(&mut start, &mut bytes, address))? };
+        Ok(start..start + bytes as u64)
+    }
+
+    fn memory_type(&self, address: Address) -> Result<Option<u32>> {
+        let (_context, mut kind) = (self.enter()?, 0u32);
+        // SAFETY: the driver only looks the address up, and writes an unsigned int.
+        match unsafe {
+            (self.driver.cuPointerGetAttribute)((&raw mut kind).cast(), table::POINTER_MEMORY_TYPE, address)
+        } {
+            0 => Ok(Some(kind)),
+            table::ERROR_INVALID_VALUE => Ok(None),
+            status => Err(self.driver.error("cuPointerGetAttribute", status)),
+        }
+    }
+}
