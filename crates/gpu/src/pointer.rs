@@ -13,9 +13,12 @@ use crate::driver::table::{self, Address};
 /// Long enough for a burst of calls, and too short for freed device addresses to come back as pageable memory unseen.
 const REMEMBER_FOR: Duration = Duration::from_millis(10);
 
+/// A device allocation, and when the driver confirmed it.
+type Sighting = (Range<Address>, Instant);
+
 thread_local! {
     /// The device allocations that this thread used last, the newest first.
-    static RECENT: RefCell<[Option<(Range<Address>, Instant)>; 2]> = const { RefCell::new([None, None]) };
+    static RECENT: RefCell<[Option<Sighting>; 2]> = const { RefCell::new([None, None]) };
 }
 
 impl Gpu {
@@ -28,8 +31,7 @@ impl Gpu {
     /// that ask at the same moment queue for a lock in the driver, which costs more than their launches.
     #[inline]
     pub(crate) fn knows_or_knew(&self, address: Address) -> Result<bool> {
-        let holds =
-            |(range, when): &(Range<Address>, Instant)| range.contains(&address) && when.elapsed() < REMEMBER_FOR;
+        let holds = |(range, when): &Sighting| range.contains(&address) && when.elapsed() < REMEMBER_FOR;
         if RECENT.with_borrow(|recent| recent.iter().flatten().any(holds)) {
             return Ok(true);
         }

@@ -167,7 +167,7 @@ fn a_forked_child_neither_hides_nor_fakes_a_death(rank: &Rank) {
 
         // This child outlives its parent for as long as rank 0 waits.
         if libc::fork() == 0 {
-            let _ = (0..3).map(|fd| libc::close(fd)).count();
+            (0..3).for_each(|fd| _ = libc::close(fd));
             thread::sleep(SOON);
             libc::_exit(0);
         }
