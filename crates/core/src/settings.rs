@@ -57,6 +57,10 @@ pub struct Settings {
     pub p2p_disable: bool,
     /// `NCCL_MAX_CTAS`: the most blocks in one rank's kernel.
     pub max_blocks: Option<usize>,
+    /// `NCCL_CTA_POLICY` includes `ZERO`: copy engines move the data.
+    pub zero_ctas: bool,
+    /// `NCCL_COMM_BLOCKING`, which overrides a communicator's configuration.
+    pub blocking: Option<bool>,
 }
 
 impl Settings {
@@ -84,6 +88,8 @@ impl Settings {
             verbose: vars.choice("NCCL_DEBUG", &LOG_LEVELS)?.unwrap_or(false),
             p2p_disable: vars.choice("NCCL_P2P_DISABLE", &[("0", false), ("1", true)])?.unwrap_or(false),
             max_blocks: vars.value("NCCL_MAX_CTAS", "a positive number", |s| s.parse().ok().filter(|&n| n > 0))?,
+            zero_ctas: vars.value("NCCL_CTA_POLICY", "DEFAULT, EFFICIENCY or ZERO", has_zero)?.unwrap_or(false),
+            blocking: vars.choice("NCCL_COMM_BLOCKING", &[("0", false), ("1", true)])?,
         })
     }
 }
@@ -109,6 +115,14 @@ const LOG_LEVELS: [(&str, bool); 8] = [
     ("abort", true),
     ("trace", true),
 ];
+
+fn has_zero(policies: &str) -> Option<bool> {
+    policies.split('|').try_fold(false, |zero, policy| match policy.trim().to_ascii_lowercase().as_str() {
+        "0" | "1" | "default" | "efficiency" => Some(zero),
+        "2" | "3" | "zero" => Some(true),
+        _ => None,
+    })
+}
 
 struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
 
@@ -151,6 +165,9 @@ mod tests {
         assert_eq!(with("OXCCL_TIMEOUT", "0.25").unwrap().timeout, Some(Duration::from_millis(250)));
         assert_eq!(with("HOME", "/home/a").unwrap().cache_dir, Some("/home/a/.cache/oxccl".into()));
         assert!(with("NCCL_DEBUG", "INFO").unwrap().verbose);
+        assert!(with("NCCL_CTA_POLICY", "efficiency|ZERO").unwrap().zero_ctas);
+        assert!(!with("NCCL_CTA_POLICY", "1").unwrap().zero_ctas);
+        assert_eq!(with("NCCL_COMM_BLOCKING", "0").unwrap().blocking, Some(false));
     }
 
     #[test]
