@@ -6,7 +6,7 @@ mod error;
 mod exchange;
 pub mod log;
 mod patience;
-mod settings;
+pub mod settings;
 mod shards;
 mod signature;
 
@@ -18,6 +18,9 @@ pub use patience::Patience;
 pub use settings::{DeviceKind, Settings, Simd};
 pub use shards::Shards;
 pub use signature::Signature;
+
+/// The NCCL release whose interface oxccl has: major, minor and patch.
+pub const NCCL_RELEASE: [u16; 3] = [2, 32, 7];
 
 /// The most ranks that one host can hold in one communicator.
 pub const MAX_LOCAL_RANKS: usize = 64;

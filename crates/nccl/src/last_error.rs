@@ -19,8 +19,8 @@ pub fn record(function: &str, error: &Error) {
     };
     let previous = std::mem::replace(&mut *LATEST.lock().unwrap_or_else(PoisonError::into_inner), message.clone());
     // A watchdog asks about the same failure many times a second.
-    if message != previous && wants_warnings() {
-        log::warn(format_args!("{message}"));
+    if message != previous {
+        log::error(&message);
     }
 }
 
@@ -40,9 +40,4 @@ pub fn keep(message: &str) -> &'static CStr {
         kept.insert(message);
         message
     })
-}
-
-fn wants_warnings() -> bool {
-    let level = std::env::var("NCCL_DEBUG").unwrap_or_default();
-    ["warn", "attn", "info", "abort", "trace"].iter().any(|name| name.eq_ignore_ascii_case(level.trim()))
 }

@@ -36,6 +36,7 @@ mod communicator;
 mod config;
 mod group;
 mod join;
+pub mod settings;
 
 pub use collectives::OnStream;
 pub use communicator::Communicator;

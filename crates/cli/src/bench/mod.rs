@@ -26,6 +26,7 @@ use crate::{complain, launch};
 
 /// Must be called before the process has a second thread.
 pub fn run(args: &Args) -> Result<ExitCode> {
+    oxccl_core::log::spare_stdout();
     if let Some(device) = &args.device {
         // SAFETY: no other thread exists to read the environment.
         unsafe { env::set_var("OXCCL_DEVICE", device) };

@@ -10,7 +10,7 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use libloading::Library;
-use oxccl_core::{Error, Result, Settings, error};
+use oxccl_core::{Error, Result, Settings, error, log};
 
 use self::table::{Cuda, Nvrtc, Status};
 
@@ -42,6 +42,7 @@ impl Cuda {
     /// The process's driver, loaded and initialised on first use.
     pub fn get(settings: &Settings) -> Result<&'static Self, Unavailable> {
         static DRIVER: OnceLock<Result<Cuda, Unavailable>> = OnceLock::new();
+        log::find_device_with(|| DRIVER.get()?.as_ref().ok()?.current_device());
         DRIVER.get_or_init(|| Self::load(settings.cuda_library.as_deref())).as_ref().map_err(Clone::clone)
     }
 
@@ -64,6 +65,12 @@ impl Cuda {
             ERROR_NO_DEVICE | ERROR_STUB_LIBRARY => Unavailable::Absent(error),
             _ => Unavailable::Broken(error),
         })
+    }
+
+    fn current_device(&self) -> Option<i32> {
+        let mut ordinal = 0;
+        // SAFETY: the pointer is to a live local.
+        (unsafe { (self.cuCtxGetDevice)(&mut ordinal) } == 0).then_some(ordinal)
     }
 
     #[cold]

@@ -42,7 +42,8 @@ pub fn run(platform: &Platform, scenario: &Scenario, size: usize) -> Result<(), 
         let mut command = Command::new(env::current_exe().unwrap());
         platform.configure(&mut command);
         command.env(ROLE, format!("{} {id} {size} {first} {}", scenario.name, platform.ranks_per_process));
-        command.envs(scenario.env.iter().copied()).stderr(fs::File::options().append(true).open(&log).unwrap());
+        let output = || fs::File::options().append(true).open(&log).unwrap();
+        command.envs(scenario.env.iter().copied()).stdout(output()).stderr(output());
         (first, command.spawn().unwrap())
     };
     let mut children: Vec<_> = (0..size).step_by(platform.ranks_per_process).map(start).collect();

@@ -1,0 +1,229 @@
+//! The settings, from the environment and `nccl.conf`, as one typed value.
+//!
+//! To add one, give [`Settings`] a field and read it in `Settings::read`. That also lists it in [`list`] and the C
+//! parameter calls, and takes it off the variables that are reported as having no effect.
+
+mod conf;
+mod process;
+mod reader;
+mod sources;
+pub(crate) mod syntax;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub(crate) use self::process::refresh;
+pub use self::process::{list, names, reload};
+pub(crate) use self::reader::Reader;
+pub use self::reader::Setting;
+use self::sources::Definition;
+pub use self::sources::Source;
+pub use self::syntax::Binary;
+use self::syntax::{Choice, Count, CtaPolicy, Flag, Seconds, Text};
+use crate::Result;
+use crate::log::{self, Level};
+
+/// The kind of device that a communicator is for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DeviceKind {
+    /// A GPU if the machine has one, else the host.
+    #[default]
+    Auto,
+    /// The host.
+    Cpu,
+    /// An NVIDIA GPU.
+    Cuda,
+    /// An AMD GPU.
+    Hip,
+}
+
+/// An instruction set for host reductions. All give the same bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Simd {
+    /// Plain Rust, for the target's baseline.
+    Portable,
+    /// x86-64 with AVX2 and F16C.
+    Avx2,
+    /// x86-64 with AVX-512 F, BW, DQ and VL.
+    Avx512,
+    /// AArch64.
+    Neon,
+}
+
+/// Every setting. `docs/settings.md` describes them to users.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    /// `OXCCL_DEVICE`.
+    pub device: DeviceKind,
+    /// `OXCCL_TIMEOUT`: how long a wait for a live rank may last.
+    pub timeout: Option<Duration>,
+    /// `OXCCL_WARN_AFTER`: how long a wait lasts before it is reported.
+    pub warn_after: Duration,
+    /// `OXCCL_SIMD`; `None` takes the best that the processor has.
+    pub simd: Option<Simd>,
+    /// `OXCCL_CUDA_LIBRARY`: the driver to load.
+    pub cuda_library: Option<PathBuf>,
+    /// `OXCCL_NVRTC_LIBRARY`: the kernel compiler to load.
+    pub nvrtc_library: Option<PathBuf>,
+    /// `OXCCL_CACHE_DIR`, else a folder in the user's cache: where compiled kernels are kept.
+    pub cache_dir: Option<PathBuf>,
+    /// `NCCL_HOSTID`.
+    pub host_id: Option<String>,
+    /// `NCCL_DEBUG` is `INFO` or above.
+    pub verbose: bool,
+    /// `NCCL_P2P_DISABLE`: GPUs exchange data through host memory.
+    pub p2p_disable: bool,
+    /// The lesser of `NCCL_MAX_CTAS` and `NCCL_MAX_NCHANNELS`: the most blocks in one rank's kernel.
+    pub max_blocks: Option<usize>,
+    /// `NCCL_CTA_POLICY` includes `ZERO`: copy engines move the data.
+    pub zero_ctas: bool,
+    /// `NCCL_COMM_BLOCKING`, which overrides a communicator's configuration.
+    pub blocking: Option<bool>,
+}
+
+impl Settings {
+    /// The process's settings. They are parsed once, and again only if their environment variables have changed:
+    /// clients set those after they have loaded the library.
+    pub fn from_env() -> Result<Self> {
+        process::settings()
+    }
+
+    /// Reads the variables through `lookup` alone, and leaves the log as it is.
+    pub fn parse(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let lookup = |name: &str| lookup(name).map(|value| Definition::in_environment(&value));
+        let mut reader = Reader::new(&lookup);
+        let log = log::Options::read(&mut reader);
+        let settings = Self::read(&mut reader, &log);
+        reader.finish().map(|_| settings)
+    }
+
+    fn read(vars: &mut Reader, log: &log::Options) -> Self {
+        let home = vars.unlisted("HOME").map(|home| format!("{home}/.cache"));
+        let user_cache = vars.unlisted("XDG_CACHE_HOME").or(home).map(|cache| format!("{cache}/oxccl"));
+        // It has done its work by now, and is read to be listed.
+        vars.optional(sources::CONF_FILE, Text);
+        // The fixed order satisfies `any` too, so the value only has to be valid.
+        vars.or("OXCCL_ORDER", Choice(&[("fixed", false), ("any", true)]), false);
+        let old_name = vars.optional("NCCL_MAX_NRINGS", Count);
+        let limits = [vars.optional("NCCL_MAX_CTAS", Count), vars.optional("NCCL_MAX_NCHANNELS", Count).or(old_name)];
+        Self {
+            device: vars.or("OXCCL_DEVICE", DEVICES, DeviceKind::Auto),
+            timeout: vars.optional("OXCCL_TIMEOUT", Seconds),
+            warn_after: vars.or("OXCCL_WARN_AFTER", Seconds, Duration::from_secs(60)),
+            simd: vars.or("OXCCL_SIMD", INSTRUCTION_SETS, None),
+            cuda_library: vars.optional("OXCCL_CUDA_LIBRARY", Text).map(PathBuf::from),
+            nvrtc_library: vars.optional("OXCCL_NVRTC_LIBRARY", Text).map(PathBuf::from),
+            cache_dir: vars.read("OXCCL_CACHE_DIR", Text, user_cache).map(PathBuf::from),
+            host_id: vars.optional("NCCL_HOSTID", Text),
+            verbose: log.prints(Level::Info),
+            p2p_disable: vars.or("NCCL_P2P_DISABLE", Flag, false),
+            max_blocks: limits.into_iter().flatten().min(),
+            zero_ctas: vars.or("NCCL_CTA_POLICY", CtaPolicy, 0) & CtaPolicy::ZERO != 0,
+            blocking: vars.optional("NCCL_COMM_BLOCKING", Flag),
+        }
+    }
+}
+
+const DEVICES: Choice<DeviceKind> = Choice(&[
+    ("auto", DeviceKind::Auto),
+    ("cpu", DeviceKind::Cpu),
+    ("cuda", DeviceKind::Cuda),
+    ("hip", DeviceKind::Hip),
+]);
+
+const INSTRUCTION_SETS: Choice<Option<Simd>> = Choice(&[
+    ("auto", None),
+    ("portable", Some(Simd::Portable)),
+    ("avx2", Some(Simd::Avx2)),
+    ("avx512", Some(Simd::Avx512)),
+    ("neon", Some(Simd::Neon)),
+]);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_all(variables: &[(&str, &str)]) -> Result<Settings> {
+        Settings::parse(|asked| variables.iter().find(|(name, _)| *name == asked).map(|(_, value)| value.to_string()))
+    }
+
+    fn with(name: &str, value: &str) -> Settings {
+        with_all(&[(name, value)]).unwrap()
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        assert_eq!(with("OXCCL_DEVICE", " CPU\r").device, DeviceKind::Cpu);
+        assert_eq!(with("OXCCL_DEVICE", "\"cpu\"").device, DeviceKind::Cpu);
+        assert_eq!(with("OXCCL_DEVICE", "").device, DeviceKind::Auto);
+        assert_eq!(with("OXCCL_TIMEOUT", "0.25").timeout, Some(Duration::from_millis(250)));
+        assert_eq!(with("HOME", "/home/a").cache_dir, Some("/home/a/.cache/oxccl".into()));
+        assert!(with("NCCL_P2P_DISABLE", "True").p2p_disable);
+        assert_eq!(with("NCCL_COMM_BLOCKING", "0").blocking, Some(false));
+        assert_eq!(with("NCCL_COMM_BLOCKING", " ").blocking, None);
+    }
+
+    #[test]
+    fn integers_are_cs() {
+        for (text, value) in [("12", 12), ("+12", 12), ("0x10", 16), ("0X1f", 31), ("010", 8)] {
+            assert_eq!(with("NCCL_MAX_CTAS", text).max_blocks, Some(value), "{text}");
+        }
+    }
+
+    #[test]
+    fn the_lesser_limit_on_blocks_holds() {
+        let blocks = |variables| with_all(variables).unwrap().max_blocks;
+        assert_eq!(blocks(&[("NCCL_MAX_CTAS", "8"), ("NCCL_MAX_NCHANNELS", "4")]), Some(4));
+        assert_eq!(blocks(&[("NCCL_MAX_CTAS", "2"), ("NCCL_MAX_NCHANNELS", "4")]), Some(2));
+        assert_eq!(blocks(&[("NCCL_MAX_NRINGS", "2"), ("NCCL_MAX_NCHANNELS", "4")]), Some(4));
+        assert_eq!(blocks(&[("NCCL_MAX_NRINGS", "2")]), Some(2));
+    }
+
+    #[test]
+    fn the_zero_policy_is_found_among_others() {
+        for (text, zero) in [("2", true), ("3", true), ("efficiency | ZERO", true), ("1", false), ("Default", false)] {
+            assert_eq!(with("NCCL_CTA_POLICY", text).zero_ctas, zero, "{text}");
+        }
+    }
+
+    #[test]
+    fn levels_include_the_quieter_ones() {
+        for (level, verbose) in [("version", false), ("WARN", false), ("ATTN", false), ("Info", true), ("TRACE", true)]
+        {
+            assert_eq!(with("NCCL_DEBUG", level).verbose, verbose, "{level}");
+        }
+        assert!(with("NCCL_DEBUG_LEVELS", "attn, info").verbose);
+    }
+
+    #[test]
+    fn a_bad_value_is_refused_by_name() {
+        for (name, value) in [
+            ("OXCCL_DEVICE", "tpu"),
+            ("OXCCL_TIMEOUT", "-1"),
+            ("OXCCL_TIMEOUT", "nan"),
+            ("OXCCL_TIMEOUT", "10s"),
+            ("OXCCL_ORDER", "ring"),
+            ("NCCL_MAX_CTAS", "0"),
+            ("NCCL_MAX_CTAS", "08"),
+            ("NCCL_MAX_CTAS", "0x+8"),
+            ("NCCL_MAX_NCHANNELS", "4294967297"),
+            ("NCCL_CTA_POLICY", "ZERO|FAST"),
+            ("NCCL_CTA_POLICY", "4"),
+            ("NCCL_COMM_BLOCKING", "2"),
+            ("NCCL_DEBUG", "loud"),
+            ("NCCL_DEBUG_SUBSYS", "INIT,COLLECTIVES"),
+            ("NCCL_DEBUG_TIMESTAMP_LEVELS", "INIT"),
+        ] {
+            let error = with_all(&[(name, value)]).unwrap_err();
+            assert!(error.message().starts_with(&format!("{name}={value} is not valid")), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_manual_has_every_setting() {
+        let manual = include_str!("../../../../docs/settings.md");
+        for name in names() {
+            assert!(manual.contains(&format!("`{name}`")), "{name}");
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The process's one copy of the settings, and what the log says of them.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use super::sources::{self, Environment, SYSTEM_FILE, Sources};
+use super::{Reader, Setting, Settings, Source, conf};
+use crate::Result;
+use crate::log::{self, Subsystem};
+
+/// Every setting, by name.
+pub fn list() -> Result<Vec<Setting>> {
+    Ok(lock().current().outcome.clone()?.1)
+}
+
+/// The names in [`list`], in its order.
+pub fn names() -> &'static [&'static str] {
+    static NAMES: LazyLock<Vec<&str>> = LazyLock::new(|| {
+        let mut reader = Reader::new(&|_| None);
+        let log = log::Options::read(&mut reader);
+        Settings::read(&mut reader, &log);
+        reader.finish().expect("no variable is set").iter().map(Setting::name).collect()
+    });
+    &NAMES
+}
+
+/// Reads the files again too, and sets the log up afresh. Communicators keep the settings that they were made with.
+pub fn reload() -> Result<()> {
+    let mut state = lock();
+    state.loaded = None;
+    state.current().outcome.clone().map(drop)
+}
+
+/// Brings the log up to date with the environment.
+pub fn refresh() {
+    lock().current();
+}
+
+pub fn settings() -> Result<Settings> {
+    let mut state = lock();
+    let loaded = state.current();
+    let (settings, remarks) = (loaded.outcome.clone().map(|(settings, _)| settings), loaded.remarks.clone());
+    // Under the lock, so that no other thread's set-up is logged first.
+    log::version();
+    if log::enabled(Subsystem::Env) {
+        for remark in remarks.into_iter().filter(|remark| state.said.insert(remark.clone())) {
+            log::detail(format_args!("{remark}"));
+        }
+    }
+    settings
+}
+
+struct State {
+    loaded: Option<Loaded>,
+    said: BTreeSet<String>,
+}
+
+fn lock() -> MutexGuard<'static, State> {
+    static STATE: Mutex<State> = Mutex::new(State { loaded: None, said: BTreeSet::new() });
+    STATE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl State {
+    fn current(&mut self) -> &Loaded {
+        let environment = sources::environment();
+        // A refusal is not kept, so that mending the file is enough.
+        self.loaded.take_if(|loaded| loaded.environment != environment || loaded.outcome.is_err());
+        self.loaded.get_or_insert_with(|| Loaded::new(environment))
+    }
+}
+
+struct Loaded {
+    environment: Environment,
+    outcome: Result<(Settings, Vec<Setting>)>,
+    remarks: Vec<String>,
+}
+
+impl Loaded {
+    fn new(environment: Environment) -> Self {
+        let Sources { definitions, mut remarks, first_error } =
+            Sources::gather(&environment, Path::new(SYSTEM_FILE), names());
+        let lookup = |name: &str| definitions.get(name).cloned();
+        let mut reader = Reader::new(&lookup);
+        let options = log::Options::read(&mut reader);
+        // Whoever got the log's own settings wrong cannot use them to find out why.
+        let must_explain = reader.has_failed() || first_error.is_some();
+        let settings = Settings::read(&mut reader, &options);
+        log::configure(if must_explain { options.with_errors() } else { options });
+
+        let listing = first_error.map_or_else(|| reader.finish(), Err);
+        for setting in listing.iter().flatten().filter(|setting| *setting.source() != Source::Default) {
+            remarks.push(format!("{} set by {} to {}", setting.name(), setting.source(), setting.value()));
+        }
+        remarks.extend(definitions.iter().filter_map(|(name, definition)| unused(name, &definition.source)));
+        Self { environment, outcome: listing.map(|listing| (settings, listing)), remarks }
+    }
+}
+
+/// Leaves the value out, which might be a key.
+fn unused(name: &str, source: &Source) -> Option<String> {
+    let is_read_elsewhere = name == "OXCCL_ID" || name.starts_with("OXCCL_SIM_");
+    let is_plugin = name.ends_with("_PLUGIN");
+    let verdict = if is_plugin { "is ignored: oxccl loads no plugins" } else { "has no effect in oxccl" };
+    (conf::is_ours(name) && !names().contains(&name) && !is_read_elsewhere)
+        .then(|| format!("{name} ({source}) {verdict}"))
+}
