@@ -1,91 +1,45 @@
 //! One rank's part in a collective, and the checks on its arguments.
 
 use std::ffi::c_void;
-use std::{fmt, ptr};
+use std::ptr;
 
-use crate::{DataType, Result, ensure, error};
-
-/// The operations in which every rank takes part.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[repr(u8)]
-#[non_exhaustive]
-pub enum Collective {
-    /// Every rank gets the reduction of all ranks' buffers.
-    AllReduce,
-    /// Rank r gets the r-th part of the reduction.
-    ReduceScatter,
-    /// Every rank gets all ranks' buffers, in rank order.
-    AllGather,
-    /// Every rank gets the root's buffer.
-    Broadcast,
-    /// The root gets the reduction.
-    Reduce,
-    /// No rank goes on until all have come.
-    Barrier,
-}
-
-impl Collective {
-    /// Every collective.
-    pub const ALL: &[Self] =
-        &[Self::AllReduce, Self::ReduceScatter, Self::AllGather, Self::Broadcast, Self::Reduce, Self::Barrier];
-
-    /// The name used in messages, such as `all_reduce`.
-    pub const fn name(self) -> &'static str {
-        ["all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce", "barrier"][self as usize]
-    }
-
-    /// Whether it takes an operator.
-    pub const fn reduces(self) -> bool {
-        matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce)
-    }
-
-    /// Whether it takes a root.
-    pub const fn has_root(self) -> bool {
-        matches!(self, Self::Broadcast | Self::Reduce)
-    }
-}
-
-impl fmt::Display for Collective {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-/// How the ranks' elements are combined. The discriminants are NCCL's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[repr(u8)]
-#[non_exhaustive]
-pub enum ReduceOp {
-    /// The sum; integers wrap.
-    Sum,
-    /// The product; integers wrap.
-    Prod,
-    /// The largest. A number beats a NaN, and +0 beats -0.
-    Max,
-    /// The smallest. A number beats a NaN, and -0 beats +0.
-    Min,
-    /// The sum divided by the number of ranks; integers round toward zero.
-    Avg,
-}
-
-impl ReduceOp {
-    /// Every operator, in the order of NCCL's codes.
-    pub const ALL: &[Self] = &[Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg];
-
-    /// The name used in messages, such as `sum`.
-    pub const fn name(self) -> &'static str {
-        ["sum", "prod", "max", "min", "avg"][self as usize]
-    }
-}
-
-impl fmt::Display for ReduceOp {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
+use crate::{Collective, DataType, Element, ReduceOp, Result, ensure, error};
 
 /// A `cudaStream_t`. Null is the default stream, and the only one that host memory takes.
 pub type StreamHandle = *mut c_void;
+
+/// What a rank's input is multiplied by in a pre-multiplied sum: one element of the call's type.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Scalar {
+    /// The element's bytes, followed by zeros.
+    Value([u8; 8]),
+    /// Read when the call runs, which on a GPU is in stream order and at each replay.
+    At(*const u8),
+}
+
+impl Scalar {
+    /// A scalar that is known now.
+    pub fn of<T: Element>(value: T) -> Self {
+        let mut bytes = [0; 8];
+        bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
+        Self::Value(bytes)
+    }
+
+    /// The bytes of a scalar of `dtype`, followed by zeros.
+    ///
+    /// # Safety
+    /// An address in it is that of such an element in host memory.
+    pub unsafe fn read(self, dtype: DataType) -> [u8; 8] {
+        let mut bytes = [0; 8];
+        match self {
+            Self::Value(value) => bytes = value,
+            // SAFETY: the caller's promise, and no element has more than 8 bytes.
+            Self::At(address) => unsafe { address.copy_to_nonoverlapping(bytes.as_mut_ptr(), dtype.size()) },
+        }
+        bytes
+    }
+}
 
 /// The arguments of one collective on one rank, with NCCL's meanings.
 #[derive(Clone, Copy, Debug)]
@@ -97,25 +51,48 @@ pub struct Call {
     pub send: *const u8,
     /// The output. It may be null where this rank receives nothing.
     pub recv: *mut u8,
-    /// Elements: those that each rank sends to an all-gather or gets from a reduce-scatter, else those of a buffer.
+    /// Elements: those of one rank's part if the collective [has parts](Collective::has_parts), else of a buffer.
     pub count: usize,
     /// The type of the elements.
     pub dtype: DataType,
     /// The operator, for the collectives that reduce.
     pub op: ReduceOp,
-    /// The root, for broadcast and reduce.
+    /// The root, for the collectives that have one.
     pub root: usize,
     /// The stream that orders the call, for memory that the GPU driver knows.
     pub stream: StreamHandle,
+    /// Makes a sum a pre-multiplied one. All ranks have one or none does, but each has its own.
+    pub scale: Option<Scalar>,
+    /// Null, or `count` elements that an all-reduce adds to this rank's result before it is rounded. All ranks have one
+    /// or none does, but each has its own.
+    pub bias: *const u8,
+    /// On a GPU, the copy engines move the data. All ranks must agree.
+    pub zero_ctas: bool,
+    /// On a GPU, the most blocks in this rank's kernel.
+    pub max_blocks: u16,
 }
 
 /// No buffer can be larger than the address space, and a signature has room for no more.
-const MAX_BYTES: usize = (1 << 56) - 1;
+pub(crate) const MAX_BYTES: usize = (1 << 56) - 1;
 
 impl Call {
     /// A call that sums, has root 0 and is on the null stream, until told otherwise.
     pub fn new(collective: Collective, send: *const u8, recv: *mut u8, count: usize, dtype: DataType) -> Self {
-        Self { collective, send, recv, count, dtype, op: ReduceOp::Sum, root: 0, stream: ptr::null_mut() }
+        let (op, stream, bias, max_blocks) = (ReduceOp::Sum, ptr::null_mut(), ptr::null(), u16::MAX);
+        Self {
+            collective,
+            send,
+            recv,
+            count,
+            dtype,
+            op,
+            root: 0,
+            stream,
+            scale: None,
+            bias,
+            zero_ctas: false,
+            max_blocks,
+        }
     }
 
     /// A barrier on the null stream.
@@ -141,6 +118,25 @@ impl Call {
         Self { stream, ..self }
     }
 
+    /// The same call as a pre-multiplied sum.
+    #[must_use]
+    pub fn with_scale(self, scale: Scalar) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// The same call with a bias.
+    #[must_use]
+    pub fn with_bias(self, bias: *const u8) -> Self {
+        Self { bias, ..self }
+    }
+
+    /// Whether it has neither a scale nor a bias.
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        self.scale.is_none() && self.bias.is_null()
+    }
+
     /// The bytes in `count` elements. This and the next two are only meaningful once `validate` has passed.
     #[doc(hidden)]
     #[inline]
@@ -153,8 +149,8 @@ impl Call {
     #[inline]
     pub fn send_bytes(&self, rank: usize, size: usize) -> usize {
         match self.collective {
-            Collective::ReduceScatter => self.bytes() * size,
-            Collective::Broadcast if rank != self.root => 0,
+            Collective::Broadcast | Collective::Scatter if rank != self.root => 0,
+            Collective::ReduceScatter | Collective::AllToAll | Collective::Scatter => self.bytes() * size,
             Collective::Barrier => 0,
             _ => self.bytes(),
         }
@@ -165,17 +161,17 @@ impl Call {
     #[inline]
     pub fn recv_bytes(&self, rank: usize, size: usize) -> usize {
         match self.collective {
-            Collective::AllGather => self.bytes() * size,
-            Collective::Reduce if rank != self.root => 0,
+            Collective::Reduce | Collective::Gather if rank != self.root => 0,
+            Collective::AllGather | Collective::AllToAll | Collective::Gather => self.bytes() * size,
             Collective::Barrier => 0,
             _ => self.bytes(),
         }
     }
 
-    /// Checks all that can be checked without touching the buffers or another rank.
+    /// The part of `validate` that does not concern the buffers.
     #[doc(hidden)]
     #[inline]
-    pub fn validate(&self, rank: usize, size: usize) -> Result<()> {
+    pub fn validate_counts(&self, size: usize) -> Result<()> {
         let Self { collective, count, dtype, root, .. } = *self;
         ensure!(
             !collective.has_root() || root < size,
@@ -187,18 +183,67 @@ impl Call {
             InvalidArgument,
             "{collective}: count {count} of {dtype} is more than any memory holds"
         );
+        Ok(())
+    }
+
+    /// Checks all that can be checked without touching the buffers or another rank.
+    #[doc(hidden)]
+    #[inline]
+    pub fn validate(&self, rank: usize, size: usize) -> Result<()> {
+        self.validate_counts(size)?;
+        let collective = self.collective;
         let (send, send_bytes) = (self.send.addr(), self.send_bytes(rank, size));
         let (recv, recv_bytes) = (self.recv.addr(), self.recv_bytes(rank, size));
         self.validate_buffer("sendbuff", send, send_bytes)?;
         self.validate_buffer("recvbuff", recv, recv_bytes)?;
 
-        // Every algorithm has read offset i of each part before it writes offset i of any, so whole parts may coincide.
-        let overlap = send_bytes > 0 && recv_bytes > 0 && send < recv + recv_bytes && recv < send + send_bytes;
-        if overlap && send != recv && send.abs_diff(recv) % self.bytes() != 0 {
-            return Err(error!(
+        if self.overlaps_oddly(rank, size) {
+            // These have read offset i of each part before they write offset i of any, so whole parts may coincide.
+            let parts_may_coincide = matches!(collective, Collective::ReduceScatter | Collective::AllGather);
+            if send != recv && !(parts_may_coincide && send.abs_diff(recv) % self.bytes() == 0)
+                || matches!(collective, Collective::Gather | Collective::Scatter)
+            {
+                return Err(error!(
+                    InvalidArgument,
+                    "{collective}: sendbuff {send:#x} and recvbuff {recv:#x} overlap, but not as an in-place call's do"
+                ));
+            }
+        }
+        if self.is_plain() { Ok(()) } else { self.validate_scale_and_bias() }
+    }
+
+    /// Whether the buffers overlap other than in NCCL's in-place form, in which a rank's own part stays where it is.
+    #[doc(hidden)]
+    #[inline]
+    pub fn overlaps_oddly(&self, rank: usize, size: usize) -> bool {
+        let (send, recv) = (self.send.addr(), self.recv.addr());
+        overlap((send, self.send_bytes(rank, size)), (recv, self.recv_bytes(rank, size)))
+            && match self.collective {
+                Collective::AllGather | Collective::Gather => send != recv + rank * self.bytes(),
+                Collective::ReduceScatter | Collective::Scatter => recv != send + rank * self.bytes(),
+                Collective::AllToAll => true,
+                _ => send != recv,
+            }
+    }
+
+    fn validate_scale_and_bias(&self) -> Result<()> {
+        let Self { collective, op, .. } = *self;
+        if let Some(scale) = self.scale {
+            let sums = collective.reduces() && op == ReduceOp::Sum;
+            ensure!(sums, InvalidArgument, "{collective}: only a sum can be pre-multiplied");
+            if let Scalar::At(address) = scale {
+                self.validate_buffer("scalar", address.addr(), self.dtype.size())?;
+            }
+        }
+        if !self.bias.is_null() {
+            let (bias, recv, bytes) = (self.bias.addr(), self.recv.addr(), self.bytes());
+            ensure!(collective == Collective::AllReduce, InvalidArgument, "{collective}: only all_reduce takes a bias");
+            self.validate_buffer("bias", bias, bytes)?;
+            ensure!(
+                bias == recv || !overlap((bias, bytes), (recv, bytes)),
                 InvalidArgument,
-                "{collective}: sendbuff {send:#x} and recvbuff {recv:#x} overlap, but not as an in-place call's do"
-            ));
+                "{collective}: bias {bias:#x} and recvbuff {recv:#x} overlap in part"
+            );
         }
         Ok(())
     }
@@ -206,22 +251,32 @@ impl Call {
     #[inline]
     fn validate_buffer(&self, name: &str, address: usize, bytes: usize) -> Result<()> {
         let Self { collective, dtype, .. } = *self;
-        if bytes == 0 {
-            return Ok(());
-        }
-        ensure!(address != 0, InvalidArgument, "{collective}: {name} is null");
+        validate_range(collective.name(), name, address, bytes)?;
         ensure!(
-            address.checked_add(bytes).is_some(),
-            InvalidArgument,
-            "{collective}: {name} {address:#x} is not the address of {bytes} bytes"
-        );
-        ensure!(
-            !collective.reduces() || address & (dtype.size() - 1) == 0,
+            bytes == 0 || !collective.reduces() || address & (dtype.size() - 1) == 0,
             InvalidArgument,
             "{collective}: {name} {address:#x} is not aligned for {dtype}"
         );
         Ok(())
     }
+}
+
+/// Refuses an address at which `operation` cannot find the `bytes` of its argument `name`.
+#[inline]
+pub(crate) fn validate_range(operation: &str, name: &str, address: usize, bytes: usize) -> Result<()> {
+    ensure!(address != 0 || bytes == 0, InvalidArgument, "{operation}: {name} is null");
+    ensure!(
+        address.checked_add(bytes).is_some(),
+        InvalidArgument,
+        "{operation}: {name} {address:#x} is not the address of {bytes} bytes"
+    );
+    Ok(())
+}
+
+/// Each is a start and a length.
+#[inline]
+pub(crate) fn overlap(a: (usize, usize), b: (usize, usize)) -> bool {
+    a.1 > 0 && b.1 > 0 && a.0 < b.0.saturating_add(b.1) && b.0 < a.0.saturating_add(a.1)
 }
 
 #[cfg(test)]
@@ -241,6 +296,13 @@ mod tests {
             (call(Collective::AllReduce, 66, 128, 1), "sendbuff 0x42 is not aligned"),
             (call(Collective::AllReduce, 64, 68, 2), "overlap"),
             (call(Collective::ReduceScatter, 64, 68, 2), "overlap"),
+            (call(Collective::AllToAll, 64, 72, 2), "overlap"),
+            (call(Collective::Gather, 64, 64, 2).with_root(1), "overlap"),
+            (call(Collective::Scatter, 0, 64, 2).with_root(1), "sendbuff is null"),
+            (call(Collective::AllReduce, 64, 64, 2).with_bias(ptr::without_provenance(68)), "bias 0x44"),
+            (call(Collective::Reduce, 64, 64, 2).with_bias(ptr::without_provenance(128)), "only all_reduce"),
+            (call(Collective::Reduce, 64, 64, 2).with_scale(Scalar::At(ptr::null())), "scalar is null"),
+            (call(Collective::Reduce, 64, 64, 2).with_scale(Scalar::of(1f32)).with_op(ReduceOp::Max), "only a sum"),
             (call(Collective::AllGather, 64, 128, usize::MAX / 2), "count"),
             (call(Collective::AllGather, 64, usize::MAX - 3, 1), "recvbuff"),
         ] {
@@ -259,6 +321,11 @@ mod tests {
             call(Collective::AllGather, 72, 64, 2),
             call(Collective::ReduceScatter, 64, 72, 2),
             call(Collective::ReduceScatter, 64, 64, 2),
+            call(Collective::AllToAll, 64, 64, 2),
+            call(Collective::Gather, 64, 0, 2),
+            call(Collective::Gather, 72, 64, 2).with_root(1),
+            call(Collective::Scatter, 0, 64, 2),
+            call(Collective::Scatter, 64, 72, 2).with_root(1),
         ] {
             assert_eq!(call.validate(1, 4), Ok(()), "{call:?}");
         }

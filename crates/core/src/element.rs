@@ -5,6 +5,8 @@ use std::fmt;
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
+use crate::{Result, error};
+
 /// The type of a buffer's elements. The discriminants are NCCL's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
@@ -51,6 +53,13 @@ impl DataType {
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
         }
+    }
+
+    /// The bytes in a buffer of `len` elements, if there can be one.
+    #[doc(hidden)]
+    pub fn bytes_of(self, len: usize) -> Result<usize> {
+        let bytes = len.checked_mul(self.size()).filter(|&bytes| bytes <= isize::MAX as usize);
+        bytes.ok_or_else(|| error!(InvalidArgument, "len {len} is more than any memory holds"))
     }
 
     /// The name used in messages, such as `bf16`.

@@ -1,23 +1,33 @@
 //! The vocabulary of oxccl: element types, calls, errors and settings.
 
 mod call;
+mod collective;
 mod element;
 mod error;
 mod exchange;
 pub mod log;
+mod one_sided;
 mod patience;
+mod route;
 pub mod settings;
 mod shards;
 mod signature;
+mod transfer;
+mod window;
 
-pub use call::{Call, Collective, ReduceOp, StreamHandle};
+pub use call::{Call, Scalar, StreamHandle};
+pub use collective::{Collective, ReduceOp};
 pub use element::{DataType, Element, F8E4M3, F8E5M2};
 pub use error::{Error, ErrorKind, Result, name_ranks, refused};
 pub use exchange::Exchange;
+pub use one_sided::{Put, SIGNALS, Wait};
 pub use patience::Patience;
+pub use route::{Algorithm, MemoryStats};
 pub use settings::{DeviceKind, Settings, Simd};
 pub use shards::Shards;
 pub use signature::Signature;
+pub use transfer::{Direction, SMALL_SEND_BYTES, SMALL_SENDS, Transfer};
+pub use window::{MAX_WINDOWS, Mapping, Place, Places, Window, Windows};
 
 /// The NCCL release whose interface oxccl has: major, minor and patch.
 pub const NCCL_RELEASE: [u16; 3] = [2, 32, 7];

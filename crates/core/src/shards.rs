@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Call, Collective};
+use crate::Call;
 
 /// A buffer cut into one shard a rank. The last shards may be short or empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,9 +18,10 @@ impl Shards {
     #[inline]
     pub fn of(call: &Call, size: usize, granule: usize) -> Self {
         let bytes = call.bytes();
-        match call.collective {
-            Collective::ReduceScatter | Collective::AllGather => Self { stride: bytes, total: bytes * size },
-            _ => Self { stride: bytes.div_ceil(size).next_multiple_of(granule), total: bytes },
+        if call.collective.has_parts() {
+            Self { stride: bytes, total: bytes * size }
+        } else {
+            Self { stride: bytes.div_ceil(size).next_multiple_of(granule), total: bytes }
         }
     }
 
@@ -38,7 +39,7 @@ mod tests {
     use std::ptr;
 
     use super::*;
-    use crate::DataType;
+    use crate::{Collective, DataType};
 
     #[test]
     fn pieces_cover_the_buffer_once_and_in_order() {

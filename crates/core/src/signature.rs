@@ -6,11 +6,17 @@ use crate::{Call, Collective, DataType, Error, ReduceOp, error};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct Signature {
-    /// From the low end: 8 bits of collective, 4 of type, 4 of operator and 24 of root. The rest is zero.
+    /// From the low end: 8 bits of collective, 4 of type, 4 of operator and 24 of root, then some flags. Below 2^56.
     pub shape: u64,
     /// Elements for a reduction, and bytes for a call that only moves data. Below 2^56.
     pub count: u64,
 }
+
+/// In the operator's place.
+const PRE_MULTIPLIED_SUM: u64 = ReduceOp::ALL.len() as u64;
+const HAS_BIAS: u64 = 1 << 40;
+const ON_WINDOWS: u64 = 1 << 41;
+const ZERO_CTAS: u64 = 1 << 42;
 
 impl Signature {
     /// The signature of a validated call.
@@ -19,13 +25,20 @@ impl Signature {
         let mut shape = call.collective as u64;
         let mut count = if call.collective == Collective::Barrier { 0 } else { call.bytes() };
         if call.collective.reduces() {
-            shape |= (call.dtype as u64) << 8 | (call.op as u64) << 12;
+            let op = if call.scale.is_some() { PRE_MULTIPLIED_SUM } else { call.op as u64 };
+            shape |= (call.dtype as u64) << 8 | op << 12 | if call.bias.is_null() { 0 } else { HAS_BIAS };
             count = call.count;
         }
         if call.collective.has_root() {
             shape |= (call.root as u64) << 16;
         }
         Self { shape, count: count as u64 }
+    }
+
+    /// For a back end on which the ranks must also agree on these, because it cannot ask them before it starts.
+    #[must_use]
+    pub fn with_route(self, on_windows: bool, zero_ctas: bool) -> Self {
+        Self { shape: self.shape | (u64::from(on_windows) * ON_WINDOWS) | (u64::from(zero_ctas) * ZERO_CTAS), ..self }
     }
 
     /// "all_reduce #41", for call `number`.
@@ -54,15 +67,22 @@ impl Signature {
         self.collective().map_or("an unknown collective", Collective::name)
     }
 
-    fn fields(self) -> [String; 4] {
+    fn fields(self) -> [String; 7] {
         let unit = if self.collective().is_some_and(Collective::reduces) { "" } else { " bytes" };
         let dtype = DataType::ALL.get((self.shape >> 8 & 0xf) as usize).map_or("unknown", |dtype| dtype.name());
-        let op = ReduceOp::ALL.get((self.shape >> 12 & 0xf) as usize).map_or("unknown", |op| op.name());
+        let op = match self.shape >> 12 & 0xf {
+            PRE_MULTIPLIED_SUM => "pre-multiplied sum",
+            code => ReduceOp::ALL.get(code as usize).map_or("unknown", |op| op.name()),
+        };
+        let flag = |bit: u64, yes: &str, no: &str| if self.shape & bit != 0 { yes } else { no }.to_owned();
         [
             format!("count {}{unit}", self.count),
             format!("type {dtype}"),
             format!("operator {op}"),
-            format!("root {}", self.shape >> 16),
+            format!("root {}", self.shape >> 16 & 0xff_ffff),
+            flag(HAS_BIAS, "a bias", "no bias"),
+            flag(ON_WINDOWS, "memory in a symmetric window", "other memory"),
+            flag(ZERO_CTAS, "the zero CTA policy", "the default CTA policy"),
         ]
     }
 }

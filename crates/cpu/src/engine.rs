@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use oxccl_core::{Call, Collective, Exchange, Result, Signature, log};
+use oxccl_core::{Algorithm, Call, Collective, Exchange, Result, Signature, Windows, log};
 use oxccl_node::{Pace, Roster};
 use oxccl_reduce::Reducer;
 
 use crate::area::Area;
 use crate::tuning::Tuning;
 
-/// Runs one rank's collectives on host memory, for two ranks or more.
+/// Runs one rank's collectives on host memory.
 pub struct HostEngine {
     pub(crate) area: Area,
     pub(crate) roster: Arc<Roster>,
@@ -28,8 +28,8 @@ pub struct HostEngine {
 unsafe impl Send for HostEngine {}
 
 impl HostEngine {
-    /// Sets up the shared memory. Every rank calls this.
-    pub fn open(exchange: &mut impl Exchange, roster: Arc<Roster>) -> Result<Self> {
+    /// Sets up the shared memory. Every rank calls this. Its counters start from `first_count`.
+    pub fn open(exchange: &mut impl Exchange, roster: Arc<Roster>, first_count: u64) -> Result<Self> {
         let (rank, size) = (roster.rank(), roster.size());
         let reducer = Reducer::new(roster.settings().simd)?;
         log::info(roster.settings(), format_args!("rank {rank} of {size} is on the host, with {:?}", reducer.simd()));
@@ -38,8 +38,8 @@ impl HostEngine {
             tuning: Tuning::new(size, roster.is_crowded()),
             roster,
             reducer,
-            step: 1,
-            calls: 0,
+            step: first_count + 1,
+            calls: first_count,
             inputs: vec![std::ptr::null(); size].into(),
         })
     }
@@ -49,7 +49,7 @@ impl HostEngine {
     /// # Safety
     /// `call` has passed [`Call::validate`], and its buffers are host memory that nothing else uses meanwhile.
     #[inline]
-    pub async unsafe fn run(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
+    pub async unsafe fn run(&mut self, call: &Call, _windows: &Windows, pace: Pace<'_>) -> Result<()> {
         self.calls += 1;
         let (size, limit) = (self.roster.size(), self.tuning.one_shot_limit);
         // SAFETY: the caller's promise is the one that the algorithms ask for.
@@ -61,6 +61,11 @@ impl HostEngine {
                 _ => self.two_shot(call, pace).await,
             }
         }
+    }
+
+    /// What [`Self::run`] would do, if the peers pass the same kind of memory.
+    pub fn algorithm(&self, _call: &Call, _windows: &Windows) -> Algorithm {
+        todo!()
     }
 
     /// Publishes what this rank wrote for the current step, and waits until all peers have done so for the same call.

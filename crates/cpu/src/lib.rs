@@ -7,6 +7,7 @@
 mod area;
 mod engine;
 mod one_shot;
+mod pending;
 mod tuning;
 mod two_shot;
 

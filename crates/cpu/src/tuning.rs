@@ -22,7 +22,7 @@ impl Tuning {
         let (one_shot_traffic, step_bytes) = if crowded { (64 << 10, 1 << 20) } else { (4 << 10, 256 << 10) };
         let piece = (step_bytes / size).max(16 << 10).min(SLOT_BYTES / size);
         Self {
-            one_shot_limit: (one_shot_traffic / (size - 1)).min(step_bytes),
+            one_shot_limit: (one_shot_traffic / (size - 1).max(1)).min(step_bytes),
             chunk: step_bytes,
             piece: piece / CACHE_LINE * CACHE_LINE,
         }

@@ -1,8 +1,9 @@
 //! Typed device memory for the safe API.
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 
-use oxccl_core::{Element, Result, ensure, error};
+use oxccl_core::{Element, Result, ensure};
 
 use crate::memory::Allocation;
 use crate::{Gpu, Stream};
@@ -10,7 +11,7 @@ use crate::{Gpu, Stream};
 /// Elements in a GPU's memory. Dropping it waits for all work on that GPU.
 #[derive(Debug)]
 pub struct DeviceBuffer<T> {
-    allocation: Allocation,
+    allocation: Arc<Allocation>,
     len: usize,
     element: PhantomData<T>,
 }
@@ -18,9 +19,23 @@ pub struct DeviceBuffer<T> {
 impl<T: Element> DeviceBuffer<T> {
     /// `len` zeros on the stream's GPU. It waits for the stream.
     pub fn zeroed(stream: &Stream, len: usize) -> Result<Self> {
-        let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= isize::MAX as usize);
-        let bytes = bytes.ok_or_else(|| error!(InvalidArgument, "len {len} is more than any memory holds"))?;
-        Ok(Self { allocation: Allocation::zeroed(stream, bytes)?, len, element: PhantomData })
+        Self::cleared(Allocation::private(stream.gpu, T::TYPE.bytes_of(len)?)?, stream, len)
+    }
+
+    /// As [`Self::zeroed`], in memory that can be a window. That comes in units of 2 MiB.
+    pub fn shareable(stream: &Stream, len: usize) -> Result<Self> {
+        Self::cleared(Allocation::shareable(stream.gpu, T::TYPE.bytes_of(len)?)?, stream, len)
+    }
+
+    fn cleared(allocation: Allocation, stream: &Stream, len: usize) -> Result<Self> {
+        // SAFETY: the allocation has that many bytes, rounded up to a word.
+        unsafe { stream.fill(allocation.address, len * size_of::<T>(), 0)? };
+        Ok(Self { allocation: Arc::new(allocation), len, element: PhantomData })
+    }
+
+    #[doc(hidden)]
+    pub fn allocation(&self) -> &Arc<Allocation> {
+        &self.allocation
     }
 
     /// A copy of `values` on the stream's GPU. It waits for the stream.

@@ -40,7 +40,13 @@ pub struct GpuEngine {
 
 impl GpuEngine {
     /// Loads the kernels and maps every rank's inbox. Every rank calls this. `lifeline` must outlive the engine.
-    pub fn open(exchange: &mut impl Exchange, gpu: Gpu, roster: Arc<Roster>, lifeline: &Lifeline) -> Result<Self> {
+    pub fn open(
+        exchange: &mut impl Exchange,
+        gpu: Gpu,
+        roster: Arc<Roster>,
+        lifeline: &Lifeline,
+        _first_count: u64,
+    ) -> Result<Self> {
         let (_context, settings) = (gpu.enter_relaxed()?, roster.settings());
         let kernels = Kernels::of(gpu, settings)?;
         let topology = Topology::discover(exchange, gpu, kernels, settings)?;
@@ -57,23 +63,17 @@ impl GpuEngine {
         Ok(Self { gpu, roster, kernels, planner, order, gate, boards, resources: Some(resources) })
     }
 
-    /// Queues `call`, or does it if a buffer is pageable. The future must be polled to its end.
-    ///
-    /// # Safety
-    /// `call` has passed [`Call::validate`] and `residence` is its own. Its stream and buffers live until it is done.
-    #[inline]
-    pub async unsafe fn run(&mut self, call: &Call, residence: Residence, pace: Pace<'_>) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if residence.blocks() { self.run_to_end(call, residence, pace).await } else { self.queue(call, pace).await }
-        }
-    }
-
     /// Does `call` and waits for it. Unless it uses memory that the driver knows, no stream of the caller's is involved.
     ///
     /// # Safety
     /// As for [`Self::run`], and the call's stream is null.
-    async unsafe fn run_to_end(&mut self, call: &Call, residence: Residence, pace: Pace<'_>) -> Result<()> {
+    pub async unsafe fn run_to_end(
+        &mut self,
+        call: &Call,
+        residence: Residence,
+        _: &oxccl_core::Windows,
+        pace: Pace<'_>,
+    ) -> Result<()> {
         let (gpu, rank, size) = (self.gpu, self.roster.rank(), self.roster.size());
         let (send_bytes, recv_bytes) = (call.send_bytes(rank, size), call.recv_bytes(rank, size));
         let stream = if residence.any_known { call.stream } else { self.resources().stream.as_raw() };
@@ -88,7 +88,7 @@ impl GpuEngine {
                 on_device.send = send.address as _;
             }
             on_device.recv = recv.as_ref().map_or(call.recv, |recv| recv.address as _);
-            self.queue(&on_device, pace).await?;
+            self.queue_one(&on_device, pace).await?;
             // A copy to pageable memory would wait in the driver, where no failure can end the wait.
             gpu.drain(stream, pace, || self.roster.check()).await?;
             self.check_finished()?;
@@ -123,7 +123,7 @@ impl GpuEngine {
     /// # Safety
     /// As for [`Self::run`], and kernels can reach the buffers.
     #[inline]
-    async unsafe fn queue(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
+    pub(crate) async unsafe fn queue_one(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
         let queue = unsafe { Queue::of(self.gpu, call.stream)? };
         let mut plan = self.planner.plan(call);

@@ -41,8 +41,7 @@ impl Inboxes {
             let file = range.create(rank)?;
             let start = range.address + (rank * ON_DEVICE.total) as u64;
             // SAFETY: the stream is alive, and the range has just been mapped.
-            unsafe { gpu.zero(start, ON_DEVICE.staging_offset(), stream.as_raw())? };
-            stream.synchronize().map(|()| (range, file))
+            unsafe { stream.fill(start, ON_DEVICE.staging_offset(), 0) }.map(|()| (range, file))
         });
         let (mut range, mut file) = match own {
             Ok((range, file)) => (Ok(range), Some(file)),

@@ -6,28 +6,30 @@ use std::sync::Arc;
 use oxccl_core::{Result, ensure};
 use oxccl_node::SharedMemory;
 
+use crate::Gpu;
 use crate::driver::cuda;
 use crate::driver::table::{self, Access, Address, AllocationProperties, Location};
-use crate::{Gpu, Stream};
 
-/// Device memory that only this process uses.
+/// Device memory.
 #[derive(Debug)]
 pub struct Allocation {
-    pub gpu: Gpu,
+    pub(crate) gpu: Gpu,
+    /// The first byte.
     pub address: Address,
 }
 
 impl Allocation {
-    pub fn zeroed(stream: &Stream, bytes: usize) -> Result<Self> {
-        let (gpu, bytes) = (stream.gpu, bytes.max(1).next_multiple_of(4));
-        let _context = gpu.enter_relaxed()?;
-        let mut address = 0;
+    /// At least `bytes`, in whole words, that only this process uses.
+    pub(crate) fn private(gpu: Gpu, bytes: usize) -> Result<Self> {
+        let (_context, mut address) = (gpu.enter_relaxed()?, 0);
         // SAFETY: the pointer is to a live local.
-        unsafe { cuda!(gpu.driver, cuMemAlloc_v2(&mut address, bytes))? };
-        let allocation = Self { gpu, address };
-        // SAFETY: the stream is alive, and the range has just been allocated.
-        unsafe { gpu.zero(address, bytes, stream.as_raw())? };
-        stream.synchronize().map(|()| allocation)
+        unsafe { cuda!(gpu.driver, cuMemAlloc_v2(&mut address, bytes.max(1).next_multiple_of(4)))? };
+        Ok(Self { gpu, address })
+    }
+
+    /// At least `bytes` that can be a window.
+    pub fn shareable(_gpu: Gpu, _bytes: usize) -> Result<Self> {
+        todo!()
     }
 }
 

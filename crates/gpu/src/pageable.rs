@@ -2,53 +2,66 @@
 
 use std::ptr;
 
-use oxccl_core::{Call, Result, StreamHandle, ensure};
+use oxccl_core::{Call, Result, Scalar, StreamHandle, ensure};
 
 use crate::Gpu;
 use crate::driver::cuda;
 use crate::driver::table::Address;
 
-/// Which of the buffers that a call uses are pageable, and which the driver knows.
+/// Which of the buffers that a call uses are pageable, and whether the driver knows any.
 #[derive(Clone, Copy, Debug)]
 pub struct Residence {
     pub(crate) send_pageable: bool,
     pub(crate) recv_pageable: bool,
+    pub(crate) bias_pageable: bool,
+    pub(crate) scalar_pageable: bool,
     pub(crate) any_known: bool,
+}
+
+impl Gpu {
+    /// Whether the argument `name` of `operation` is pageable memory, which is refused on a stream.
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_pageable(&self, operation: &str, name: &str, buffer: *const u8, stream: StreamHandle) -> Result<bool> {
+        if stream.is_null() {
+            return self.knows(buffer as Address).map(|is_known| !is_known);
+        }
+        ensure!(
+            self.knows_or_knew(buffer as Address)?,
+            InvalidArgument,
+            "{operation}: {name} is pageable host memory, for which stream must be null"
+        );
+        Ok(false)
+    }
 }
 
 impl Residence {
     /// Right for any host memory, pinned or not, and for a call with no buffers that is to block.
-    pub const HOST: Self = Self { send_pageable: true, recv_pageable: true, any_known: false };
+    pub const HOST: Self =
+        Self { send_pageable: true, recv_pageable: true, bias_pageable: true, scalar_pageable: true, any_known: false };
 
     /// Looks at the buffers of a validated call, and refuses pageable ones on a stream.
     #[inline]
     pub fn of(gpu: Gpu, call: &Call, rank: usize, size: usize) -> Result<Self> {
-        let is_pageable = |name: &str, address: Address, bytes: usize| {
-            if bytes == 0 {
-                return Ok(None);
-            }
-            let is_known = if call.stream.is_null() { gpu.knows(address)? } else { gpu.knows_or_knew(address)? };
-            ensure!(
-                is_known || call.stream.is_null(),
-                InvalidArgument,
-                "{}: {name} is pageable host memory, for which stream must be null",
-                call.collective
-            );
-            Ok(Some(!is_known))
+        let is_pageable = |name: &str, buffer: *const u8, is_used: bool| {
+            is_used.then(|| gpu.is_pageable(call.collective.name(), name, buffer, call.stream)).transpose()
         };
-        let send = is_pageable("sendbuff", call.send as Address, call.send_bytes(rank, size))?;
+        let send = is_pageable("sendbuff", call.send, call.send_bytes(rank, size) > 0)?;
         let recv = match send {
             Some(_) if call.send == call.recv && call.recv_bytes(rank, size) > 0 => send,
-            _ => is_pageable("recvbuff", call.recv as Address, call.recv_bytes(rank, size))?,
+            _ => is_pageable("recvbuff", call.recv, call.recv_bytes(rank, size) > 0)?,
         };
-        let any_known = send == Some(false) || recv == Some(false);
-        Ok(Self { send_pageable: send == Some(true), recv_pageable: recv == Some(true), any_known })
+        let bias = is_pageable("bias", call.bias, !call.bias.is_null() && call.count > 0)?;
+        let scalar = if let Some(Scalar::At(at)) = call.scale { is_pageable("scalar", at, true)? } else { None };
+        let all = [send, recv, bias, scalar];
+        let [send_pageable, recv_pageable, bias_pageable, scalar_pageable] = all.map(|it| it == Some(true));
+        Ok(Self { send_pageable, recv_pageable, bias_pageable, scalar_pageable, any_known: all.contains(&Some(false)) })
     }
 
     /// Whether the call must have finished when it returns.
     #[inline]
-    pub(crate) fn blocks(self) -> bool {
-        self.send_pageable || self.recv_pageable
+    pub fn blocks(self) -> bool {
+        self.send_pageable || self.recv_pageable || self.bias_pageable || self.scalar_pageable
     }
 
     /// The whole of a call for a communicator of one rank: the result is the input.

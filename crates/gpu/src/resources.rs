@@ -36,7 +36,9 @@ impl Resources {
         settings: &Settings,
     ) -> Result<Self> {
         let stream = Stream::new(gpu)?;
-        let state = Allocation::zeroed(&stream, size_of::<State>())?;
+        let state = Allocation::private(gpu, size_of::<State>())?;
+        // SAFETY: it has just been allocated.
+        unsafe { stream.fill(state.address, size_of::<State>(), 0)? };
         let registered = Registered::new(gpu, Arc::clone(boards.memory()))?;
         let launch = Launch {
             state: state.address,

@@ -50,6 +50,17 @@ impl Stream {
         // SAFETY: the stream is alive.
         unsafe { self.gpu.is_idle(self.as_raw()) }
     }
+
+    /// Fills device memory with `word`, in whole words, and waits until that is done.
+    ///
+    /// # Safety
+    /// The range is the caller's to write.
+    pub(crate) unsafe fn fill(&self, at: Address, bytes: usize, word: u32) -> Result<()> {
+        let _context = self.gpu.enter_relaxed()?;
+        // SAFETY: the caller's promise, and the stream is alive.
+        unsafe { cuda!(self.gpu.driver, cuMemsetD32Async(at, word, bytes.div_ceil(4), self.as_raw()))? };
+        self.synchronize()
+    }
 }
 
 impl Drop for Stream {
@@ -87,12 +98,6 @@ impl Gpu {
         let _context = self.enter()?;
         // SAFETY: the caller's promise.
         unsafe { cuda!(self.driver, cuMemcpyAsync(to, from, bytes, stream)) }
-    }
-
-    /// Queues the zeroing of device memory, in whole 4-byte words. The context must be current.
-    pub(crate) unsafe fn zero(&self, at: Address, bytes: usize, stream: StreamHandle) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { cuda!(self.driver, cuMemsetD32Async(at, 0, bytes.div_ceil(4), stream)) }
     }
 
     /// Holds `stream` until the word at each address has reached `value`, without using any compute unit.

@@ -66,10 +66,16 @@ impl UniqueId {
 
     /// The `index`-th of a series of ids that every holder of this one can work out.
     #[doc(hidden)]
-    pub fn derive(&self, index: u64) -> Self {
-        let mut bytes = self.0;
-        bytes[SECRET].copy_from_slice(blake3::keyed_hash(&self.key("series"), &index.to_le_bytes()).as_bytes());
+    pub fn derive(&self, series: &str, index: u64) -> Self {
+        let (mut bytes, key) = (self.0, self.key(&format!("series {series}")));
+        bytes[SECRET].copy_from_slice(blake3::keyed_hash(&key, &index.to_le_bytes()).as_bytes());
         Self::sealed(bytes)
+    }
+
+    /// A number that tells ids apart, and gives nothing of the secret away.
+    #[doc(hidden)]
+    pub fn fingerprint(&self) -> u64 {
+        u64::from_le_bytes(*self.0[CHECKSUM].first_chunk().expect("the checksum has 16 bytes"))
     }
 
     /// A value that only holders of the id know. One purpose's key tells nothing of another's.
@@ -131,7 +137,8 @@ mod tests {
         assert_eq!(format!(" {}\r\n", id.to_string().to_uppercase()).parse(), Ok(id));
         assert!(id.to_string()[1..].parse::<UniqueId>().is_err());
         assert_ne!(id, UniqueId::new().unwrap());
-        assert_ne!(id.derive(0), id.derive(1));
+        assert_ne!(id.derive("a", 0), id.derive("a", 1));
+        assert_ne!(id.derive("a", 0), id.derive("b", 0));
     }
 
     #[test]

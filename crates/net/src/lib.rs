@@ -11,4 +11,4 @@ mod session;
 
 pub use hub::Door;
 pub use id::UniqueId;
-pub use session::Session;
+pub use session::{Session, Watch};

@@ -1,6 +1,7 @@
 //! One rank's part in set-up.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -15,13 +16,16 @@ use crate::{Door, UniqueId};
 /// How often a wait in set-up looks at the clock.
 pub const TICK: Duration = Duration::from_millis(50);
 
-/// A rank's connection to the others while a communicator is set up.
-#[derive(Debug)]
+/// Asked every tick whether to go on waiting. The hub says which ranks it still lacks; the others hear from the hub.
+pub type Watch = Arc<dyn Fn(&[usize]) -> Result<()> + Send + Sync>;
+
+/// A rank's connection to the others while a communicator is set up or changed.
 pub struct Session {
     role: Role,
     rank: usize,
     size: usize,
     patience: Patience,
+    watch: Watch,
 }
 
 #[derive(Debug)]
@@ -32,7 +36,7 @@ enum Role {
 
 impl Session {
     /// Finds the hub or becomes it. The first exchange is what waits for the other ranks.
-    pub fn open(id: &UniqueId, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
+    pub fn open(id: &UniqueId, rank: usize, size: usize, settings: &Settings, watch: Watch) -> Result<Self> {
         ensure!(
             id.was_made_here(),
             Unsupported,
@@ -40,7 +44,7 @@ impl Session {
              and this version of oxccl only joins ranks on one host"
         );
         let patience = Patience::new(settings);
-        let mut wait = SetUpWait::new(rank, patience);
+        let mut wait = SetUpWait::new(rank, patience, &watch);
         let address = socket_address(id);
         let role = loop {
             let socket = new_socket()?;
@@ -57,22 +61,21 @@ impl Session {
             }
             wait.check(&[])?;
         };
-        Ok(Self { role, rank, size, patience })
+        Ok(Self { role, rank, size, patience, watch })
     }
 
-    /// Ends a set-up that worked. The hub gets its socket back, to keep for as long as the communicator lives.
-    pub fn finish(self) -> Option<Door> {
-        match self.role {
-            Role::Hub(hub) => Some(hub.into_door()),
-            Role::Member { .. } => None,
-        }
+    /// Runs `business`, and succeeds only if it has on every rank; else the others are told why. The hub gets its
+    /// socket back, to keep for as long as the id must not be used again.
+    pub fn conduct<T>(mut self, business: impl FnOnce(&mut Self) -> Result<T>) -> Result<(T, Option<Door>)> {
+        let value = business(&mut self).and_then(|value| self.barrier().map(|()| value));
+        let value = value.inspect_err(|error| self.fail(error))?;
+        Ok((value, if let Role::Hub(hub) = self.role { Some(hub.into_door()) } else { None }))
     }
 
-    /// Ends a set-up that failed, and tells the other ranks why.
-    pub fn fail(self, error: &Error) {
+    fn fail(&self, error: &Error) {
         let message = Message::Failed(match error.kind() {
             // These already say who is at fault, and read the same on every rank.
-            ErrorKind::Remote | ErrorKind::Timeout | ErrorKind::InvalidArgument => error.clone(),
+            ErrorKind::Remote | ErrorKind::Timeout | ErrorKind::InvalidArgument | ErrorKind::Mismatch => error.clone(),
             _ => error!(Remote, "rank {} failed during set-up: {error}", self.rank),
         });
         let _ = match &self.role {
@@ -92,7 +95,7 @@ impl Exchange for Session {
     }
 
     fn exchange(&mut self, bytes: Vec<u8>, file: Option<OwnedFd>) -> Result<(Vec<Vec<u8>>, Option<OwnedFd>)> {
-        let mut wait = SetUpWait::new(self.rank, self.patience);
+        let mut wait = SetUpWait::new(self.rank, self.patience, &self.watch);
         let (link, hub) = match &mut self.role {
             Role::Hub(hub) => return hub.exchange(bytes, file, wait),
             Role::Member { link, hub } => (link, *hub),
@@ -115,14 +118,20 @@ pub struct SetUpWait {
     rank: usize,
     start: Instant,
     patience: Patience,
+    watch: Watch,
 }
 
 impl SetUpWait {
-    fn new(rank: usize, patience: Patience) -> Self {
-        Self { rank, start: Instant::now(), patience }
+    fn new(rank: usize, patience: Patience, watch: &Watch) -> Self {
+        Self { rank, start: Instant::now(), patience, watch: watch.clone() }
     }
 
+    /// `missing` are certain not to have sent their part.
     pub fn check(&mut self, missing: &[usize]) -> Result<()> {
+        (self.watch)(missing).and_then(|()| self.check_patience(missing))
+    }
+
+    fn check_patience(&mut self, missing: &[usize]) -> Result<()> {
         self.patience.check(self.rank, self.start.elapsed(), || match missing {
             [] => "the first rank that came to answer in set-up".to_owned(),
             _ => format!("{} in set-up", name_ranks(missing.iter().copied())),
@@ -131,7 +140,8 @@ impl SetUpWait {
 
     fn receive(&mut self, link: &Link, missing: &[usize]) -> Result<Option<(Message, Option<OwnedFd>)>> {
         while !readable([link.as_fd()], TICK)?[0] {
-            self.check(missing)?;
+            // What the hub last said may be out of date: a rank that it lacked may since have come, and gone.
+            (self.watch)(&[]).and_then(|()| self.check_patience(missing))?;
         }
         link.receive()
     }
@@ -171,7 +181,8 @@ mod tests {
     use super::*;
 
     fn open(id: &UniqueId, rank: usize, size: usize) -> Result<Session> {
-        Session::open(id, rank, size, &Settings::parse(|name| (name == "OXCCL_TIMEOUT").then(|| "30".into()))?)
+        let settings = Settings::parse(|name| (name == "OXCCL_TIMEOUT").then(|| "30".into()))?;
+        Session::open(id, rank, size, &settings, Arc::new(|_| Ok(())))
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! What the ranks of one host share: memory, liveness and waits.
 
+mod allocation;
 mod fork;
 mod lifeline;
 mod memory;
@@ -7,6 +8,7 @@ mod rank_set;
 mod roster;
 mod wait;
 
+pub use allocation::HostAllocation;
 pub use fork::Birthplace;
 pub use lifeline::Lifeline;
 pub use memory::SharedMemory;

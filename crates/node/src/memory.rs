@@ -24,13 +24,17 @@ impl SharedMemory {
     /// Maps the same `bytes` on every rank.
     pub fn open(exchange: &mut impl Exchange, bytes: usize) -> Result<Self> {
         let file = (exchange.rank() == 0).then(|| sealed_file(bytes)).transpose()?;
-        let file = exchange.share_file(file)?;
-        let size = fs::fstat(&file).map_err(refused("inspect shared memory"))?.st_size as usize;
-        ensure!(size == bytes, Internal, "shared memory has {size} bytes, not {bytes}");
+        let memory = Self::map(&exchange.share_file(file)?)?;
+        ensure!(memory.bytes == bytes, Internal, "shared memory has {} bytes, not {bytes}", memory.bytes);
+        Ok(memory)
+    }
 
+    /// Maps the whole of a file that some rank has made and shared.
+    pub fn map(file: &OwnedFd) -> Result<Self> {
+        let bytes = fs::fstat(file).map_err(refused("inspect shared memory"))?.st_size as usize;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused address, and the seals keep the file from shrinking under the mapping.
-        let base = unsafe { mm::mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, &file, 0) }
+        let base = unsafe { mm::mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0) }
             .map_err(refused(&format!("map {bytes} bytes of shared memory")))?;
         Ok(Self { base: NonNull::new(base.cast()).expect("mmap does not return null"), bytes })
     }
@@ -49,12 +53,12 @@ impl SharedMemory {
 
 impl Drop for SharedMemory {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `open` mapped, and its users borrowed it from `self`.
+        // SAFETY: this is the range that `map` mapped, and its users borrowed it from `self`.
         let _ = unsafe { mm::munmap(self.as_ptr().cast(), self.bytes) };
     }
 }
 
-fn sealed_file(bytes: usize) -> Result<OwnedFd> {
+pub(crate) fn sealed_file(bytes: usize) -> Result<OwnedFd> {
     let create = || -> rustix::io::Result<OwnedFd> {
         let file = fs::memfd_create("oxccl", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, bytes as u64)?;

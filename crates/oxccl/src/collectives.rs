@@ -1,27 +1,14 @@
-//! The safe, typed collectives, on slices and on device buffers.
+//! The safe, typed calls, written once for every [`Target`].
 
-use oxccl_core::Collective::{AllGather, AllReduce, Broadcast, Reduce, ReduceScatter};
-use oxccl_core::{Call, Collective, Element, ReduceOp, Result, ensure};
-use oxccl_gpu::{DeviceBuffer, Stream};
-use oxccl_node::{Pace, block_on};
+use std::ops::Range;
 
-use crate::{Communicator, Device};
+use oxccl_core::Collective::{AllGather, AllReduce, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scatter};
+use oxccl_core::{Call, Collective, Element, Put, ReduceOp, Result, Transfer, Wait, ensure};
+use oxccl_gpu::DeviceBuffer;
 
-/// A communicator's collectives on device buffers, from [`Communicator::on`].
-///
-/// The calls return once they are queued. Wait with [`Communicator::synchronize`] before reading a result.
-#[derive(Clone, Copy, Debug)]
-pub struct OnStream<'a> {
-    comm: &'a Communicator,
-    stream: &'a Stream,
-}
-
-/// A borrowed buffer of either kind.
-#[derive(Clone, Copy)]
-struct Span<T> {
-    start: *mut T,
-    len: usize,
-}
+use crate::operator::Operator;
+use crate::targets::{Buffer, Span, Target};
+use crate::{Communicator, InGroup, InGroupOnStream, OnStream};
 
 impl<T: Element> Span<T> {
     const NONE: Self = Self { start: std::ptr::null_mut(), len: 0 };
@@ -32,18 +19,38 @@ impl<T: Element> Span<T> {
         ensure!(whole % size == 0, InvalidArgument, "{collective}: data has {whole} elements, for {size} ranks");
         Ok(Self { start: self.start.wrapping_add(whole / size * comm.rank()), len: whole / size })
     }
+
+    /// One of `make`'s transfers for each rank's range.
+    fn to_each(
+        self,
+        (name, ranges): (&str, &[Range<usize>]),
+        size: usize,
+        make: impl Fn(*mut u8, usize, usize) -> Transfer,
+    ) -> Result<Vec<Transfer>> {
+        ensure!(ranges.len() == size, InvalidArgument, "all_to_all_v: {name} has {} ranges, not {size}", ranges.len());
+        let transfer = |(peer, range): (usize, &Range<usize>)| {
+            let fits = range.start <= range.end && range.end <= self.len;
+            ensure!(fits, InvalidArgument, "all_to_all_v: {name}[{peer}] is {range:?}, of {} elements", self.len);
+            Ok(make(self.start.wrapping_add(range.start).cast(), range.len(), peer))
+        };
+        ranges.iter().enumerate().map(transfer).collect()
+    }
 }
 
-/// The call that uses all of `send` and `recv`, if this rank uses them.
-fn call<T: Element>(
-    comm: &Communicator,
-    collective: Collective,
-    root: usize,
-    send: Span<T>,
-    recv: Span<T>,
-) -> Result<Call> {
-    let (rank, size) = (comm.rank(), comm.size());
-    let count = if matches!(collective, ReduceScatter | Broadcast) { recv.len } else { send.len };
+/// Makes the call that uses all of `send` and `recv`, if this rank uses them.
+#[inline]
+fn collective<T: Element>(
+    target: &impl Target,
+    (collective, root): (Collective, usize),
+    (send, recv): (Span<T>, Span<T>),
+    complete: impl FnOnce(Call) -> Result<Call>,
+) -> Result<()> {
+    let (rank, size) = (target.comm().rank(), target.comm().size());
+    let count = match collective {
+        ReduceScatter | Broadcast | Scatter => recv.len,
+        AllToAll => send.len / size,
+        _ => send.len,
+    };
     let call = Call::new(collective, send.start.cast(), recv.start.cast(), count, T::TYPE).with_root(root);
     for (name, span, bytes) in
         [("send", send, call.send_bytes(rank, size)), ("recv", recv, call.recv_bytes(rank, size))]
@@ -52,134 +59,198 @@ fn call<T: Element>(
         let is_unused = collective.has_root() && rank != root && needed == 0;
         ensure!(len == needed || is_unused, InvalidArgument, "{collective}: {name} has {len} elements, not {needed}");
     }
-    Ok(call)
+    // SAFETY: the call has the spans' own lengths, and they are borrowed as the target needs.
+    unsafe { target.take_call(complete(call)?) }
 }
 
-/// The collectives of one kind of buffer. The type needs `comm`, `input`, `output` and `submit_borrowed`.
-macro_rules! collectives {
-    ($buffer:ty) => {
+/// The calls of one target, on buffers that are borrowed for `$life`. A target that keeps nothing declares it anew for
+/// each call.
+macro_rules! calls {
+    ($buffer:ty, $life:lifetime $(, for $own:lifetime)?) => {
         /// Gives every rank the reduction of all ranks' `send`. `recv` has the same length.
-        pub fn all_reduce<T: Element>(&self, send: &$buffer, recv: &mut $buffer, op: ReduceOp) -> Result<()> {
-            self.submit_borrowed(call(self.comm(), AllReduce, 0, self.input(send)?, self.output(recv)?)?.with_op(op))
+        pub fn all_reduce<$($own,)? T: Element>(
+            &self,
+            send: &$life $buffer,
+            recv: &$life mut $buffer,
+            op: impl Operator<$life, T>,
+        ) -> Result<()> {
+            collective(self, (AllReduce, 0), (send.input(self)?, recv.output(self)?), |call| op.apply(call, self.gpu()))
         }
 
         /// Replaces `data` on every rank with the reduction of all ranks' `data`.
-        pub fn all_reduce_in_place<T: Element>(&self, data: &mut $buffer, op: ReduceOp) -> Result<()> {
-            let data = self.output(data)?;
-            self.submit_borrowed(call(self.comm(), AllReduce, 0, data, data)?.with_op(op))
+        pub fn all_reduce_in_place<$($own,)? T: Element>(
+            &self,
+            data: &$life mut $buffer,
+            op: impl Operator<$life, T>,
+        ) -> Result<()> {
+            let data = data.output(self)?;
+            collective(self, (AllReduce, 0), (data, data), |call| op.apply(call, self.gpu()))
+        }
+
+        /// As [`Self::all_reduce`], with this rank's `bias` added to its result before that is rounded.
+        pub fn all_reduce_with_bias<$($own,)? T: Element>(
+            &self,
+            send: &$life $buffer,
+            recv: &$life mut $buffer,
+            bias: &$life $buffer,
+            op: ReduceOp,
+        ) -> Result<()> {
+            let (bias, len) = (bias.input(self)?, send.len());
+            ensure!(bias.len == len, InvalidArgument, "all_reduce: bias has {} elements, not {len}", bias.len);
+            let complete = |call: Call| Ok(call.with_op(op).with_bias(bias.start.cast()));
+            collective(self, (AllReduce, 0), (send.input(self)?, recv.output(self)?), complete)
         }
 
         /// Gives rank r the r-th part of the reduction of all ranks' `send`, which has one `recv` for each rank.
-        pub fn reduce_scatter<T: Element>(&self, send: &$buffer, recv: &mut $buffer, op: ReduceOp) -> Result<()> {
-            let call = call(self.comm(), ReduceScatter, 0, self.input(send)?, self.output(recv)?)?;
-            self.submit_borrowed(call.with_op(op))
+        pub fn reduce_scatter<$($own,)? T: Element>(
+            &self,
+            send: &$life $buffer,
+            recv: &$life mut $buffer,
+            op: impl Operator<$life, T>,
+        ) -> Result<()> {
+            let spans = (send.input(self)?, recv.output(self)?);
+            collective(self, (ReduceScatter, 0), spans, |call| op.apply(call, self.gpu()))
         }
 
         /// Replaces the r-th part of rank r's `data` with the reduction of that part of all ranks' `data`.
-        pub fn reduce_scatter_in_place<T: Element>(&self, data: &mut $buffer, op: ReduceOp) -> Result<()> {
-            let data = self.output(data)?;
+        pub fn reduce_scatter_in_place<$($own,)? T: Element>(
+            &self,
+            data: &$life mut $buffer,
+            op: impl Operator<$life, T>,
+        ) -> Result<()> {
+            let data = data.output(self)?;
             let own = data.own_part(ReduceScatter, self.comm())?;
-            self.submit_borrowed(call(self.comm(), ReduceScatter, 0, data, own)?.with_op(op))
+            collective(self, (ReduceScatter, 0), (data, own), |call| op.apply(call, self.gpu()))
         }
 
         /// Gives every rank all ranks' `send`, in rank order.
-        pub fn all_gather<T: Element>(&self, send: &$buffer, recv: &mut $buffer) -> Result<()> {
-            self.submit_borrowed(call(self.comm(), AllGather, 0, self.input(send)?, self.output(recv)?)?)
+        pub fn all_gather<$($own,)? T: Element>(&self, send: &$life $buffer, recv: &$life mut $buffer) -> Result<()> {
+            collective(self, (AllGather, 0), (send.input(self)?, recv.output(self)?), Ok)
         }
 
         /// Copies the r-th part of rank r's `data` to the same place on every rank.
-        pub fn all_gather_in_place<T: Element>(&self, data: &mut $buffer) -> Result<()> {
-            let data = self.output(data)?;
-            self.submit_borrowed(call(self.comm(), AllGather, 0, data.own_part(AllGather, self.comm())?, data)?)
+        pub fn all_gather_in_place<$($own,)? T: Element>(&self, data: &$life mut $buffer) -> Result<()> {
+            let data = data.output(self)?;
+            collective(self, (AllGather, 0), (data.own_part(AllGather, self.comm())?, data), Ok)
         }
 
         /// Replaces `data` on every rank with that of `root`.
-        pub fn broadcast<T: Element>(&self, data: &mut $buffer, root: usize) -> Result<()> {
-            let data = self.output(data)?;
-            self.submit_borrowed(call(self.comm(), Broadcast, root, data, data)?)
+        pub fn broadcast<$($own,)? T: Element>(&self, data: &$life mut $buffer, root: usize) -> Result<()> {
+            let data = data.output(self)?;
+            collective(self, (Broadcast, root), (data, data), Ok)
         }
 
         /// Gives `root` the reduction of all ranks' `send`. The other ranks need no `recv`, and theirs stays as it is.
-        pub fn reduce<T: Element>(
+        pub fn reduce<$($own,)? T: Element>(
             &self,
-            send: &$buffer,
-            recv: Option<&mut $buffer>,
-            op: ReduceOp,
+            send: &$life $buffer,
+            recv: Option<&$life mut $buffer>,
+            op: impl Operator<$life, T>,
             root: usize,
         ) -> Result<()> {
-            let recv = recv.map_or(Ok(Span::NONE), |recv| self.output(recv))?;
-            self.submit_borrowed(call(self.comm(), Reduce, root, self.input(send)?, recv)?.with_op(op))
+            let recv = recv.map_or(Ok(Span::NONE), |recv| recv.output(self))?;
+            collective(self, (Reduce, root), (send.input(self)?, recv), |call| op.apply(call, self.gpu()))
         }
 
         /// Replaces `data` on `root` with the reduction of all ranks' `data`.
-        pub fn reduce_in_place<T: Element>(&self, data: &mut $buffer, op: ReduceOp, root: usize) -> Result<()> {
-            let data = self.output(data)?;
-            self.submit_borrowed(call(self.comm(), Reduce, root, data, data)?.with_op(op))
+        pub fn reduce_in_place<$($own,)? T: Element>(
+            &self,
+            data: &$life mut $buffer,
+            op: impl Operator<$life, T>,
+            root: usize,
+        ) -> Result<()> {
+            let data = data.output(self)?;
+            collective(self, (Reduce, root), (data, data), |call| op.apply(call, self.gpu()))
+        }
+
+        /// Gives rank r the r-th part of every rank's `send`, in rank order. `recv` has the same length.
+        pub fn all_to_all<$($own,)? T: Element>(&self, send: &$life $buffer, recv: &$life mut $buffer) -> Result<()> {
+            collective(self, (AllToAll, 0), (send.input(self)?, recv.output(self)?), Ok)
+        }
+
+        /// Sends the elements `send_ranges[r]` to each rank r, and receives its own at `recv_ranges[r]`. These are
+        /// sends and receives, so an empty range is a message too.
+        pub fn all_to_all_v<$($own,)? T: Element>(
+            &self,
+            (send, send_ranges): (&$life $buffer, &[Range<usize>]),
+            (recv, recv_ranges): (&$life mut $buffer, &[Range<usize>]),
+        ) -> Result<()> {
+            let size = self.comm().size();
+            let to = |at: *mut u8, count, peer| Transfer::send(at, count, T::TYPE, peer);
+            let from = |at, count, peer| Transfer::recv(at, count, T::TYPE, peer);
+            let mut transfers = send.input(self)?.to_each(("send_ranges", send_ranges), size, to)?;
+            transfers.extend(recv.output(self)?.to_each(("recv_ranges", recv_ranges), size, from)?);
+            // SAFETY: every range lies within its buffer, and those are borrowed as the target needs.
+            unsafe { self.take_transfers(&mut transfers) }
+        }
+
+        /// Gives `root` all ranks' `send`, in rank order. The other ranks need no `recv`, and theirs stays as it is.
+        pub fn gather<$($own,)? T: Element>(
+            &self,
+            send: &$life $buffer,
+            recv: Option<&$life mut $buffer>,
+            root: usize,
+        ) -> Result<()> {
+            let recv = recv.map_or(Ok(Span::NONE), |recv| recv.output(self))?;
+            collective(self, (Gather, root), (send.input(self)?, recv), Ok)
+        }
+
+        /// Gives rank r the r-th part of `root`'s `send`. The other ranks need no `send`.
+        pub fn scatter<$($own,)? T: Element>(
+            &self,
+            send: Option<&$life $buffer>,
+            recv: &$life mut $buffer,
+            root: usize,
+        ) -> Result<()> {
+            let send = send.map_or(Ok(Span::NONE), |send| send.input(self))?;
+            collective(self, (Scatter, root), (send, recv.output(self)?), Ok)
+        }
+
+        /// Nothing after it goes on until every rank has reached its own.
+        pub fn barrier(&self) -> Result<()> {
+            // SAFETY: it has no buffers.
+            unsafe { self.take_call(Call::barrier()) }
+        }
+
+        /// Sends `data` to `peer`, whose next receive from this rank must have as many bytes. Unless it is small, it
+        /// waits for that receive: ranks that send to each other need a [`Group`](crate::Group).
+        pub fn send<$($own,)? T: Element>(&self, data: &$life $buffer, peer: usize) -> Result<()> {
+            let data = data.input(self)?;
+            // SAFETY: the transfer has the buffer's own length, and that is borrowed as the target needs.
+            unsafe { self.take_transfers(&mut [Transfer::send(data.start.cast(), data.len, T::TYPE, peer)]) }
+        }
+
+        /// Fills `data` with the next message from `peer`.
+        pub fn recv<$($own,)? T: Element>(&self, data: &$life mut $buffer, peer: usize) -> Result<()> {
+            let data = data.output(self)?;
+            // SAFETY: the transfer has the buffer's own length, and that is borrowed as the target needs.
+            unsafe { self.take_transfers(&mut [Transfer::recv(data.start.cast(), data.len, T::TYPE, peer)]) }
+        }
+
+        /// Raises one of the [`SIGNALS`](crate::raw::SIGNALS) to `peer`, without waiting for it.
+        pub fn signal(&self, peer: usize, signal: usize) -> Result<()> {
+            self.take_signal(Put::signal_only(peer).with_signal(signal))
+        }
+
+        /// Nothing after it goes on until `peer` has raised `signal` another `count` times.
+        pub fn wait_signal(&self, peer: usize, signal: usize, count: u32) -> Result<()> {
+            self.take_wait(Wait::new(peer, count).with_signal(signal))
         }
     };
 }
 
 impl Communicator {
-    collectives!([T]);
-
-    /// Returns once every rank has called it.
-    pub fn barrier(&self) -> Result<()> {
-        self.submit_borrowed(Call::barrier())
-    }
-
-    /// The collectives on device buffers, queued on `stream`.
-    pub fn on<'a>(&'a self, stream: &'a Stream) -> OnStream<'a> {
-        OnStream { comm: self, stream }
-    }
-
-    fn comm(&self) -> &Self {
-        self
-    }
-
-    fn input<T>(&self, slice: &[T]) -> Result<Span<T>> {
-        Ok(Span { start: slice.as_ptr().cast_mut(), len: slice.len() })
-    }
-
-    fn output<T>(&self, slice: &mut [T]) -> Result<Span<T>> {
-        Ok(Span { start: slice.as_mut_ptr(), len: slice.len() })
-    }
-
-    #[inline]
-    fn submit_borrowed(&self, call: Call) -> Result<()> {
-        // A slice may be pinned memory, which would be queued on, and outlive its borrow.
-        let checked = self.check_call(&call)?.blocking();
-        // SAFETY: `call` has the slices' own lengths, they are borrowed until this returns, and then it has finished.
-        block_on(unsafe { self.run(&checked, Pace::Block) })
-    }
+    calls!([T], 'b, for 'b);
 }
 
 impl OnStream<'_> {
-    collectives!(DeviceBuffer<T>);
+    calls!(DeviceBuffer<T>, 'b, for 'b);
+}
 
-    /// Holds the stream until every rank's stream has reached its barrier.
-    pub fn barrier(&self) -> Result<()> {
-        self.submit_borrowed(Call::barrier())
-    }
+impl<'a> InGroup<'_, 'a> {
+    calls!([T], 'a);
+}
 
-    fn comm(&self) -> &Communicator {
-        self.comm
-    }
-
-    fn input<T: Element>(&self, buffer: &DeviceBuffer<T>) -> Result<Span<T>> {
-        let (gpu, device) = (buffer.gpu(), self.comm.device());
-        ensure!(device == Device::Gpu(gpu), InvalidArgument, "a buffer is on {gpu:?}, and the rank on {device:?}");
-        Ok(Span { start: buffer.as_ptr(), len: buffer.len() })
-    }
-
-    fn output<T: Element>(&self, buffer: &mut DeviceBuffer<T>) -> Result<Span<T>> {
-        self.input(buffer)
-    }
-
-    fn submit_borrowed(&self, call: Call) -> Result<()> {
-        let (gpu, device) = (self.stream.gpu(), self.comm.device());
-        ensure!(device == Device::Gpu(gpu), InvalidArgument, "stream is on {gpu:?}, and the rank on {device:?}");
-        // SAFETY: `call` has the buffers' own lengths, and dropping a buffer waits for the GPU. Other streams may race
-        // on them, but the host only ever sees copies, in which any bits are valid elements.
-        unsafe { self.comm.submit(&call.with_stream(self.stream.as_raw())) }
-    }
+impl<'a> InGroupOnStream<'_, 'a> {
+    calls!(DeviceBuffer<T>, 'a);
 }

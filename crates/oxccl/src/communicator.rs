@@ -1,15 +1,16 @@
-//! A rank's handle, and the one path that all its calls take.
+//! A rank's handle: who it is, whether it has failed, and its end.
 
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use std::{fmt, mem, ptr};
+use std::{fmt, mem};
 
-use oxccl_core::{Call, Collective, Error, Result, ensure, error};
-use oxccl_cpu::HostEngine;
-use oxccl_gpu::{GpuEngine, Residence, Stream};
+use oxccl_core::{Error, Result, ensure, error};
+use oxccl_gpu::Stream;
 use oxccl_net::UniqueId;
 use oxccl_node::{Birthplace, Lifeline, Pace, Roster, block_on};
 
-use crate::Device;
+use crate::engine::Engine;
+use crate::{Config, Device};
 
 /// One rank's membership of a set of ranks.
 ///
@@ -20,8 +21,12 @@ pub struct Communicator {
     rank: usize,
     size: usize,
     device: Device,
-    /// A lone rank has none, and so costs next to nothing.
-    peers: Option<Peers>,
+    pub(crate) config: Config,
+    /// A lone rank costs next to nothing, until it makes a call that is more than a copy.
+    pub(crate) peers: OnceLock<Peers>,
+    /// How often the ranks have met to change the communicator.
+    pub(crate) meetings: AtomicU64,
+    pub(crate) is_suspended: AtomicBool,
     lone_failure: OnceLock<Error>,
     birthplace: Birthplace,
 }
@@ -33,54 +38,52 @@ pub(crate) struct Peers {
     pub lifeline: Lifeline,
 }
 
-pub(crate) enum Engine {
-    Host(HostEngine),
-    Gpu(Box<GpuEngine>),
-}
-
-/// A call that has passed its checks.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Checked {
-    pub call: Call,
-    /// On a GPU communicator.
-    residence: Option<Residence>,
-}
-
-impl Checked {
-    /// The same call, sure to have finished when it returns.
-    #[inline]
-    pub fn blocking(self) -> Self {
-        Self { residence: self.residence.map(|_| Residence::HOST), ..self }
-    }
-}
-
 impl Communicator {
-    pub(crate) fn new(id: UniqueId, rank: usize, size: usize, device: Device, peers: Option<Peers>) -> Self {
-        Self { id, rank, size, device, peers, lone_failure: OnceLock::new(), birthplace: Birthplace::here() }
+    pub(crate) fn new(id: UniqueId, (rank, size): (usize, usize), device: Device, config: &Config) -> Self {
+        Self {
+            id,
+            rank,
+            size,
+            device,
+            config: config.inheritance(device),
+            peers: OnceLock::new(),
+            meetings: AtomicU64::new(0),
+            is_suspended: AtomicBool::new(false),
+            lone_failure: OnceLock::new(),
+            birthplace: Birthplace::here(),
+        }
     }
 
     /// This rank, from 0.
+    #[inline]
     pub fn rank(&self) -> usize {
         self.rank
     }
 
     /// The number of ranks.
+    #[inline]
     pub fn size(&self) -> usize {
         self.size
     }
 
     /// Where this rank's collectives run.
+    #[inline]
     pub fn device(&self) -> Device {
         self.device
+    }
+
+    /// A number that all ranks of this communicator share, and that tells it from others.
+    pub fn fingerprint(&self) -> u64 {
+        self.id.fingerprint()
     }
 
     /// The communicator's first failure, if it has had one. This is how queued GPU calls report theirs.
     #[inline]
     pub fn check(&self) -> Result<()> {
         ensure!(self.birthplace.is_here(), InvalidUsage, "a forked process cannot use its parent's communicator");
-        match &self.peers {
-            Some(peers) => peers.roster.check(),
-            None => self.lone_failure.get().map_or(Ok(()), |error| Err(error.clone())),
+        match self.lone_failure.get() {
+            Some(error) => Err(error.clone()),
+            None => self.peers.get().map_or(Ok(()), |peers| peers.roster.check()),
         }
     }
 
@@ -93,7 +96,7 @@ impl Communicator {
     /// As [`Self::abort`], with `cause` as the failure unless there was an earlier one.
     #[doc(hidden)]
     pub fn abort_with(&self, cause: Error) {
-        match &self.peers {
+        match self.peers.get() {
             Some(peers) if self.birthplace.is_here() => peers.roster.abort(cause),
             _ => _ = self.lone_failure.set(cause),
         }
@@ -111,87 +114,30 @@ impl Communicator {
     /// Waits until the calls queued so far are done, on whatever stream, or one fails. Replays of graphs do not count.
     pub fn flush(&self) -> Result<()> {
         self.check()?;
-        match self.peers.as_ref().map(Peers::lock).transpose()?.as_deref() {
-            Some(Engine::Gpu(engine)) => engine.flush(),
-            _ => Ok(()),
-        }
+        self.peers.get().map_or(Ok(()), |peers| peers.lock()?.flush())
     }
 
-    /// Makes any collective call, with NCCL's rules for buffers and streams.
-    ///
-    /// Ordinary host memory takes a null stream, and the call has finished when it returns. On a GPU communicator, a
-    /// call on memory that the driver knows (device, pinned or managed) is queued on its stream, which may be null and
-    /// may be capturing a graph; so is a barrier.
-    ///
-    /// # Safety
-    /// The buffers have the sizes that the call implies. They and the stream stay valid until the call is done, and
-    /// until then nothing else writes either buffer or reads the output.
+    /// This rank's turn on the engine.
     #[inline]
-    pub unsafe fn submit(&self, call: &Call) -> Result<()> {
-        let checked = self.check_call(call)?;
-        // SAFETY: the caller's promise.
-        block_on(unsafe { self.run(&checked, Pace::Block) })
+    pub(crate) fn engine(&self) -> Result<MutexGuard<'_, Engine>> {
+        self.peers()?.lock()
     }
 
     #[inline]
-    pub(crate) fn check_call(&self, call: &Call) -> Result<Checked> {
-        self.check()?;
-        call.validate(self.rank, self.size)?;
-        let residence = match self.device {
-            Device::Gpu(gpu) => Some(Residence::of(gpu, call, self.rank, self.size)?),
-            Device::Cpu if call.stream.is_null() => None,
-            Device::Cpu => {
-                return Err(error!(InvalidArgument, "{}: stream must be null on a host communicator", call.collective));
-            }
-        };
-        Ok(Checked { call: *call, residence })
-    }
-
-    /// # Safety
-    /// As for [`Self::submit`], and `checked` came from this communicator.
-    #[inline]
-    #[expect(clippy::await_holding_lock, reason = "a group has one call of a communicator under way at a time")]
-    pub(crate) async unsafe fn run(&self, checked: &Checked, pace: Pace<'_>) -> Result<()> {
-        let call = &checked.call;
-        if call.count == 0 && call.collective != Collective::Barrier {
-            return Ok(());
-        }
-        // SAFETY: the caller's promise. With one rank, both buffers have `bytes`, and overlap wholly or not at all.
-        unsafe {
-            match (&self.peers, self.device, checked.residence) {
-                (Some(peers), ..) => peers.lock()?.run(checked, pace).await.map_err(|error| peers.roster.fail(error)),
-                _ if call.collective == Collective::Barrier || call.send == call.recv => Ok(()),
-                (None, Device::Gpu(gpu), Some(residence)) => residence.copy_alone(gpu, call),
-                (None, ..) => {
-                    ptr::copy_nonoverlapping(call.send, call.recv, call.bytes());
-                    Ok(())
-                }
-            }
+    pub(crate) fn peers(&self) -> Result<&Peers> {
+        match self.peers.get() {
+            Some(peers) => Ok(peers),
+            None => self.connect_alone().map(|peers| self.peers.get_or_init(|| peers)),
         }
     }
 }
 
 impl Peers {
     #[inline]
-    fn lock(&self) -> Result<MutexGuard<'_, Engine>> {
+    pub fn lock(&self) -> Result<MutexGuard<'_, Engine>> {
         let engine = self.engine.lock().map_err(|_| self.roster.fail(error!(Internal, "an earlier call panicked")))?;
         // The call that had the engine before may have failed in mid-step.
         self.roster.check().map(|()| engine)
-    }
-}
-
-impl Engine {
-    /// # Safety
-    /// As for [`Communicator::run`].
-    #[inline]
-    async unsafe fn run(&mut self, Checked { call, residence }: &Checked, pace: Pace<'_>) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self {
-                Self::Host(engine) => engine.run(call, pace).await,
-                Self::Gpu(engine) => engine.run(call, residence.expect("a GPU call has one"), pace).await,
-            }
-        }
     }
 }
 

@@ -1,23 +1,40 @@
 //! Several calls that advance together.
+//!
+//! Puts go first, since they wait for nobody. Then every communicator makes its collectives in order and its sends and
+//! receives all at once, side by side with the other communicators. Waits for signals go last.
 
 use std::cell::Cell;
-use std::pin::Pin;
 use std::ptr;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
-use oxccl_core::{Call, Result};
-use oxccl_node::{Backoff, Pace};
+use oxccl_core::{Call, Put, Result, StreamHandle, Transfer, Wait};
+use oxccl_gpu::Rejoin;
+use oxccl_node::{Backoff, Pace, block_on};
 
-use crate::communicator::Checked;
+use crate::route;
+use crate::submit::Checked;
 use crate::{Communicator, Device};
 
-/// Calls that are made together, so that one thread can drive several ranks, and several communicators in any order.
+/// Calls that are made together, so that one thread can drive several ranks, several communicators in any order, and
+/// sends and receives in any order. A call that is refused leaves the group as it was.
 #[derive(Debug, Default)]
 pub struct Group<'a> {
-    calls: Vec<(&'a Communicator, Checked)>,
+    lanes: Vec<Lane<'a>>,
 }
 
-type Operation<'a> = Pin<Box<dyn Future<Output = Result<()>> + 'a>>;
+/// What one rank has to do.
+#[derive(Debug)]
+struct Lane<'a> {
+    comm: &'a Communicator,
+    puts: Vec<Put>,
+    calls: Vec<Checked>,
+    /// Each call's place among all those of the group.
+    turns: Vec<usize>,
+    calls_made: Cell<usize>,
+    transfers: Vec<Transfer>,
+    waits: Vec<Wait>,
+}
 
 impl<'a> Group<'a> {
     /// An empty group.
@@ -25,96 +42,168 @@ impl<'a> Group<'a> {
         Self::default()
     }
 
-    /// Checks `call` and adds it. A call that is refused leaves the group as it was.
+    /// Checks a collective and adds it.
     pub fn push(&mut self, comm: &'a Communicator, call: &Call) -> Result<()> {
-        self.calls.push((comm, comm.check_call(call)?));
+        comm.check_call(call).map(|checked| self.push_checked(comm, checked))
+    }
+
+    /// Checks sends and receives, and adds all of them or none.
+    pub fn push_transfers(&mut self, comm: &'a Communicator, transfers: &[Transfer]) -> Result<()> {
+        let checked = transfers.iter().map(|transfer| comm.check_transfer(transfer)).collect::<Result<Vec<_>>>()?;
+        self.lane(comm).transfers.extend(checked);
         Ok(())
+    }
+
+    /// Checks a put and adds it.
+    pub fn push_put(&mut self, comm: &'a Communicator, put: &Put) -> Result<()> {
+        comm.check_put(put).map(|()| self.lane(comm).puts.push(*put))
+    }
+
+    /// Checks a wait and adds it.
+    pub fn push_wait(&mut self, comm: &'a Communicator, wait: &Wait) -> Result<()> {
+        comm.check_wait(wait).map(|()| self.lane(comm).waits.push(*wait))
+    }
+
+    /// Roughly how long the calls would take once every rank has come. It is a model, and makes none of them.
+    pub fn estimate(&self) -> Duration {
+        self.lanes.iter().map(Lane::estimate).max().unwrap_or_default()
     }
 
     /// Makes all the calls, and returns the first error. One communicator's failure does not stop another's calls.
     ///
     /// # Safety
-    /// As for [`Communicator::submit`], for every call.
-    pub unsafe fn submit(self) -> Result<()> {
-        if let [(comm, checked)] = &self.calls[..] {
-            // SAFETY: the caller's promise.
-            return oxccl_node::block_on(unsafe { comm.run(checked, Pace::Block) });
-        }
-        let progress = Cell::new(false);
-        let lanes = self.lanes();
-        let start = |index: usize| -> Operation<'_> {
-            let (comm, checked) = &self.calls[index];
-            // SAFETY: the caller's promise.
-            Box::pin(unsafe { comm.run(checked, Pace::Poll(&progress)) })
-        };
-        let mut schedule = Schedule::new(&self.calls, &lanes);
-        let mut running: Vec<Option<Operation<'_>>> = lanes.iter().map(|_| None).collect();
-        let (mut outcome, mut backoff) = (Ok(()), Backoff::default());
-        while !schedule.is_done() {
-            for (lane, operation) in running.iter_mut().enumerate() {
-                if operation.is_none() {
-                    *operation = schedule.startable(lane).map(start);
-                }
-                let Some(future) = operation else { continue };
-                if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-                    (*operation, outcome) = (None, outcome.and(result));
-                    schedule.finish(lane);
-                    progress.set(true);
-                }
+    /// As for [`Communicator::submit`], [`Communicator::put`] and [`Communicator::wait`], for every call.
+    pub unsafe fn submit(mut self) -> Result<()> {
+        self.lanes.iter().try_for_each(|lane| Transfer::validate_together(&lane.transfers, lane.comm.rank()))?;
+        self.align_turns();
+        let mut outcome = Ok(());
+        // SAFETY: the caller's promise, and every call was checked by its own communicator.
+        unsafe {
+            for Lane { comm, puts, .. } in &self.lanes {
+                outcome = outcome.and(puts.iter().try_for_each(|put| comm.engine()?.put(put)));
             }
-            if progress.replace(false) { backoff = Backoff::default() } else { backoff.pause() }
+            let ends = match &self.lanes[..] {
+                [lane] => vec![block_on(self.advance(lane, Pace::Block))],
+                _ => self.advance_all(),
+            };
+            for end in ends {
+                outcome = outcome.and(end.and_then(|rejoin| rejoin.map_or(Ok(()), |rejoin| rejoin.finish())));
+            }
+            for Lane { comm, waits, .. } in &self.lanes {
+                outcome = outcome.and(waits.iter().try_for_each(|wait| comm.engine()?.wait(wait)));
+            }
         }
         outcome
     }
 
-    /// The indices of each communicator's calls.
-    fn lanes(&self) -> Vec<Vec<usize>> {
-        let mut lanes: Vec<Vec<usize>> = Vec::new();
-        for (index, (comm, _)) in self.calls.iter().enumerate() {
-            match lanes.iter_mut().find(|lane| ptr::eq(self.calls[lane[0]].0, *comm)) {
-                Some(lane) => lane.push(index),
-                None => lanes.push(vec![index]),
+    pub(crate) fn push_checked(&mut self, comm: &'a Communicator, checked: Checked) {
+        if !checked.is_empty() {
+            let turn = self.lanes.iter().map(|lane| lane.calls.len()).sum();
+            let lane = self.lane(comm);
+            lane.calls.push(checked);
+            lane.turns.push(turn);
+        }
+    }
+
+    fn lane(&mut self, comm: &'a Communicator) -> &mut Lane<'a> {
+        let index = self.lanes.iter().position(|lane| ptr::eq(lane.comm, comm)).unwrap_or_else(|| {
+            let (puts, calls, turns, transfers, waits) = Default::default();
+            self.lanes.push(Lane { comm, puts, calls, turns, calls_made: Cell::new(0), transfers, waits });
+            self.lanes.len() - 1
+        });
+        &mut self.lanes[index]
+    }
+
+    /// The same call of two ranks must be under way together, so it gets the turn of the rank that made it first.
+    fn align_turns(&mut self) {
+        for first in 0..self.lanes.len() {
+            let (lane, later) = self.lanes[first..].split_first_mut().expect("the index is in range");
+            for other in later.iter_mut().filter(|other| other.comm.id == lane.comm.id) {
+                lane.turns.iter_mut().zip(&other.turns).for_each(|(ours, theirs)| *ours = *theirs.min(ours));
+            }
+            for other in later.iter_mut().filter(|other| other.comm.id == lane.comm.id) {
+                other.turns.iter_mut().zip(&lane.turns).for_each(|(theirs, ours)| *theirs = *ours);
             }
         }
-        lanes
+    }
+
+    /// # Safety
+    /// As for [`Self::submit`].
+    unsafe fn advance_all(&self) -> Vec<Result<Option<Rejoin>>> {
+        let progress = Cell::new(false);
+        // SAFETY: the caller's promise.
+        let start = |lane| Box::pin(unsafe { self.advance(lane, Pace::Poll(&progress)) });
+        let mut running: Vec<_> = self.lanes.iter().map(start).collect();
+        let (mut ends, mut backoff) = (Vec::new(), Backoff::default());
+        while !running.is_empty() {
+            running.retain_mut(|lane| {
+                let Poll::Ready(end) = lane.as_mut().poll(&mut Context::from_waker(Waker::noop())) else { return true };
+                ends.push(end);
+                progress.set(true);
+                false
+            });
+            if progress.replace(false) { backoff = Backoff::default() } else { backoff.pause() }
+        }
+        ends
+    }
+
+    /// Makes a lane's collectives, and then its sends and receives.
+    ///
+    /// # Safety
+    /// As for [`Self::submit`].
+    #[expect(clippy::await_holding_lock, reason = "a communicator has one lane")]
+    async unsafe fn advance(&self, lane: &Lane<'_>, pace: Pace<'_>) -> Result<Option<Rejoin>> {
+        let Lane { comm, calls, calls_made, transfers, .. } = lane;
+        while calls_made.get() < calls.len() {
+            pace.until(|| Ok(!self.startable(lane).is_empty())).await?;
+            // SAFETY: the caller's promise.
+            let made = unsafe { comm.run(self.startable(lane), pace) }.await;
+            calls_made.set(made.as_ref().map_or(calls.len(), |made| calls_made.get() + made));
+            made?;
+        }
+        if transfers.is_empty() {
+            return Ok(None);
+        }
+        // On one stream, either lane's transfers could be stuck behind the other's.
+        let shares_a_stream = |other: &Lane<'_>| {
+            !ptr::eq(other, lane) && transfers.iter().any(|transfer| other.uses(comm.device(), transfer.stream))
+        };
+        let aside = comm.device() != Device::Cpu && self.lanes.iter().any(shares_a_stream);
+        let mut engine = comm.engine()?;
+        // SAFETY: the caller's promise.
+        unsafe { engine.transfer(transfers, aside, pace) }.await
+    }
+
+    /// The lane's next calls, as far as they are on one stream and no other communicator's call is before them on it.
+    fn startable<'l>(&self, lane: &'l Lane<'_>) -> &'l [Checked] {
+        let (first, device) = (lane.calls_made.get(), lane.comm.device());
+        let stream = lane.calls[first].call.stream;
+        let rivals = self.lanes.iter().filter(|other| other.comm.id != lane.comm.id && other.comm.device() == device);
+        let rival_turns = rivals.filter(|_| device != Device::Cpu).filter_map(|other| {
+            other.remaining().find(|(checked, _)| checked.call.stream == stream).map(|(_, turn)| turn)
+        });
+        let limit = rival_turns.min().unwrap_or(usize::MAX);
+        let ready = lane.remaining().take_while(|(checked, turn)| checked.call.stream == stream && *turn < limit);
+        &lane.calls[first..][..ready.take(oxccl_gpu::MAX_FUSED).count()]
     }
 }
 
-/// Which calls may start. A communicator's calls go one by one, and so do a stream's, in the order they were made.
-/// The exception is the same call of two ranks, which must be under way together.
-struct Schedule<'a> {
-    calls: &'a [(&'a Communicator, Checked)],
-    /// The calls that each communicator has yet to finish.
-    remaining: Vec<&'a [usize]>,
-    /// For each call, the index at which the first rank made it.
-    turns: Vec<usize>,
-}
-
-impl<'a> Schedule<'a> {
-    fn new(calls: &'a [(&'a Communicator, Checked)], lanes: &'a [Vec<usize>]) -> Self {
-        let mut turns = vec![0; calls.len()];
-        for lane in lanes {
-            let ranks = lanes.iter().filter(|other| calls[other[0]].0.id == calls[lane[0]].0.id);
-            for (nth, &index) in lane.iter().enumerate() {
-                turns[index] = ranks.clone().filter_map(|other| other.get(nth)).fold(index, |a, &b| a.min(b));
-            }
-        }
-        Self { calls, remaining: lanes.iter().map(Vec::as_slice).collect(), turns }
+impl Lane<'_> {
+    /// The calls not yet made, with their turns.
+    fn remaining(&self) -> impl Iterator<Item = (&Checked, usize)> {
+        self.calls.iter().zip(self.turns.iter().copied()).skip(self.calls_made.get())
     }
 
-    fn startable(&self, lane: usize) -> Option<usize> {
-        let &index = self.remaining[lane].first()?;
-        let queue = |index: usize| (self.calls[index].0.device(), self.calls[index].1.call.stream);
-        let is_earlier = |other: &&usize| self.turns[**other] < self.turns[index];
-        let mut earlier = self.remaining.iter().flat_map(|lane| lane.iter().take_while(is_earlier));
-        (queue(index).0 == Device::Cpu || earlier.all(|&other| queue(other) != queue(index))).then_some(index)
+    fn uses(&self, device: Device, stream: StreamHandle) -> bool {
+        let streams = self.calls.iter().map(|checked| checked.call.stream);
+        self.comm.device() == device && streams.chain(self.transfers.iter().map(|it| it.stream)).any(|it| it == stream)
     }
 
-    fn finish(&mut self, lane: usize) {
-        self.remaining[lane] = &self.remaining[lane][1..];
-    }
-
-    fn is_done(&self) -> bool {
-        self.remaining.iter().all(|lane| lane.is_empty())
+    fn estimate(&self) -> Duration {
+        let (device, size) = (self.comm.device(), self.comm.size());
+        let calls = self.calls.iter().map(|checked| route::traffic(&checked.call, size));
+        let puts = self.puts.iter().map(Put::bytes).chain(self.waits.iter().map(|_| 0));
+        let transfers = (!self.transfers.is_empty()).then(|| self.transfers.iter().map(Transfer::bytes).sum());
+        calls.chain(puts).chain(transfers).map(|bytes| route::time(device, bytes)).sum()
     }
 }

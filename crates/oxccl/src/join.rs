@@ -6,38 +6,49 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{env, thread};
 
 use oxccl_core::{Exchange, MAX_LOCAL_RANKS, Result, Settings, ensure, error, refused};
-use oxccl_cpu::HostEngine;
-use oxccl_gpu::GpuEngine;
-use oxccl_net::{Session, UniqueId};
+use oxccl_net::{Session, UniqueId, Watch};
 use oxccl_node::Roster;
 
-use crate::communicator::{Engine, Peers};
+use crate::communicator::Peers;
+use crate::engine::Engine;
 use crate::{Communicator, Config, Device};
 
 impl Communicator {
     /// Becomes `rank` of the `size` ranks that hold `id`, and waits until all have come.
     /// Unless `config` has a device, it is [`Device::current`].
     pub fn join(id: &UniqueId, rank: usize, size: usize, config: &Config) -> Result<Self> {
+        Self::join_watched(id, rank, size, config, config.watch(rank))
+    }
+
+    pub(crate) fn join_watched(id: &UniqueId, rank: usize, size: usize, config: &Config, watch: Watch) -> Result<Self> {
         check_size(size)?;
         ensure!(rank < size, InvalidArgument, "rank {rank} is out of range for {size} ranks");
         let settings = config.settings()?;
-        let device = config.device.map_or_else(Device::current, Ok)?;
-        if size == 1 {
-            return Ok(Self::new(*id, rank, size, device, None));
-        }
-        let mut session = Session::open(id, rank, size, &settings)?;
-        match connect(&mut session, device, &settings) {
-            Ok(peers) => {
-                if let Some(mut door) = session.finish() {
-                    peers.lifeline.add_chore(move || door.turn_away_latecomers());
-                }
-                Ok(Self::new(*id, rank, size, device, Some(peers)))
+        let mut comm = Self::new(*id, (rank, size), config.device.map_or_else(Device::current, Ok)?, config);
+        if size > 1 {
+            let session = Session::open(id, rank, size, &settings, watch)?;
+            let (peers, door) = session.conduct(|session| comm.connect(session, &settings))?;
+            if let Some(mut door) = door {
+                peers.lifeline.add_chore(move || door.turn_away_latecomers());
             }
-            Err(error) => {
-                session.fail(&error);
-                Err(error)
-            }
+            comm.peers = peers.into();
         }
+        Ok(comm)
+    }
+
+    /// The engine of a lone rank.
+    #[cold]
+    pub(crate) fn connect_alone(&self) -> Result<Peers> {
+        let settings = self.config.settings()?;
+        let session = Session::open(&UniqueId::new()?, 0, 1, &settings, self.config.watch(0))?;
+        session.conduct(|session| self.connect(session, &settings)).map(|(peers, _)| peers)
+    }
+
+    fn connect(&self, session: &mut Session, settings: &Settings) -> Result<Peers> {
+        check_places(session, self.device(), settings)?;
+        let (roster, lifeline) = Roster::open(session, settings)?;
+        let engine = Engine::open(session, self.device(), (&roster, &lifeline), self.config.first_count)?;
+        Ok(Peers { engine: Mutex::new(engine), roster, lifeline })
     }
 
     /// Joins the other processes that `oxccl run` started. Each call makes another communicator of them all.
@@ -47,7 +58,7 @@ impl Communicator {
         let (id, rank, size): (UniqueId, _, _) =
             (launch_var("OXCCL_ID")?, launch_var("RANK")?, launch_var("WORLD_SIZE")?);
         let config = config.or_device(|| Device::for_local_rank(rank))?;
-        Self::join(&id.derive(JOINED.fetch_add(1, Ordering::Relaxed)), rank, size, &config)
+        Self::join(&id.derive("launch", JOINED.fetch_add(1, Ordering::Relaxed)), rank, size, &config)
     }
 
     /// All `size` ranks of a new communicator, in rank order, for threads of this process.
@@ -86,7 +97,7 @@ fn launch_var<T: FromStr<Err: ToString>>(name: &str) -> Result<T> {
     text.trim().parse().map_err(|cause: T::Err| error!(InvalidUsage, "{name} is not valid: {}", cause.to_string()))
 }
 
-fn connect(session: &mut Session, device: Device, settings: &Settings) -> Result<Peers> {
+fn check_places(session: &mut Session, device: Device, settings: &Settings) -> Result<()> {
     let host = settings.host_id.as_ref().map(|id| *blake3::hash(id.as_bytes()).as_bytes());
     let places = session.all_gather(&(host, device == Device::Cpu))?;
     for (rank, (host, on_cpu)) in places.iter().enumerate() {
@@ -94,12 +105,5 @@ fn connect(session: &mut Session, device: Device, settings: &Settings) -> Result
         ensure!(*host == places[0].0, Unsupported, "rank 0 and rank {rank} differ in NCCL_HOSTID, {differs}");
         ensure!(*on_cpu == places[0].1, Unsupported, "one of rank 0 and rank {rank} is on a GPU, {differs}");
     }
-    let (roster, lifeline) = Roster::open(session, settings)?;
-    let engine = match device {
-        Device::Cpu => Engine::Host(HostEngine::open(session, roster.clone())?),
-        Device::Gpu(gpu) => Engine::Gpu(Box::new(GpuEngine::open(session, gpu, roster.clone(), &lifeline)?)),
-    };
-    // No rank reports success unless all have succeeded.
-    session.barrier()?;
-    Ok(Peers { engine: Mutex::new(engine), roster, lifeline })
+    Ok(())
 }

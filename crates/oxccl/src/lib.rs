@@ -20,7 +20,8 @@
 //!
 //! Processes started by `oxccl run` call [`Communicator::from_env`]; others pass a [`UniqueId`] around and call
 //! [`Communicator::join`]. The collectives take slices, and have finished when they return. For GPU memory,
-//! [`Communicator::on`] queues the same calls on a [`gpu::Stream`]. The [`raw`] module takes pointers.
+//! [`Communicator::on`] queues the same calls on a [`gpu::Stream`]. A [`Group`] makes several together, and
+//! the [`raw`] module takes pointers.
 //!
 //! # Results
 //! Ranks are combined in a fixed order, with 16-bit and 8-bit floats widened to `f32`, so the same inputs give the same
@@ -34,25 +35,38 @@
 mod collectives;
 mod communicator;
 mod config;
+mod engine;
 mod group;
 mod join;
+mod meeting;
+mod memory;
+mod operator;
+mod route;
 pub mod settings;
+mod submit;
+mod targets;
+mod window;
 
-pub use collectives::OnStream;
 pub use communicator::Communicator;
 pub use config::{Config, Device};
 pub use half::{bf16, f16};
-pub use oxccl_core::{DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, ReduceOp, Result};
+pub use memory::HostBuffer;
+pub use operator::{Operator, PreMulSum};
+pub use oxccl_core::{DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, MemoryStats, ReduceOp, Result, Window};
 pub use oxccl_net::UniqueId;
+pub use targets::{Group, InGroup, InGroupOnStream, OnStream};
 
 /// GPUs, with the streams and memory that the safe calls take.
 pub mod gpu {
     pub use oxccl_gpu::{DeviceBuffer, Gpu, Stream};
 }
 
-/// Calls on untyped pointers, for memory and streams that other libraries own. See [`Communicator::submit`].
+/// Calls on untyped pointers, for memory and streams that other libraries own. See [`Communicator::submit`],
+/// [`Communicator::transfer`] and [`Communicator::put`].
 pub mod raw {
-    pub use oxccl_core::{Call, Collective, StreamHandle};
+    pub use oxccl_core::{Algorithm, Call, Collective, Direction, Put, SIGNALS, Scalar, StreamHandle, Transfer, Wait};
 
     pub use crate::group::Group;
+    pub use crate::memory::Memory;
+    pub use crate::route::Route;
 }

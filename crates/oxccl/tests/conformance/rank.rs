@@ -36,7 +36,7 @@ impl Rank {
     }
 
     pub fn join_with(&self, config: Config) -> Communicator {
-        let id = self.id.derive(self.joined.replace(self.joined.get() + 1));
+        let id = self.id.derive("test", self.joined.replace(self.joined.get() + 1));
         Communicator::join(&id, self.rank, self.size, &config.device(self.device)).unwrap()
     }
 

@@ -1,0 +1,171 @@
+//! Calls on pointers: the checks that all calls pass, and the path from there to the engine.
+
+use std::borrow::Cow;
+use std::sync::atomic::Ordering;
+use std::{ptr, slice};
+
+use oxccl_core::{Call, Collective, Put, Result, StreamHandle, Transfer, Wait, ensure};
+use oxccl_gpu::Residence;
+use oxccl_node::{Pace, block_on};
+
+use crate::{Communicator, Device};
+
+/// A collective that has passed its checks.
+#[derive(Clone, Copy, Debug)]
+pub struct Checked {
+    pub call: Call,
+    pub residence: Residence,
+}
+
+impl Checked {
+    /// The same call, sure to have finished when it returns. Its buffers must be host memory.
+    #[inline]
+    pub fn blocking(self) -> Self {
+        Self { residence: Residence::HOST, ..self }
+    }
+
+    /// Such a call is local, and takes no call number.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.call.count == 0 && self.call.collective != Collective::Barrier
+    }
+}
+
+impl Communicator {
+    /// Makes any collective call, with NCCL's rules for buffers and streams.
+    ///
+    /// Ordinary host memory takes a null stream, and the call has finished when it returns. On a GPU communicator, a
+    /// call on memory that the driver knows (device, pinned or managed) is queued on its stream, which may be null and
+    /// may be capturing a graph; so is a barrier.
+    ///
+    /// # Safety
+    /// The buffers have the sizes that the call implies. They and the stream stay valid until the call is done, and
+    /// until then nothing else writes an input or uses the output.
+    #[inline]
+    pub unsafe fn submit(&self, call: &Call) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.submit_checked(&self.check_call(call)?) }
+    }
+
+    /// Makes sends and receives together, so that their order cannot cause a deadlock. Memory and streams are treated
+    /// as by [`Self::submit`].
+    ///
+    /// # Safety
+    /// As for [`Self::submit`].
+    #[inline]
+    pub unsafe fn transfer(&self, transfers: &[Transfer]) -> Result<()> {
+        let mut checked = Cow::Borrowed(transfers);
+        for (index, transfer) in transfers.iter().enumerate() {
+            if self.check_transfer(transfer)?.blocks != transfer.blocks {
+                checked.to_mut()[index].blocks = true;
+            }
+        }
+        Transfer::validate_together(transfers, self.rank())?;
+        if transfers.is_empty() {
+            return self.check();
+        }
+        // SAFETY: the caller's promise.
+        unsafe { block_on(self.engine()?.transfer(&checked, false, Pace::Block)).map(drop) }
+    }
+
+    /// Writes to a peer's window and signals it, without waiting for the peer. On a GPU it is queued on its stream.
+    ///
+    /// # Safety
+    /// As for [`Self::submit`]. Also nothing else, on any rank, uses the target from now until the signal is received.
+    pub unsafe fn put(&self, put: &Put) -> Result<()> {
+        self.check_put(put)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.engine()?.put(put) }
+    }
+
+    /// Waits for signals. On a GPU it is the stream that waits.
+    ///
+    /// # Safety
+    /// The stream stays valid until the wait is done.
+    pub unsafe fn wait(&self, wait: &Wait) -> Result<()> {
+        self.check_wait(wait)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.engine()?.wait(wait) }
+    }
+
+    #[inline]
+    pub(crate) fn check_call(&self, call: &Call) -> Result<Checked> {
+        self.check_use(call.collective.name(), call.stream)?;
+        call.validate(self.rank(), self.size())?;
+        let residence = match self.device() {
+            Device::Gpu(gpu) => Residence::of(gpu, call, self.rank(), self.size())?,
+            Device::Cpu => Residence::HOST,
+        };
+        Ok(Checked { call: *call, residence })
+    }
+
+    /// Returns the transfer, marked if its memory is pageable.
+    #[inline]
+    pub(crate) fn check_transfer(&self, transfer: &Transfer) -> Result<Transfer> {
+        let (mut checked, name) = (*transfer, transfer.direction.name());
+        self.check_use(name, transfer.stream)?;
+        transfer.validate(self.size())?;
+        if let (Device::Gpu(gpu), false) = (self.device(), transfer.blocks || transfer.count == 0) {
+            checked.blocks = gpu.is_pageable(name, transfer.buffer_name(), transfer.buffer, transfer.stream)?;
+        }
+        Ok(checked)
+    }
+
+    pub(crate) fn check_put(&self, put: &Put) -> Result<()> {
+        self.check_use("put_signal", put.stream)?;
+        put.validate(self.size())?;
+        if let (Device::Gpu(gpu), true) = (self.device(), put.count > 0) {
+            gpu.is_pageable("put_signal", "localbuff", put.source, put.stream)?;
+        }
+        self.engine()?.windows.destination(put).map(drop)
+    }
+
+    pub(crate) fn check_wait(&self, wait: &Wait) -> Result<()> {
+        self.check_use("wait_signal", wait.stream)?;
+        wait.validate(self.size())
+    }
+
+    #[inline]
+    fn check_use(&self, operation: &str, stream: StreamHandle) -> Result<()> {
+        self.check()?;
+        let is_suspended = self.is_suspended.load(Ordering::Relaxed);
+        ensure!(!is_suspended, InvalidUsage, "{operation}: the communicator is suspended; resume it first");
+        ensure!(
+            stream.is_null() || self.device() != Device::Cpu,
+            InvalidArgument,
+            "{operation}: stream must be null on a host communicator"
+        );
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Self::submit`], and `checked` came from this communicator.
+    #[inline]
+    pub(crate) unsafe fn submit_checked(&self, checked: &Checked) -> Result<()> {
+        if checked.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        block_on(unsafe { self.run(slice::from_ref(checked), Pace::Block) }).map(drop)
+    }
+
+    /// Makes one or more of `calls`, none of them empty, from the first. Returns how many.
+    ///
+    /// # Safety
+    /// As for [`Self::submit_checked`].
+    #[inline]
+    #[expect(clippy::await_holding_lock, reason = "a group has one call of a communicator under way at a time")]
+    pub(crate) async unsafe fn run(&self, calls: &[Checked], pace: Pace<'_>) -> Result<usize> {
+        let Checked { call, residence } = &calls[0];
+        // SAFETY: the caller's promise. With one rank, both buffers have `bytes`, and overlap wholly or not at all.
+        unsafe {
+            match self.device() {
+                _ if self.size() > 1 || !call.is_plain() => return self.engine()?.run(calls, pace).await,
+                _ if call.collective == Collective::Barrier || call.send == call.recv => {}
+                Device::Gpu(gpu) => residence.copy_alone(gpu, call)?,
+                Device::Cpu => ptr::copy_nonoverlapping(call.send, call.recv, call.bytes()),
+            }
+        }
+        Ok(1)
+    }
+}

@@ -1,0 +1,86 @@
+//! Registering windows.
+
+use std::any::Any;
+use std::ops::Range;
+
+use oxccl_core::{Element, Exchange, MAX_WINDOWS, Mapping, Place, Result, Window, ensure, error};
+use oxccl_gpu::DeviceBuffer;
+
+use crate::{Communicator, HostBuffer, OnStream};
+
+impl Communicator {
+    /// Makes `buffer` this rank's part of a symmetric window. Every rank calls it, each with a buffer of any length.
+    ///
+    /// Large collectives then read and write the ranks' buffers directly, wherever in such windows they lie.
+    pub fn register_window<T: Element>(&self, buffer: &HostBuffer<T>) -> Result<Window> {
+        self.register(buffer.as_ptr().addr(), size_of_val(&**buffer), true, Box::new(()))
+    }
+
+    /// As [`Self::register_window`], for [`Memory`](crate::raw::Memory) or, on a GPU, any memory that the driver's
+    /// virtual memory calls made shareable as a file. Collectives ignore a window that is not `symmetric`.
+    ///
+    /// # Safety
+    /// The memory is not freed while it is registered.
+    pub unsafe fn register_raw_window(&self, start: *mut u8, bytes: usize, symmetric: bool) -> Result<Window> {
+        self.register(start.addr(), bytes, symmetric, Box::new(()))
+    }
+
+    /// Ends this rank's use of a window, after its queued calls. It does not wait for other ranks.
+    pub fn deregister_window(&self, window: Window) -> Result<()> {
+        self.flush()?;
+        let mut engine = self.engine()?;
+        let (slot, _mapping) = engine.windows.remove(window)?;
+        engine.forget_window(slot)
+    }
+
+    /// The addresses of this rank's part of a window.
+    pub fn window_buffer(&self, window: Window) -> Result<Range<usize>> {
+        self.check()?;
+        self.engine()?.windows.buffer(window)
+    }
+
+    /// Whether ranks can reach each other's windows. If not, puts are refused and collectives ignore windows.
+    pub fn reaches_peers(&self) -> Result<bool> {
+        self.check()?;
+        self.peers.get().map_or(Ok(true), |peers| peers.lock().map(|engine| engine.reaches_peers()))
+    }
+
+    /// `keep` lives as long as the window.
+    fn register(&self, start: usize, bytes: usize, symmetric: bool, keep: Box<dyn Any + Send>) -> Result<Window> {
+        self.check()?;
+        ensure!(start != 0, InvalidArgument, "register_window: buff is null");
+        let fits = bytes > 0 && bytes >> Place::OFFSET_BITS == 0 && start.checked_add(bytes).is_some();
+        ensure!(fits, InvalidArgument, "register_window: size {bytes} is out of range");
+        let buffer = start..start + bytes;
+        self.engine()?.check_window(&buffer)?;
+        // The inner error is the same on every rank, and leaves the communicator usable.
+        self.meet("register_window", &self.config, |session, _| {
+            let mut engine = self.engine()?;
+            let offers = session.all_gather(&(engine.windows.slots(), symmetric))?;
+            if let Some(rank) = offers.iter().position(|offer| offer.1 != offers[0].1) {
+                let only = "ranks disagree on the flags of a window: it is symmetric on only one of rank 0 and rank";
+                return Ok(Err(error!(InvalidArgument, "{only} {rank}")));
+            }
+            let is_free = |slot: &usize| offers.iter().all(|offer| offer.0.binary_search(slot).is_err());
+            let Some(slot) = (0..MAX_WINDOWS).find(is_free) else {
+                return Ok(Err(error!(
+                    InvalidUsage,
+                    "the communicator has {MAX_WINDOWS} windows, and can have no more"
+                )));
+            };
+            let Mapping { views, owner } = engine.map_window(session, &buffer, slot)?;
+            let mapping = Mapping { views, owner: Box::new((owner, keep)) };
+            Ok(Ok(engine.windows.insert(slot, buffer, symmetric, mapping)))
+        })?
+    }
+}
+
+impl OnStream<'_> {
+    /// As [`Communicator::register_window`], for a buffer from [`DeviceBuffer::shareable`]. It is not queued.
+    ///
+    /// All ranks of a large collective must then pass memory in such windows, or none.
+    pub fn register_window<T: Element>(&self, buffer: &DeviceBuffer<T>) -> Result<Window> {
+        let bytes = buffer.len() * size_of::<T>();
+        self.comm.register(buffer.as_ptr().addr(), bytes, true, Box::new(buffer.allocation().clone()))
+    }
+}
