@@ -248,6 +248,45 @@ ncclResult_t ncclReduce(const void* sendbuff, void* recvbuff, size_t count, nccl
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
 
+/* ---- Settings ----
+ *
+ * These read the settings that a communicator made now would have. A key is a variable's name, such as "NCCL_DEBUG";
+ * one that has no effect in oxccl is ncclInvalidArgument. While any setting has a bad value, reading one is
+ * ncclInvalidUsage. Handles, strings and tables belong to the library, and last as long as the process. */
+
+typedef struct ncclParamHandle* ncclParamHandle_t;
+
+ncclResult_t ncclParamBind(ncclParamHandle_t* out, const char* key);
+
+/* Each takes only a setting of exactly its type. Counts and switches are int32_t, and INT_MIN if they have no value.
+ * Lists of levels are uint32_t masks, and that of subsystems a uint64_t. NCCL_DEBUG is an enum, for ncclParamGet. All
+ * others are strings, which are empty if they have no value. */
+ncclResult_t ncclParamGetI8(ncclParamHandle_t h, int8_t* out);
+ncclResult_t ncclParamGetI16(ncclParamHandle_t h, int16_t* out);
+ncclResult_t ncclParamGetI32(ncclParamHandle_t h, int32_t* out);
+ncclResult_t ncclParamGetI64(ncclParamHandle_t h, int64_t* out);
+ncclResult_t ncclParamGetU8(ncclParamHandle_t h, uint8_t* out);
+ncclResult_t ncclParamGetU16(ncclParamHandle_t h, uint16_t* out);
+ncclResult_t ncclParamGetU32(ncclParamHandle_t h, uint32_t* out);
+ncclResult_t ncclParamGetU64(ncclParamHandle_t h, uint64_t* out);
+ncclResult_t ncclParamGetStr(ncclParamHandle_t h, const char** out);
+
+/* Copies the *len bytes of any setting, a string's final zero included, if maxLen is enough for them. */
+ncclResult_t ncclParamGet(ncclParamHandle_t h, void* out, int maxLen, int* len);
+
+/* Any setting as text, and the length of that. */
+ncclResult_t ncclParamGetParameter(const char* key, const char** value, int* valueLen);
+
+/* Every key, sorted. */
+ncclResult_t ncclParamGetAllParameterKeys(const char*** table, int* tableLen);
+
+/* Prints each setting, its value and its source to standard output. */
+void ncclParamDumpAll(void);
+
+/* Both read nccl.conf again, and apply the log's settings at once. */
+void ncclResetDebugInit(void);
+void ncclResetDebugInitInternal(void);
+
 #ifdef __cplusplus
 }
 #endif

@@ -18,5 +18,6 @@ mod join;
 mod last_error;
 mod library;
 mod not_built;
+mod param;
 mod status;
 mod table;

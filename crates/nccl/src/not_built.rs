@@ -32,15 +32,11 @@ not_built! { refuse -> ():
     ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo ncclGetPeerDeviceLeInfo
     ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
     ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement
-    ncclParamBind ncclParamGet ncclParamGetStr ncclParamGetParameter ncclParamGetAllParameterKeys
-    ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64
-    ncclParamGetU8 ncclParamGetU16 ncclParamGetU32 ncclParamGetU64
 }
 
 not_built! { refuse_group -> (): ncclGroupSimulateEnd }
 not_built! { refuse_aloud -> Team: ncclTeamWorld ncclTeamLsa ncclTeamRail ncclTeamCft ncclTeamCftMultimem }
 not_built! { refuse_aloud -> Number: ncclTeamRankToWorld ncclTeamRankToLsa ncclLLA2ACalcSlots }
-not_built! { refuse_aloud -> Void: ncclParamDumpAll ncclResetDebugInit ncclResetDebugInitInternal }
 
 fn refuse<T>(function: &str) -> Result<T> {
     Err(error!(Unsupported, "{function} is not built yet in this version of oxccl"))
@@ -71,8 +67,6 @@ struct Team([c_int; 3]);
 #[repr(transparent)]
 struct Number(c_int);
 
-struct Void;
-
 impl Outcome for Team {
     type C = Self;
 
@@ -95,12 +89,4 @@ impl Outcome for Number {
     fn failure(_: &Error) -> Self {
         Self(-1)
     }
-}
-
-impl Outcome for Void {
-    type C = ();
-
-    fn success(self) {}
-
-    fn failure(_: &Error) {}
 }

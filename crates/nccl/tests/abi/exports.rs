@@ -29,5 +29,5 @@ fn the_exports_are_nccls_and_ours_with_their_aliases() {
 fn every_name_that_the_header_lacks_says_that_it_is_not_built() {
     let missing = NCCL_NAMES.lines().filter(|name| !HEADER.contains(&format!(" {name}(")));
     let stderr = succeed(Program::build("not_built.c").command().args(missing)).stderr;
-    assert!(stderr.contains("ncclParamDumpAll is not built yet"), "a function with no result code must speak up");
+    assert!(stderr.contains("ncclTeamWorld is not built yet"), "a function with no result code must speak up");
 }

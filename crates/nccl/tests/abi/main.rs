@@ -2,6 +2,7 @@
 
 mod exports;
 mod headers;
+mod settings;
 mod support;
 
 use std::path::Path;

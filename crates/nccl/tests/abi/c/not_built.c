@@ -17,8 +17,6 @@ static void check_not_built(const char* name, void* function) {
   } else if (strstr(name, "ncclTeam")) {
     Team team = ((Team(*)(ncclComm_t))function)(NULL);
     CHECK(team.nRanks == 0 && team.rank == -1);
-  } else if (strstr(name, "ResetDebug") || strstr(name, "DumpAll")) {
-    ((void (*)(void))function)();
   } else {
     CHECK(((ncclResult_t(*)(void))function)() == ncclInvalidUsage);
   }
