@@ -11,59 +11,87 @@ use crate::element::{Kind, count, integer, kind, read, write};
 /// # Panics
 /// If there are no inputs, or their lengths differ.
 pub fn reduce(dtype: DataType, op: ReduceOp, inputs: &[&[u8]]) -> Vec<u8> {
+    reduce_with(dtype, op, inputs, None, None)
+}
+
+/// [`reduce`], with each input first multiplied by its rank's one element of `scales`, and `bias` added to the result
+/// before it is rounded. With either of them, even a single input is rounded.
+///
+/// # Panics
+/// As [`reduce`] does, and unless there is one scale for each input, and the bias is as long as an input.
+pub fn reduce_with(
+    dtype: DataType,
+    op: ReduceOp,
+    inputs: &[&[u8]],
+    scales: Option<&[&[u8]]>,
+    bias: Option<&[u8]>,
+) -> Vec<u8> {
     let mut result = inputs.first().expect("a reduction needs an input").to_vec();
-    assert!(inputs.iter().all(|input| input.len() == result.len()), "the inputs differ in length");
-    if inputs.len() == 1 {
+    assert!(inputs.iter().chain(&bias).all(|input| input.len() == result.len()), "the inputs differ in length");
+    assert!(scales.is_none_or(|scales| scales.len() == inputs.len()), "each input needs one scale");
+    if inputs.len() == 1 && scales.is_none() && bias.is_none() {
         return result;
     }
-    let mut column = vec![0; inputs.len()];
+    let mut terms: Vec<_> = (0..inputs.len())
+        .map(|rank| Term { bits: 0, scale: scales.map(|scales| read(dtype, scales[rank], 0)) })
+        .collect();
     for index in 0..count(dtype, &result) {
-        for (bits, input) in column.iter_mut().zip(inputs) {
-            *bits = read(dtype, input, index);
+        for (term, input) in terms.iter_mut().zip(inputs) {
+            term.bits = read(dtype, input, index);
         }
+        let bias = bias.map(|bias| read(dtype, bias, index));
         let bits = match kind(dtype) {
-            Kind::Signed | Kind::Unsigned => integers(dtype, op, &column),
-            Kind::Float(_) if dtype == DataType::F64 => floats(op, &column, f64::from_bits).to_bits(),
+            Kind::Signed | Kind::Unsigned => integers(dtype, op, &terms).wrapping_add(bias.unwrap_or(0)),
+            Kind::Float(_) if dtype == DataType::F64 => floats(op, &terms, bias, f64::from_bits).to_bits(),
             Kind::Float(_) if dtype == DataType::F32 => {
-                floats(op, &column, |bits| f32::from_bits(bits as u32)).to_bits().into()
+                floats(op, &terms, bias, |bits| f32::from_bits(bits as u32)).to_bits().into()
             }
-            Kind::Float(format) => format.round(floats(op, &column, |bits| format.value(bits) as f32).into()),
+            Kind::Float(format) => format.round(floats(op, &terms, bias, |bits| format.value(bits) as f32).into()),
         };
         write(dtype, &mut result, index, bits);
     }
     result
 }
 
+/// The bits of one rank's element, and of the scalar that multiplies it.
+#[derive(Clone, Copy)]
+struct Term {
+    bits: u64,
+    scale: Option<u64>,
+}
+
 /// Wrapping at 64 bits leaves the same low bits as wrapping in the element type, and the order does not matter.
-fn integers(dtype: DataType, op: ReduceOp, column: &[u64]) -> u64 {
-    let all = column.iter().copied();
+fn integers(dtype: DataType, op: ReduceOp, terms: &[Term]) -> u64 {
+    let all = terms.iter().map(|term| term.bits.wrapping_mul(term.scale.unwrap_or(1)));
     match op {
         ReduceOp::Sum => all.fold(0, u64::wrapping_add),
         ReduceOp::Prod => all.fold(1, u64::wrapping_mul),
         ReduceOp::Max => all.max_by_key(|&bits| integer(dtype, bits)).unwrap(),
         ReduceOp::Min => all.min_by_key(|&bits| integer(dtype, bits)).unwrap(),
-        ReduceOp::Avg => (integer(dtype, all.fold(0, u64::wrapping_add)) / column.len() as i128) as u64,
+        ReduceOp::Avg => (integer(dtype, all.fold(0, u64::wrapping_add)) / terms.len() as i128) as u64,
         _ => unimplemented!("the reference lacks {op}"),
     }
 }
 
 /// Combines in the width of `T`.
-fn floats<T>(op: ReduceOp, column: &[u64], widen: impl Fn(u64) -> T) -> T
+fn floats<T>(op: ReduceOp, terms: &[Term], bias: Option<u64>, widen: impl Fn(u64) -> T) -> T
 where
     T: Copy + Add<Output = T> + Mul<Output = T> + Div<Output = T> + From<f32> + Into<f64>,
 {
-    match op {
-        ReduceOp::Sum => tree(column, &widen, &T::add),
-        ReduceOp::Prod => tree(column, &widen, &T::mul),
+    let value = |term: Term| term.scale.map_or(widen(term.bits), |scale| widen(term.bits) * widen(scale));
+    let total = match op {
+        ReduceOp::Sum => tree(terms, &value, &T::add),
+        ReduceOp::Prod => tree(terms, &value, &T::mul),
         ReduceOp::Max => {
-            tree(column, &widen, &|a, b| if a.into().is_nan() || below(a.into(), b.into()) { b } else { a })
+            tree(terms, &value, &|a, b| if a.into().is_nan() || below(a.into(), b.into()) { b } else { a })
         }
         ReduceOp::Min => {
-            tree(column, &widen, &|a, b| if a.into().is_nan() || below(b.into(), a.into()) { b } else { a })
+            tree(terms, &value, &|a, b| if a.into().is_nan() || below(b.into(), a.into()) { b } else { a })
         }
-        ReduceOp::Avg => tree(column, &widen, &T::add) / T::from(column.len() as f32),
+        ReduceOp::Avg => tree(terms, &value, &T::add) / T::from(terms.len() as f32),
         _ => unimplemented!("the reference lacks {op}"),
-    }
+    };
+    bias.map_or(total, |bias| total + widen(bias))
 }
 
 /// `a < b`, with -0 below +0.
@@ -72,10 +100,10 @@ fn below(a: f64, b: f64) -> bool {
 }
 
 /// Splits after the largest power of two below the length, and combines each part by the same rule.
-fn tree<T>(column: &[u64], widen: &impl Fn(u64) -> T, combine: &impl Fn(T, T) -> T) -> T {
-    if let [only] = column {
-        return widen(*only);
+fn tree<T>(terms: &[Term], value: &impl Fn(Term) -> T, combine: &impl Fn(T, T) -> T) -> T {
+    if let [only] = terms {
+        return value(*only);
     }
-    let (left, right) = column.split_at(1 << (column.len() - 1).ilog2());
-    combine(tree(left, widen, combine), tree(right, widen, combine))
+    let (left, right) = terms.split_at(1 << (terms.len() - 1).ilog2());
+    combine(tree(left, value, combine), tree(right, value, combine))
 }

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use oxccl_core::DataType::{self, *};
 use oxccl_core::ReduceOp::{self, *};
-use oxccl_reference::{Data, count_wrong, decode, encode, fill, first_wrong, reduce};
+use oxccl_reference::{Data, count_wrong, decode, encode, fill, first_wrong, reduce, reduce_with};
 
 const FLOATS: [DataType; 6] = [F16, F32, F64, Bf16, F8E4M3, F8E5M2];
 const INF: f64 = f64::INFINITY;
@@ -18,8 +18,16 @@ fn bytes(dtype: DataType, value: f64) -> Vec<u8> {
 /// Reduces one value from each rank.
 #[track_caller]
 fn check(dtype: DataType, op: ReduceOp, values: &[f64], expected: f64) {
-    let inputs: Vec<_> = values.iter().map(|&value| bytes(dtype, value)).collect();
-    let actual = decode(dtype, &reduce(dtype, op, &inputs.iter().map(Vec::as_slice).collect::<Vec<_>>()));
+    check_with(dtype, op, values, None, None, expected);
+}
+
+#[track_caller]
+fn check_with(dtype: DataType, op: ReduceOp, values: &[f64], scales: Option<&[f64]>, bias: Option<f64>, expected: f64) {
+    let encoded = |values: &[f64]| values.iter().flat_map(|&value| bytes(dtype, value)).collect::<Vec<_>>();
+    let (inputs, scales, bias) = (encoded(values), scales.map(encoded), bias.map(|bias| bytes(dtype, bias)));
+    let inputs: Vec<_> = inputs.chunks(dtype.size()).collect();
+    let scales: Option<Vec<_>> = scales.as_ref().map(|scales| scales.chunks(dtype.size()).collect());
+    let actual = decode(dtype, &reduce_with(dtype, op, &inputs, scales.as_deref(), bias.as_deref()));
     let same = actual.to_bits() == expected.to_bits() || (actual.is_nan() && expected.is_nan());
     assert!(same, "{dtype} {op} of {values:?} gave {actual:?}, not {expected:?}");
 }
@@ -118,6 +126,33 @@ fn integers_wrap_and_avg_rounds_toward_zero() {
     check(U8, Avg, &[200.0, 101.0], 22.0);
     check(I8, Min, &[-1.0, 1.0], -1.0);
     check(U32, Max, &[u32::MAX.into(), 1.0], u32::MAX.into());
+}
+
+#[test]
+fn each_input_is_multiplied_by_its_own_scalar_in_the_combining_width() {
+    check_with(F64, Sum, &[1.0, 10.0, 100.0], Some(&[2.0, 3.0, -0.5]), None, -18.0);
+    // 17 * 17 = 289 is no bf16, and 300 * 300 no f16.
+    check_with(Bf16, Sum, &[17.0, 288.0], Some(&[17.0, -1.0]), None, 1.0);
+    check_with(F16, Sum, &[300.0, 299.0], Some(&[300.0, -300.0]), None, 300.0);
+    // 4097 * 4097 = 2^24 + 8193 rounds down by one in f32. A fused multiply-add would keep that one.
+    check_with(F32, Sum, &[4097.0, 16_785_408.0], Some(&[4097.0, -1.0]), None, 0.0);
+    check_with(I8, Sum, &[100.0, -3.0], Some(&[3.0, 5.0]), None, 29.0);
+    check_with(F8E4M3, Sum, &[448.0], Some(&[2.0]), None, 448.0);
+}
+
+#[test]
+fn a_bias_is_added_last_and_before_the_rounding() {
+    // Rounded first, 257 would be 256, and stay so.
+    check_with(Bf16, Sum, &[256.0, 1.0], None, Some(1.0), 258.0);
+    check_with(F32, Sum, &[1.0, 1.0], None, Some(16_777_216.0), 16_777_218.0);
+    check_with(F32, Avg, &[1.0, 3.0], None, Some(10.0), 12.0);
+    check_with(F32, Prod, &[2.0, 3.0], None, Some(1.0), 7.0);
+    check_with(F16, Min, &[NAN, 3.0], None, Some(1.0), 4.0);
+    check_with(F32, Sum, &[1.0, 1.0], Some(&[2.0, 3.0]), Some(1.0), 6.0);
+    check_with(I32, Avg, &[-3.0, -4.0], None, Some(4.0), 1.0);
+    check_with(U8, Max, &[200.0, 7.0], None, Some(100.0), 44.0);
+    check_with(F64, Avg, &[5.0], None, Some(0.5), 5.5);
+    check_with(F8E5M2, Sum, &[57344.0], None, Some(57344.0), 57344.0);
 }
 
 #[test]
