@@ -9,7 +9,8 @@ use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 
 use crate::UniqueId;
-use crate::link::{Link, Message, proofs_match, readable};
+use crate::greeting::Greeting;
+use crate::link::{Link, Message, readable};
 use crate::session::{SetUpWait, TICK};
 
 /// A refused claim usually means that some rank will never come. The others wait only this much longer for it.
@@ -23,19 +24,19 @@ pub struct Door {
     listener: OwnedFd,
     strangers: VecDeque<Link>,
     member_proof: [u8; 32],
+    greeting: Greeting,
 }
 
-/// A holder of the id asks to be `rank` of `size`.
+/// A holder of the id asks for a rank, and has been greeted in return.
 struct Claim {
     link: Link,
-    rank: usize,
-    size: usize,
+    greeting: Greeting,
 }
 
 impl Door {
     /// Refuses whoever has come since set-up ended. It does not block.
     pub fn turn_away_latecomers(&mut self) {
-        for Claim { link, rank, .. } in self.claims().unwrap_or_default() {
+        for Claim { link, greeting: Greeting { rank, .. } } in self.claims().unwrap_or_default() {
             let error = error!(InvalidArgument, "rank {rank} is claimed twice: this unique id has already been used");
             let _ = link.send(&Message::Failed(error), None);
         }
@@ -55,11 +56,9 @@ impl Door {
         for (link, has_spoken) in std::mem::take(&mut self.strangers).into_iter().zip(has_spoken) {
             if !has_spoken {
                 self.strangers.push_back(link);
-            } else if let Ok(Some((Message::Hello { proof, rank, size }, _))) = link.receive()
-                && proofs_match(self.member_proof, proof)
-                && rank < size
-            {
-                claims.push(Claim { link, rank, size });
+            } else if let Some(greeting) = link.receive_greeting(self.member_proof) {
+                link.greet(self.greeting)?;
+                claims.push(Claim { link, greeting });
             }
         }
         self.strangers.drain(..self.strangers.len().saturating_sub(MAX_STRANGERS));
@@ -70,7 +69,6 @@ impl Door {
 #[derive(Debug)]
 pub struct Hub {
     door: Door,
-    proof: [u8; 32],
     rank: usize,
     /// By rank. Ours stays empty, and the others until their rank comes.
     links: Vec<Option<Link>>,
@@ -79,8 +77,9 @@ pub struct Hub {
 
 impl Hub {
     pub fn new(listener: OwnedFd, id: &UniqueId, rank: usize, size: usize) -> Self {
-        let door = Door { listener, strangers: VecDeque::new(), member_proof: id.key("member") };
-        Self { door, proof: id.key("hub"), rank, links: (0..size).map(|_| None).collect(), first_refusal: None }
+        let greeting = Greeting::new(id.key("hub"), rank, size);
+        let door = Door { listener, strangers: VecDeque::new(), member_proof: id.key("member"), greeting };
+        Self { door, rank, links: (0..size).map(|_| None).collect(), first_refusal: None }
     }
 
     /// Collects every rank's part and sends the whole to all. Ranks are admitted during the first exchange.
@@ -139,14 +138,17 @@ impl Hub {
         Ok(speakers)
     }
 
-    fn admit(&mut self, Claim { link, rank, size }: Claim) -> Result<()> {
-        let refusal = if size != self.links.len() {
+    fn admit(&mut self, Claim { link, greeting }: Claim) -> Result<()> {
+        let Greeting { rank, size, .. } = greeting;
+        let refusal = if let Err(error) = Greeting::check_versions(&self.door.greeting, &greeting) {
+            error
+        } else if size != self.links.len() {
             let (hub, ours) = (self.rank, self.links.len());
             error!(InvalidArgument, "ranks disagree on nranks: rank {rank} passed {size}, but rank {hub} passed {ours}")
         } else if rank == self.rank || self.links[rank].is_some() {
             error!(InvalidArgument, "rank {rank} is claimed twice")
         } else {
-            link.send(&Message::Welcome { proof: self.proof, rank: self.rank }, None)?;
+            link.send(&Message::Welcome, None)?;
             self.links[rank] = Some(link);
             return Ok(());
         };

@@ -1,18 +1,23 @@
 //! The value that a communicator's ranks hold in common.
 
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::str::FromStr;
 use std::{fmt, fs};
 
 use oxccl_core::{Error, Result, ensure, error, refused};
+use rustix::net::AddressFamily;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 const MAGIC: &[u8] = b"oxccl-id";
-/// Covers all that crosses between ranks: the id, set-up messages and shared layouts.
-const WIRE_VERSION: u8 = 1;
+/// Covers the id's layout and what is derived from it. All else has its version in the greeting, where every rank
+/// hears of a difference: a rank that cannot read the id can tell nobody.
+const ID_VERSION: u8 = 1;
 
 const VERSION: usize = 8;
+/// With the version, this is where NCCL looks for an address family. It must find none, or it would try to connect.
+const NO_FAMILY: (usize, u8) = (9, 0xff);
 const HOST: Range<usize> = 16..32;
 const SECRET: Range<usize> = 32..64;
 const CHECKSUM: Range<usize> = 112..128;
@@ -32,7 +37,8 @@ impl UniqueId {
     pub fn new() -> Result<Self> {
         let mut bytes = [0; Self::BYTES];
         bytes[..MAGIC.len()].copy_from_slice(MAGIC);
-        bytes[VERSION] = WIRE_VERSION;
+        bytes[VERSION] = ID_VERSION;
+        bytes[NO_FAMILY.0] = NO_FAMILY.1;
         bytes[HOST].copy_from_slice(&this_host());
         rustix::io::retry_on_intr(|| getrandom(&mut bytes[SECRET], GetRandomFlags::empty()))
             .map_err(refused("draw random bytes"))?;
@@ -49,18 +55,19 @@ impl UniqueId {
         let id = Self(bytes.try_into().map_err(|_| {
             error!(InvalidArgument, "the unique id (commId) has {} bytes, not {}", bytes.len(), Self::BYTES)
         })?);
+        if !bytes.starts_with(MAGIC) {
+            return Err(foreign(&id.0));
+        }
+        let is_sealed = id == Self::sealed(id.0);
+        // Another version may keep its checksum in another way.
         ensure!(
-            bytes.starts_with(MAGIC),
+            bytes[VERSION] == ID_VERSION,
             InvalidArgument,
-            "the unique id (commId) was not made by oxccl: it is unset or damaged, or another library made it"
-        );
-        ensure!(id == Self::sealed(id.0), InvalidArgument, "the unique id (commId) is damaged: its checksum is wrong");
-        ensure!(
-            bytes[VERSION] == WIRE_VERSION,
-            InvalidArgument,
-            "the unique id (commId) is for wire version {}, but this oxccl speaks {WIRE_VERSION}",
+            "the unique id (commId) {}was made by another version of oxccl: its wire version is {}, not {ID_VERSION}",
+            if is_sealed { "" } else { "is damaged, or " },
             bytes[VERSION]
         );
+        ensure!(is_sealed, InvalidArgument, "the unique id (commId) is damaged: its checksum is wrong");
         Ok(id)
     }
 
@@ -92,6 +99,31 @@ impl UniqueId {
         bytes[CHECKSUM].copy_from_slice(&checksum.as_bytes()[..CHECKSUM.len()]);
         Self(bytes)
     }
+}
+
+fn foreign(bytes: &[u8; UniqueId::BYTES]) -> Error {
+    match nccl_address(bytes) {
+        Some(address) => error!(
+            InvalidArgument,
+            "the unique id (commId) was made by NVIDIA's NCCL or AMD's RCCL, at {address}, not by oxccl: \
+             the two cannot talk, so every rank and whatever makes the id must load oxccl"
+        ),
+        None => error!(
+            InvalidArgument,
+            "the unique id (commId) was not made by oxccl: it is unset or damaged, or another library made it"
+        ),
+    }
+}
+
+/// NCCL's id is 8 random bytes, the `sockaddr` at which its maker listens, a count, and zeros.
+fn nccl_address(bytes: &[u8; UniqueId::BYTES]) -> Option<SocketAddr> {
+    let (family, port) = (u16::from_ne_bytes([bytes[8], bytes[9]]), u16::from_be_bytes([bytes[10], bytes[11]]));
+    let host = match AddressFamily::from_raw(family) {
+        AddressFamily::INET => IpAddr::from(*bytes[12..].first_chunk::<4>()?),
+        AddressFamily::INET6 => IpAddr::from(*bytes[16..].first_chunk::<16>()?),
+        _ => return None,
+    };
+    (port != 0 && bytes[64..].iter().all(|&byte| byte == 0)).then_some(SocketAddr::new(host, port))
 }
 
 /// Equal in two processes exactly when they see the same abstract sockets.
@@ -158,6 +190,22 @@ mod tests {
         bytes[HOST.start] ^= 1;
         assert!(!UniqueId(bytes).was_made_here());
         bytes[VERSION] += 1;
-        assert!(UniqueId::from_bytes(&UniqueId::sealed(bytes).0).unwrap_err().message().contains("wire version 2"));
+        let refusal = UniqueId::from_bytes(&UniqueId::sealed(bytes).0).unwrap_err().to_string();
+        assert!(refusal.contains("(commId) was made by another version of oxccl: its wire version is 2"), "{refusal}");
+    }
+
+    #[test]
+    fn an_id_of_nccls_is_named_as_such() {
+        let refusal = |start: &str| format!("{start:0<256}").parse::<UniqueId>().unwrap_err().to_string();
+        // From NCCL 2.32.7's `ncclGetUniqueId`; the last two with `NCCL_COMM_ID` set.
+        for (id, address) in [
+            ("ca987a3ed59125c70200d7777f000001", "127.0.0.1:55159"),
+            ("8002800280028002020013887f000001", "127.0.0.1:5000"),
+            ("80028002800280020a0013880000000000000000000000000000000000000001", "[::1]:5000"),
+        ] {
+            assert!(refusal(id).contains(&format!("made by NVIDIA's NCCL or AMD's RCCL, at {address},")), "{id}");
+        }
+        assert!(refusal("").contains("unset or damaged"));
+        assert!(refusal(&"02001388".repeat(32)).contains("unset or damaged"));
     }
 }

@@ -4,6 +4,7 @@
 //! listens on it and becomes the hub; the others connect. Making an id therefore opens nothing, and its maker need not
 //! be a rank.
 
+mod greeting;
 mod hub;
 mod id;
 mod link;

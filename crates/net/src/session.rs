@@ -9,8 +9,9 @@ use oxccl_core::{Error, ErrorKind, Exchange, Patience, Result, Settings, ensure,
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
+use crate::greeting::Greeting;
 use crate::hub::Hub;
-use crate::link::{Link, Message, proofs_match, readable};
+use crate::link::{Link, Message, readable};
 use crate::{Door, UniqueId};
 
 /// How often a wait in set-up looks at the clock.
@@ -139,11 +140,15 @@ impl SetUpWait {
     }
 
     fn receive(&mut self, link: &Link, missing: &[usize]) -> Result<Option<(Message, Option<OwnedFd>)>> {
+        self.until_readable(link, missing).and_then(|()| link.receive())
+    }
+
+    fn until_readable(&mut self, link: &Link, missing: &[usize]) -> Result<()> {
         while !readable([link.as_fd()], TICK)?[0] {
             // What the hub last said may be out of date: a rank that it lacked may since have come, and gone.
             (self.watch)(&[]).and_then(|()| self.check_patience(missing))?;
         }
-        link.receive()
+        Ok(())
     }
 }
 
@@ -164,15 +169,17 @@ fn listen(socket: OwnedFd, address: &SocketAddrUnix) -> rustix::io::Result<Owned
     Ok(socket)
 }
 
-/// Any local user can connect to an abstract socket or squat on a name just freed, so both ends prove the id.
 fn greet(link: Link, id: &UniqueId, (rank, size): (usize, usize), wait: &mut SetUpWait) -> Result<Role> {
-    link.send(&Message::Hello { proof: id.key("member"), rank, size }, None)?;
+    let ended = || error!(Remote, "the first rank that came ended before rank {rank} could join it");
+    let ours = Greeting::new(id.key("member"), rank, size);
+    link.greet(ours)?;
+    wait.until_readable(&link, &[])?;
+    let hub = link.receive_greeting(id.key("hub")).ok_or_else(ended)?;
+    Greeting::check_versions(&hub, &ours)?;
     match wait.receive(&link, &[])? {
-        Some((Message::Welcome { proof, rank: hub }, _)) if proofs_match(id.key("hub"), proof) => {
-            Ok(Role::Member { link, hub })
-        }
+        Some((Message::Welcome, _)) => Ok(Role::Member { link, hub: hub.rank }),
         Some((Message::Failed(error), _)) => Err(error),
-        _ => Err(error!(Remote, "the first rank that came ended before rank {rank} could join it")),
+        _ => Err(ended()),
     }
 }
 
@@ -195,12 +202,46 @@ mod tests {
             Link(socket)
         });
         rustix::io::write(&garbled, b"GET / HTTP/1.1").unwrap();
-        unproven.send(&Message::Hello { proof: [0; 32], rank: 0, size: 2 }, None).unwrap();
+        unproven.greet(Greeting::new([0; 32], 0, 2)).unwrap();
 
         let member = thread::spawn(move || open(&id, 0, 2)?.all_gather(&'a'));
         assert_eq!(hub.all_gather(&'b'), Ok(vec!['a', 'b']));
         assert_eq!(member.join().unwrap(), Ok(vec!['a', 'b']));
         assert!(unproven.receive().unwrap().is_none());
+    }
+
+    /// Spelled out, since it is what versions that do not exist yet will send.
+    fn greeting_of_version_999(proof: [u8; 32], rank: u8, size: u8) -> Vec<u8> {
+        [b"oxccl-hi", &proof[..], &[0xe7, 3, 0, 0, rank, 0, 0, 0, size, 0, 0, 0], b"and more"].concat()
+    }
+
+    #[test]
+    fn a_member_of_another_version_is_named_to_all() {
+        let id = UniqueId::new().unwrap();
+        let hub = open(&id, 0, 3).unwrap();
+        let stranger = Link(new_socket().unwrap());
+        net::connect(&stranger, &socket_address(&id)).unwrap();
+        rustix::io::write(&stranger, &greeting_of_version_999(id.key("member"), 2, 3)).unwrap();
+
+        let member = thread::spawn(move || open(&id, 1, 3)?.conduct(|_| Ok(())));
+        for error in [hub.conduct(|_| Ok(())).unwrap_err(), member.join().unwrap().unwrap_err()] {
+            assert!(error.message().contains("rank 2 speaks wire version 999, but rank 0 speaks"), "{error}");
+            assert_eq!(error.kind(), ErrorKind::Mismatch);
+        }
+        assert_eq!(stranger.receive_greeting(id.key("hub")).map(|hub| hub.rank), Some(0));
+    }
+
+    #[test]
+    fn a_hub_of_another_version_is_named() {
+        let id = UniqueId::new().unwrap();
+        let listener = listen(new_socket().unwrap(), &socket_address(&id)).unwrap();
+        let member = thread::spawn(move || open(&id, 1, 2).map(drop));
+        assert_eq!(readable([listener.as_fd()], Duration::from_secs(30)), Ok(vec![true]));
+        let hub = net::accept(&listener).unwrap();
+        rustix::io::write(&hub, &greeting_of_version_999(id.key("hub"), 0, 2)).unwrap();
+        let error = member.join().unwrap().unwrap_err();
+        assert!(error.message().starts_with("ranks have different versions of oxccl: rank 1 speaks"), "{error}");
+        assert!(error.message().ends_with("but rank 0 speaks 999"), "{error}");
     }
 
     #[test]
