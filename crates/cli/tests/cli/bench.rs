@@ -15,6 +15,12 @@ fn column(words: &str, index: usize) -> Vec<String> {
 }
 
 #[test]
+fn the_log_stays_out_of_the_results() {
+    let ended = Ended::run(oxccl("bench all_reduce -n 2 -b 8 -e 8 --iters 1 --json").env("NCCL_DEBUG", "INFO"));
+    serde_json::from_str::<serde_json::Value>(&ended.expect(0, "NCCL INFO rank 1 of 2").stdout).unwrap();
+}
+
+#[test]
 fn the_table_has_the_columns_of_nccl_tests() {
     let ended = Ended::run(&mut oxccl("bench all_reduce -n 4 -b 8 -e 1M -f 8 --iters 3")).expect(0, "");
     let header = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong";

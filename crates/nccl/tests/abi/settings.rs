@@ -125,6 +125,16 @@ fn lines_have_nccls_shape_and_times() {
 }
 
 #[test]
+fn lines_name_the_gpu() {
+    let (job, simulator) = (Job::new(), oxccl_sim::library());
+    let mut command =
+        job.command("set_up", &[("NCCL_DEBUG", "INFO"), ("OXCCL_DEVICE", "cuda"), ("OXCCL_SIM_GPUS", "2")]);
+    command.env("OXCCL_CUDA_LIBRARY", &simulator).env("OXCCL_NVRTC_LIBRARY", &simulator);
+    let printed = succeed(command.env("OXCCL_CACHE_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/nccl-kernels")));
+    assert_counts(&printed.stdout, &[("[0] NCCL INFO rank 0 of 2", 1), ("[1] NCCL INFO rank 1 of 2", 1)]);
+}
+
+#[test]
 fn variables_with_no_effect_are_named_once() {
     let job = Job::new();
     job.write(".nccl.conf", "NCCL_SOCKET_IFNAME==lo\n");

@@ -121,6 +121,12 @@ static void rereading(void) {
 
 static void dump(void) { ncclParamDumpAll(); }
 
+static void set_up(void) {
+  ncclComm_t comms[2];
+  OK(ncclCommInitAll(comms, 2, NULL));
+  destroy_all(comms, 2);
+}
+
 /* Two communicators of two ranks, then an error. */
 static void job(void) {
   for (int i = 0; i < 2; i++) {
@@ -158,5 +164,5 @@ static void late_rank(void) {
   FAILS(ncclCommInitRank(&comm, 2, new_id(), 0), ncclRemoteError, "rank 1");
 }
 
-MAIN(SCENARIO(types), SCENARIO(keys), SCENARIO(refusals), SCENARIO(rereading), SCENARIO(dump), SCENARIO(job),
-     SCENARIO(set_after_loading), SCENARIO(forked), SCENARIO(late_rank))
+MAIN(SCENARIO(types), SCENARIO(keys), SCENARIO(refusals), SCENARIO(rereading), SCENARIO(dump), SCENARIO(set_up),
+     SCENARIO(job), SCENARIO(set_after_loading), SCENARIO(forked), SCENARIO(late_rank))
