@@ -21,8 +21,15 @@ pub(crate) use self::options::{Level, Options};
 use self::output::{Output, Stream};
 use crate::{NCCL_RELEASE, Settings, settings};
 
-/// Prints a detail if `NCCL_DEBUG` and `NCCL_DEBUG_SUBSYS` ask for it: `log!(Coll, "AllReduce: count {count}")`.
-/// If they do not, it costs one relaxed load, and the arguments are not evaluated.
+/// Prints a detail if `NCCL_DEBUG` and `NCCL_DEBUG_SUBSYS` ask for it. If they do not, it costs one relaxed load, and
+/// the arguments are not evaluated:
+///
+/// ```
+/// use oxccl_core::log;
+///
+/// let count = || -> usize { unreachable!("the log is off") };
+/// log!(Coll, "AllReduce: count {}", count());
+/// ```
 #[macro_export]
 macro_rules! log {
     ($subsystem:ident, $($message:tt)+) => {

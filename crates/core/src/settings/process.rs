@@ -45,7 +45,7 @@ pub fn settings() -> Result<Settings> {
     log::version();
     if log::enabled(Subsystem::Env) {
         for remark in remarks.into_iter().filter(|remark| state.said.insert(remark.clone())) {
-            log::detail(format_args!("{remark}"));
+            crate::log!(Env, "{remark}");
         }
     }
     settings
