@@ -1,14 +1,18 @@
 //! The layout of the shared memory.
 //!
-//! After the bell come every rank's two mailboxes, then every rank's three slots. Both are used in turn by step.
-//! A rank writes for step s only after all have posted s-1, by when they have finished with the mailboxes of s-2, and
-//! with the slots of s-3: the two-shot reads a slot during the two steps after it was filled.
+//! For collectives there are the bell, every rank's two mailboxes, and every rank's three slots. Both are used in turn by
+//! step. A rank writes for step s only after all have posted s-1, by when they have finished with the mailboxes of s-2,
+//! and with the slots of s-3: the two-shot reads a slot during the two steps after it was filled.
+//!
+//! For calls between two ranks, each rank has a bell of its own, and each ordered pair has signals and a ring.
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::AtomicU64;
 
-use oxccl_core::{Exchange, Result, Signature};
+use oxccl_core::{Exchange, MemoryStats, Result, SIGNALS, Signature};
 use oxccl_node::{Bell, SharedMemory};
+
+use crate::ring::Ring;
 
 /// The most that a rank can share in one step.
 pub const SLOT_BYTES: usize = 2 << 20;
@@ -17,7 +21,8 @@ const INLINE_BYTES: usize = 40;
 
 const MAILBOXES: usize = 2;
 const SLOTS: usize = 3;
-const PAGE_BYTES: usize = 4096;
+/// The largest page of any processor that we run on.
+const PAGE_BYTES: usize = 64 << 10;
 
 /// Aligned to two cache lines, because processors fetch lines in pairs.
 #[repr(C, align(128))]
@@ -30,24 +35,76 @@ pub struct Mailbox {
 
 const _: () = assert!(std::mem::offset_of!(Mailbox, inline) + INLINE_BYTES == 64);
 
+type Signals = [AtomicU64; SIGNALS];
+
 pub struct Area {
     memory: SharedMemory,
     size: usize,
+    /// The most that one cell of a ring holds.
+    fragment: usize,
+    own_bells_offset: usize,
+    signals_offset: usize,
+    rings_offset: usize,
     slots_offset: usize,
 }
 
 impl Area {
-    pub fn open(exchange: &mut impl Exchange) -> Result<Self> {
+    pub fn open(exchange: &mut impl Exchange, fragment: usize) -> Result<Self> {
         let size = exchange.size();
-        let slots_offset = (size_of::<Bell>() + size * MAILBOXES * size_of::<Mailbox>()).next_multiple_of(PAGE_BYTES);
+        let own_bells_offset = size_of::<Bell>() + size * MAILBOXES * size_of::<Mailbox>();
+        let signals_offset = own_bells_offset + size * size_of::<Bell>();
+        let rings_offset = signals_offset + size * size * size_of::<Signals>();
+        let slots_offset = (rings_offset + size * size * Ring::bytes(fragment)).next_multiple_of(PAGE_BYTES);
         let memory = SharedMemory::open(exchange, slots_offset + size * SLOTS * SLOT_BYTES)?;
-        Ok(Self { memory, size, slots_offset })
+        Ok(Self { memory, size, fragment, own_bells_offset, signals_offset, rings_offset, slots_offset })
     }
 
+    /// The most that one rank of `size` fills.
+    pub fn share_of_memory(size: usize, fragment: usize) -> MemoryStats {
+        let flags = size_of::<Bell>() + MAILBOXES * size_of::<Mailbox>() + size * size_of::<Signals>();
+        MemoryStats::new(if size > 1 { SLOTS * SLOT_BYTES } else { 0 }, flags + (size - 1) * Ring::bytes(fragment))
+    }
+
+    /// # Safety
+    /// No rank is in a collective.
+    pub unsafe fn discard_slots(&self, rank: usize) -> Result<()> {
+        let start = self.slots_offset + rank * SLOTS * SLOT_BYTES;
+        // SAFETY: slots hold nothing between collectives.
+        unsafe { self.memory.discard(start..start + SLOTS * SLOT_BYTES) }
+    }
+
+    /// Where ranks sleep in a collective.
     #[inline]
     pub fn bell(&self) -> &Bell {
         // SAFETY: the mapping starts with the bell, which is an atomic.
         unsafe { &*self.memory.as_ptr().cast() }
+    }
+
+    /// Where `rank` sleeps while it waits for a ring or a signal.
+    #[inline]
+    pub fn own_bell(&self, rank: usize) -> &Bell {
+        assert!(rank < self.size);
+        // SAFETY: the index is in range, and a bell is an atomic.
+        unsafe { &*self.memory.as_ptr().add(self.own_bells_offset).cast::<Bell>().add(rank) }
+    }
+
+    /// How often `from` has raised each of its signals to `to`.
+    pub fn signals(&self, from: usize, to: usize) -> &Signals {
+        // SAFETY: the index is in range, and signals are atomics.
+        unsafe { &*self.memory.as_ptr().add(self.signals_offset).cast::<Signals>().add(self.pair(from, to)) }
+    }
+
+    #[inline]
+    pub fn ring(&self, from: usize, to: usize) -> Ring<'_> {
+        let offset = self.rings_offset + self.pair(from, to) * Ring::bytes(self.fragment);
+        // SAFETY: these bytes of the mapping are this ring's alone, and all sizes before it are multiples of 128.
+        unsafe { Ring::at(self.memory.as_ptr().add(offset), self.fragment) }
+    }
+
+    #[inline]
+    fn pair(&self, from: usize, to: usize) -> usize {
+        assert!(from < self.size && to < self.size);
+        from * self.size + to
     }
 
     #[inline]

@@ -1,16 +1,17 @@
-//! The state of one rank, and the step that all algorithms are made of.
+//! The state of one rank, and the choice of an algorithm.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use oxccl_core::{Algorithm, Call, Collective, Exchange, Result, Signature, Windows, log};
+use oxccl_core::{Algorithm, Call, Collective, Exchange, MemoryStats, Places, Result, SIGNALS, Windows, log};
 use oxccl_node::{Pace, Roster};
-use oxccl_reduce::Reducer;
+use oxccl_reduce::{Adjustments, Reducer};
 
 use crate::area::Area;
+use crate::direct;
+use crate::transfer::Link;
 use crate::tuning::Tuning;
 
-/// Runs one rank's collectives on host memory.
+/// Runs one rank's calls on host memory.
 pub struct HostEngine {
     pub(crate) area: Area,
     pub(crate) roster: Arc<Roster>,
@@ -19,83 +20,133 @@ pub struct HostEngine {
     /// The step that this rank posts next.
     pub(crate) step: u64,
     /// The number of the current or last call, from 1.
-    calls: u64,
-    /// Room for a reduction's inputs, so that no call allocates.
+    pub(crate) calls: u64,
+    /// This rank's ends of the rings to and from each peer.
+    pub(crate) links: Box<[Link]>,
+    /// How many of each peer's signals earlier waits have used up.
+    pub(crate) signals_seen: Box<[[u64; SIGNALS]]>,
+    // One entry a rank for the current call, kept here so that no call allocates.
     inputs: Box<[*const u8]>,
+    scales: Box<[[u8; 8]]>,
+    pub(crate) places: Box<[Places]>,
 }
 
 // SAFETY: the pointers in `inputs` are only scratch within one call of `reduce`.
 unsafe impl Send for HostEngine {}
 
 impl HostEngine {
-    /// Sets up the shared memory. Every rank calls this. Its counters start from `first_count`.
+    /// Sets up the shared memory. Every rank calls this. Steps and calls are counted from `first_count`.
     pub fn open(exchange: &mut impl Exchange, roster: Arc<Roster>, first_count: u64) -> Result<Self> {
         let (rank, size) = (roster.rank(), roster.size());
-        let reducer = Reducer::new(roster.settings().simd)?;
+        let (reducer, tuning) = (Reducer::new(roster.settings().simd)?, Tuning::new(size, roster.is_crowded()));
         log::info(roster.settings(), format_args!("rank {rank} of {size} is on the host, with {:?}", reducer.simd()));
         Ok(Self {
-            area: Area::open(exchange)?,
-            tuning: Tuning::new(size, roster.is_crowded()),
+            area: Area::open(exchange, tuning.fragment)?,
+            tuning,
             roster,
             reducer,
             step: first_count + 1,
             calls: first_count,
+            links: vec![Link::default(); size].into(),
+            signals_seen: vec![[0; SIGNALS]; size].into(),
             inputs: vec![std::ptr::null(); size].into(),
+            scales: vec![[0; 8]; size].into(),
+            places: vec![Places::default(); size].into(),
         })
     }
 
     /// Does `call`. The future must be polled to its end. An error fails the communicator.
     ///
     /// # Safety
-    /// `call` has passed [`Call::validate`], and its buffers are host memory that nothing else uses meanwhile.
+    /// `call` has passed [`Call::validate`], and its buffers are host memory that nothing else uses meanwhile. A lone
+    /// rank's call has a scale or a bias.
     #[inline]
-    pub async unsafe fn run(&mut self, call: &Call, _windows: &Windows, pace: Pace<'_>) -> Result<()> {
+    pub async unsafe fn run(&mut self, call: &Call, windows: &Windows, pace: Pace<'_>) -> Result<()> {
         self.calls += 1;
-        let (size, limit) = (self.roster.size(), self.tuning.one_shot_limit);
         // SAFETY: the caller's promise is the one that the algorithms ask for.
         unsafe {
+            if !call.is_plain() {
+                return self.run_adjusted(call, pace).await;
+            }
+            if self.may_go_direct(call, windows) && self.try_direct(call, windows, pace).await? {
+                return Ok(());
+            }
             match call.collective {
                 Collective::Barrier => self.finish_step(call, pace).await,
-                Collective::AllGather | Collective::Broadcast => self.share(call, pace).await,
-                _ if call.send_bytes(0, size) <= limit => self.one_shot(call, pace).await,
+                collective if !collective.reduces() => self.stage_moves(call, pace).await,
+                _ if self.fits_one_shot(call) => self.one_shot(call, pace).await,
                 _ => self.two_shot(call, pace).await,
             }
         }
     }
 
     /// What [`Self::run`] would do, if the peers pass the same kind of memory.
-    pub fn algorithm(&self, _call: &Call, _windows: &Windows) -> Algorithm {
-        todo!()
+    pub fn algorithm(&self, call: &Call, windows: &Windows) -> Algorithm {
+        let (rank, size) = (self.roster.rank(), self.roster.size());
+        if self.may_go_direct(call, windows) && direct::allows(call, rank, windows.places(call, rank, size)) {
+            Algorithm::Direct
+        } else if !call.collective.reduces() || !call.bias.is_null() || self.fits_one_shot(call) {
+            Algorithm::OneShot
+        } else {
+            Algorithm::TwoShot
+        }
     }
 
-    /// Publishes what this rank wrote for the current step, and waits until all peers have done so for the same call.
-    #[inline]
-    pub(crate) async fn finish_step(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
-        let Self { area, roster, step, calls, .. } = &*self;
-        let (rank, signature) = (roster.rank(), Signature::of(call));
-        let mailbox = area.mailbox(rank, *step);
-        // SAFETY: peers have finished with this mailbox (see `area`), and do not read it until the store below.
-        unsafe { mailbox.signature.get().write(signature) };
-        // Release: pairs with the acquire load in the peers' `posted`.
-        mailbox.step.store(*step, Ordering::Release);
+    /// Gives the staging memory back. No rank may be in a collective. It returns by itself when it is next used.
+    pub fn suspend(&mut self) -> Result<()> {
+        // SAFETY: a rank in a collective would get wrong bytes, but any bytes are valid, and they stay mapped.
+        unsafe { self.area.discard_slots(self.roster.rank()) }
+    }
 
-        let posted = |peer| area.mailbox(peer, *step).step.load(Ordering::Acquire) == *step;
-        roster.meet(roster.peers(), area.bell(), pace, posted, || signature.label(*calls)).await?;
-        for peer in roster.peers() {
-            // SAFETY: the peer wrote it before its post, and writes it next after our next post.
-            let theirs = unsafe { area.mailbox(peer, *step).signature.get().read() };
-            if theirs != signature {
-                return Err(roster.fail(Signature::mismatch(*calls, (rank, signature), (peer, theirs))));
+    /// The most shared memory that this rank fills.
+    pub fn memory(&self) -> MemoryStats {
+        Area::share_of_memory(self.roster.size(), self.tuning.fragment)
+    }
+
+    /// A reduction with a scale or a bias.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    async unsafe fn run_adjusted(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
+        if let Some(scale) = call.scale {
+            // SAFETY: the scalar is in host memory, like the buffers.
+            let scale = unsafe { scale.read(call.dtype) };
+            self.exchange(call, scale, pace, |engine| &mut engine.scales).await?;
+        }
+        // SAFETY: the caller's promise. A lone rank's buffers are equally long, and overlap wholly or not at all.
+        unsafe {
+            if self.roster.size() == 1 {
+                self.reduce(call, |_, _| call.send, &[call.recv], call.bytes());
+                Ok(())
+            } else if !call.bias.is_null() {
+                self.biased(call, pace).await
+            } else if self.fits_one_shot(call) {
+                self.one_shot(call, pace).await
+            } else {
+                self.two_shot(call, pace).await
             }
         }
-        self.step += 1;
-        Ok(())
+    }
+
+    #[inline]
+    fn fits_one_shot(&self, call: &Call) -> bool {
+        call.send_bytes(0, self.roster.size()) <= self.tuning.one_shot_limit
+    }
+
+    /// Whether the ranks ask each other where their buffers are. Ranks that agree on the call agree on this.
+    #[inline]
+    fn may_go_direct(&self, call: &Call, windows: &Windows) -> bool {
+        let parts = if call.collective.has_parts() { self.roster.size() } else { 1 };
+        windows.has_had_any()
+            && call.collective != Collective::Barrier
+            && call.bytes() * parts > self.tuning.staging_limit
     }
 
     /// Combines `bytes` at `input(area, rank)` of every rank, in the fixed order, into each of `outputs`.
     ///
     /// # Safety
-    /// The ranges are valid and aligned for the call's type. An output overlaps an input exactly or not at all.
+    /// The ranges, and `bytes` at the call's bias, are valid and aligned for its type. An output overlaps another range
+    /// exactly or not at all.
     #[inline]
     pub(crate) unsafe fn reduce(
         &mut self,
@@ -109,6 +160,13 @@ impl HostEngine {
         }
         let count = bytes >> call.dtype.size().trailing_zeros();
         // SAFETY: the caller's promise.
-        unsafe { self.reducer.reduce(call.dtype, call.op, &self.inputs, outputs, count) }
+        unsafe {
+            if call.is_plain() {
+                self.reducer.reduce(call.dtype, call.op, &self.inputs, outputs, count);
+            } else {
+                let adjustments = Adjustments { scales: call.scale.map(|_| &*self.scales), bias: call.bias };
+                self.reducer.reduce_adjusted((call.dtype, call.op), &self.inputs, adjustments, outputs, count);
+            }
+        }
     }
 }

@@ -1,7 +1,6 @@
-//! Algorithms of one step a chunk: a rank shares its input, and every rank that needs it reads it.
+//! Reductions of one step a chunk: a rank shares its input, and every rank that needs the result combines them all.
 //!
-//! For calls that only move data this is the least traffic possible. For reductions each rank reads n-1 whole inputs,
-//! so it only wins while the saved step costs more than the extra bytes.
+//! Each rank reads n-1 whole inputs, so it only wins while the saved step costs more than the extra bytes.
 
 use std::ptr;
 
@@ -9,6 +8,7 @@ use oxccl_core::{Call, Collective, Result};
 use oxccl_node::Pace;
 
 use crate::HostEngine;
+use crate::area::Area;
 
 impl HostEngine {
     /// A reduction whose whole input fits one slot.
@@ -24,7 +24,7 @@ impl HostEngine {
         self.finish_step(call, pace).await?;
 
         let offset = if call.collective == Collective::ReduceScatter { rank * call.bytes() } else { 0 };
-        let input = |area: &crate::area::Area, source| {
+        let input = |area: &Area, source| {
             let whole = if source == rank { call.send } else { area.payload(source, step, shared).cast_const() };
             whole.wrapping_add(offset)
         };
@@ -33,35 +33,23 @@ impl HostEngine {
         Ok(())
     }
 
-    /// All-gather and broadcast, of any size.
+    /// An all-reduce with a bias, of any size. Biases differ between ranks, so no rank can combine a shard for another.
     ///
     /// # Safety
-    /// As for [`Self::run`].
-    #[inline]
-    pub(crate) async unsafe fn share(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
+    /// As for [`Self::run`], and the scales have been exchanged.
+    pub(crate) async unsafe fn biased(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
         let (rank, total) = (self.roster.rank(), call.bytes());
-        let (sources, stride) = match call.collective {
-            Collective::Broadcast => (call.root..call.root + 1, 0),
-            _ => (0..self.roster.size(), total),
-        };
         for offset in (0..total).step_by(self.tuning.chunk) {
             let (step, bytes) = (self.step, self.tuning.chunk.min(total - offset));
-            let place = |source: usize| call.recv.wrapping_add(source * stride + offset);
-            if sources.contains(&rank) {
-                // SAFETY: the chunk lies within both buffers and a slot, and `validate` allowed only exact overlap.
-                unsafe {
-                    let input = call.send.add(offset);
-                    ptr::copy_nonoverlapping(input, self.area.payload(rank, step, bytes), bytes);
-                    if input != place(rank) {
-                        ptr::copy_nonoverlapping(input, place(rank), bytes);
-                    }
-                }
-            }
+            let own = call.send.wrapping_add(offset);
+            // SAFETY: the chunk lies within the input and a slot, and the slot is ours this step.
+            unsafe { ptr::copy_nonoverlapping(own, self.area.payload(rank, step, bytes), bytes) };
             self.finish_step(call, pace).await?;
-            for source in sources.clone().filter(|&source| source != rank) {
-                // SAFETY: the source has posted this chunk for an equal call, and the output has room for it.
-                unsafe { ptr::copy_nonoverlapping(self.area.payload(source, step, bytes), place(source), bytes) };
-            }
+
+            let input = |area: &Area, source| if source == rank { own } else { area.payload(source, step, bytes) };
+            let chunk = call.with_bias(call.bias.wrapping_add(offset));
+            // SAFETY: every peer has posted this chunk for an equal call, and `validate` allowed only exact overlap.
+            unsafe { self.reduce(&chunk, input, &[call.recv.add(offset)], bytes) };
         }
         Ok(())
     }

@@ -1,11 +1,12 @@
 //! Memory that every rank of a host maps.
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
 
 use oxccl_core::{Exchange, Result, ensure, refused};
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 /// A mapping of a file with no name: only ranks that were handed it can map it, and it goes with the last of them.
 /// It starts as zeros, and a page takes no memory until it is touched.
@@ -48,6 +49,17 @@ impl SharedMemory {
     /// The size of the mapping.
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// Gives whole pages back to the system, in every rank's mapping. They are zeros again.
+    ///
+    /// # Safety
+    /// No rank is using those bytes, or needs what they hold.
+    pub unsafe fn discard(&self, range: Range<usize>) -> Result<()> {
+        assert!(range.end <= self.bytes);
+        // SAFETY: the range lies within the mapping, and the caller gives its contents up.
+        unsafe { mm::madvise(self.as_ptr().add(range.start).cast(), range.len(), Advice::LinuxRemove) }
+            .map_err(refused("give shared memory back"))
     }
 }
 

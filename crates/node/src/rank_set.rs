@@ -17,6 +17,30 @@ impl RankSet {
         self.0 == 0
     }
 
+    /// Adds `rank`.
+    #[inline]
+    pub fn insert(&mut self, rank: usize) {
+        self.0 |= 1 << rank;
+    }
+
+    /// Takes `rank` out.
+    #[inline]
+    pub fn remove(&mut self, rank: usize) {
+        self.0 &= !(1 << rank);
+    }
+
+    /// Whether `rank` is one of them.
+    #[inline]
+    pub fn contains(self, rank: usize) -> bool {
+        self.0 >> rank & 1 == 1
+    }
+
+    /// The ranks in either set.
+    #[inline]
+    pub fn union(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
     /// The ranks for which `keep` holds.
     #[inline]
     pub fn such_that(self, keep: impl Fn(usize) -> bool) -> Self {

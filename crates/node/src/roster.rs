@@ -106,6 +106,12 @@ impl Roster {
         self.seat(peer).state() != PRESENT
     }
 
+    /// The peers that are known to be gone. Unlike [`Self::is_gone`] it writes nothing, and may miss a death.
+    pub fn departed(&self) -> RankSet {
+        // Acquire: pairs with the release in `Seat::depart`.
+        self.peers.such_that(|peer| self.seat(peer).state.load(Ordering::Acquire) != PRESENT)
+    }
+
     /// The error for a `call` that cannot finish without the ranks in `gone`.
     #[cold]
     pub fn loss(&self, gone: RankSet, call: &str) -> Error {

@@ -29,6 +29,14 @@ pub enum Pace<'a> {
 }
 
 impl Pace<'_> {
+    /// Tells whoever shares the thread that this operation has got further.
+    #[inline]
+    pub fn note_progress(self) {
+        if let Self::Poll(progress) = self {
+            progress.set(true);
+        }
+    }
+
     /// Waits until `done` says so or fails, for things that ring no bell.
     pub async fn until(self, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
         let mut backoff = Backoff::default();
@@ -63,11 +71,16 @@ pub struct Bell {
 }
 
 impl Bell {
-    /// Wakes the sleepers, if any. Their condition must already hold.
+    /// Wakes those who sleep on `bells`, if any. Their condition must already hold.
     #[inline]
-    fn ring(&self) {
+    pub fn ring<'a>(bells: impl IntoIterator<Item = &'a Self>) {
         // Pairs with the fence in `sleep_unless`: either the sleeper sees our arrival, or we see its mark.
         fence(Ordering::SeqCst);
+        bells.into_iter().for_each(Self::wake);
+    }
+
+    #[inline]
+    fn wake(&self) {
         let word = self.word.load(Ordering::Relaxed);
         if word & 1 == 1
             && self.word.compare_exchange(word, word.wrapping_add(1), Ordering::Relaxed, Ordering::Relaxed).is_ok()
@@ -102,35 +115,80 @@ impl Roster {
         arrived: impl Fn(usize) -> bool,
         call: impl Fn() -> String,
     ) -> Result<()> {
+        self.wait(Awaited { missing: peers, arrived, needs_all: true }, bell, pace, call).await?;
+        Bell::ring([bell]);
+        Ok(())
+    }
+
+    /// Waits until `arrived` holds for one of `peers`, each of which rings `bell` when it may have made that so.
+    ///
+    /// All of them are needed in the end, so the loss of any is an error. Otherwise it is as [`Self::meet`].
+    #[inline]
+    pub async fn wait_for_any(
+        &self,
+        peers: RankSet,
+        bell: &Bell,
+        pace: Pace<'_>,
+        arrived: impl Fn(usize) -> bool,
+        call: impl Fn() -> String,
+    ) -> Result<()> {
+        self.wait(Awaited { missing: peers, arrived, needs_all: false }, bell, pace, call).await
+    }
+
+    #[inline]
+    async fn wait(
+        &self,
+        mut awaited: Awaited<impl Fn(usize) -> bool>,
+        bell: &Bell,
+        pace: Pace<'_>,
+        call: impl Fn() -> String,
+    ) -> Result<()> {
         self.check()?;
-        let mut missing = peers;
         let spins = if self.is_crowded() || matches!(pace, Pace::Poll(_)) { 1 } else { SPINS };
-        for _ in 0..spins {
-            missing = missing.such_that(|peer| !arrived(peer));
-            if missing.is_empty() {
-                break;
-            }
-            hint::spin_loop();
-        }
-        if !missing.is_empty() {
-            let mut wait = LongWait::new(self, missing, &arrived, &call);
+        if !awaited.is_over_within(spins) {
+            let Awaited { missing, ref arrived, needs_all } = awaited;
+            let mut wait = LongWait::new(self, Awaited { missing, arrived, needs_all }, &call);
             match pace {
                 Pace::Block => wait.block(bell)?,
                 Pace::Poll(_) => future::poll_fn(|_| wait.poll()).await?,
             }
         }
-        if let Pace::Poll(progress) = pace {
-            progress.set(true);
-        }
-        bell.ring();
+        pace.note_progress();
         Ok(())
+    }
+}
+
+/// What ends a wait: the arrival of all the `missing` ranks, or of any.
+struct Awaited<F> {
+    missing: RankSet,
+    arrived: F,
+    needs_all: bool,
+}
+
+impl<F: Fn(usize) -> bool> Awaited<F> {
+    /// Once it is, it stays so.
+    #[inline]
+    fn is_over(&mut self) -> bool {
+        let missing = self.missing.such_that(|peer| !(self.arrived)(peer));
+        self.missing = if self.needs_all || missing == self.missing { missing } else { RankSet::default() };
+        self.missing.is_empty()
+    }
+
+    #[inline]
+    fn is_over_within(&mut self, spins: u32) -> bool {
+        for _ in 0..spins {
+            if self.is_over() {
+                return true;
+            }
+            hint::spin_loop();
+        }
+        false
     }
 }
 
 struct LongWait<'a> {
     roster: &'a Roster,
-    missing: RankSet,
-    arrived: &'a dyn Fn(usize) -> bool,
+    awaited: Awaited<&'a dyn Fn(usize) -> bool>,
     call: &'a dyn Fn() -> String,
     start: Instant,
     next_check: Duration,
@@ -138,14 +196,9 @@ struct LongWait<'a> {
 }
 
 impl<'a> LongWait<'a> {
-    fn new(
-        roster: &'a Roster,
-        missing: RankSet,
-        arrived: &'a dyn Fn(usize) -> bool,
-        call: &'a dyn Fn() -> String,
-    ) -> Self {
+    fn new(roster: &'a Roster, awaited: Awaited<&'a dyn Fn(usize) -> bool>, call: &'a dyn Fn() -> String) -> Self {
         let patience = Patience::new(roster.settings());
-        Self { roster, missing, arrived, call, start: Instant::now(), next_check: YIELD_FOR, patience }
+        Self { roster, awaited, call, start: Instant::now(), next_check: YIELD_FOR, patience }
     }
 
     #[inline(never)]
@@ -154,7 +207,7 @@ impl<'a> LongWait<'a> {
             if self.start.elapsed() < YIELD_FOR {
                 thread::yield_now();
             } else {
-                bell.sleep_unless(|| self.is_over());
+                bell.sleep_unless(|| self.awaited.is_over());
             }
             if let Poll::Ready(outcome) = self.poll() {
                 return outcome;
@@ -162,13 +215,8 @@ impl<'a> LongWait<'a> {
         }
     }
 
-    fn is_over(&mut self) -> bool {
-        self.missing = self.missing.such_that(|peer| !(self.arrived)(peer));
-        self.missing.is_empty()
-    }
-
     fn poll(&mut self) -> Poll<Result<()>> {
-        if self.is_over() {
+        if self.awaited.is_over() {
             return Poll::Ready(Ok(()));
         }
         let waited = self.start.elapsed();
@@ -181,12 +229,13 @@ impl<'a> LongWait<'a> {
 
     fn look_for_trouble(&mut self, waited: Duration) -> Result<()> {
         self.roster.check()?;
+        let Awaited { missing, arrived, .. } = self.awaited;
         // In this order: a rank may do its part and then exit.
-        let gone = self.missing.such_that(|peer| self.roster.is_gone(peer) && !(self.arrived)(peer));
+        let gone = missing.such_that(|peer| self.roster.is_gone(peer) && !arrived(peer));
         if !gone.is_empty() {
             return Err(self.roster.loss(gone, &(self.call)()));
         }
-        self.patience.check(self.roster.rank(), waited, || format!("{} in {}", self.missing, (self.call)()))
+        self.patience.check(self.roster.rank(), waited, || format!("{missing} in {}", (self.call)()))
     }
 }
 

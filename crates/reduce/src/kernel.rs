@@ -46,6 +46,20 @@ pub struct Job<'a> {
     pub bytes: usize,
 }
 
+impl Job<'_> {
+    /// Writes `result`, or only its first `short` bytes, at byte `at` of each output. They must lie within the job.
+    #[inline(always)]
+    pub unsafe fn store<V: Vector>(self, result: V, at: usize, short: Option<usize>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            store(result, self.output.wrapping_add(at), short);
+            if let Some(copy) = self.copy {
+                store(result, copy.wrapping_add(at), short);
+            }
+        }
+    }
+}
+
 /// # Safety
 /// The processor must support `V`, and `job` must meet the contract of [`Reducer::reduce`](crate::Reducer::reduce).
 #[inline(always)]
@@ -119,27 +133,27 @@ unsafe fn step<V: Vector, F: Format<K>, O: Operator, const K: usize, const GROUP
     short: Option<usize>,
 ) {
     let n = job.inputs.len();
-    let mut total = tree::<V, F, O, K, GROUP>(
+    let mut total = tree::<V, K, GROUP>(
         n,
+        // SAFETY: `tree` asks only for ranks below `n`, and the bytes lie within that input.
         #[inline(always)]
-        |rank| {
-            // SAFETY: `tree` asks only for ranks below `n`, and the bytes lie within that input.
-            F::widen(unsafe {
-                let from = (*job.inputs.as_ptr().wrapping_add(rank)).wrapping_add(at);
-                match short {
-                    Some(bytes) => V::load_short(from, bytes),
-                    None => V::load(from),
-                }
-            })
-        },
+        |rank| F::widen(unsafe { load((*job.inputs.as_ptr().wrapping_add(rank)).wrapping_add(at), short) }),
+        #[inline(always)]
+        |left, right| O::combine::<V, F::Number>(left, right),
     );
     for_parts!(part in K => total[part] = O::finish::<V, F::Number>(total[part], n));
-    let result = F::narrow(total);
     // SAFETY: the bytes lie within each output.
+    unsafe { job.store(F::narrow(total), at, short) }
+}
+
+/// Reads a vector, or only its first `short` bytes. They must be readable, and the processor must support `V`.
+#[inline(always)]
+pub unsafe fn load<V: Vector>(from: *const u8, short: Option<usize>) -> V {
+    // SAFETY: the caller vouches for these bytes.
     unsafe {
-        store(result, job.output.wrapping_add(at), short);
-        if let Some(copy) = job.copy {
-            store(result, copy.wrapping_add(at), short);
+        match short {
+            Some(bytes) => V::load_short(from, bytes),
+            None => V::load(from),
         }
     }
 }
@@ -157,23 +171,24 @@ unsafe fn store<V: Vector>(vector: V, to: *mut u8, short: Option<usize>) {
 
 /// Combines `leaf(0)` to `leaf(n - 1)` in the fixed order, for `n` from 1 to 64.
 #[inline(always)]
-fn tree<V: Vector, F: Format<K>, O: Operator, const K: usize, const GROUP: usize>(
+pub fn tree<V: Vector, const K: usize, const GROUP: usize>(
     n: usize,
     leaf: impl Fn(usize) -> [V; K],
+    operator: impl Fn(V, V) -> V,
 ) -> [V; K] {
     // Entry `level` is a subtotal of 2^level groups, and is in use while that bit of `done` is set.
     let mut waiting = [const { MaybeUninit::uninit() }; DEPTH];
     let mut done = 0;
     loop {
         let first = done * GROUP;
-        let mut total = group::<V, F, O, K, GROUP>(first, n, &leaf);
+        let mut total = group::<V, K, GROUP>(first, n, &leaf, &operator);
         let last = first + GROUP >= n;
         // A group takes in the subtrees that it completes, as a carry would. The last one takes in all that wait.
         let mut levels = if last { done } else { done & !(done + 1) };
         while levels != 0 {
             // SAFETY: this bit of `done` is set, so the entry was written.
             let left = unsafe { waiting[levels.trailing_zeros() as usize].assume_init() };
-            total = combine::<V, F, O, K>(left, total);
+            total = combine(left, total, &operator);
             levels &= levels - 1;
         }
         if last {
@@ -186,16 +201,17 @@ fn tree<V: Vector, F: Format<K>, O: Operator, const K: usize, const GROUP: usize
 
 /// The tree over the `GROUP` leaves from `first`, without those from `n` on. `GROUP` is 2, 4 or 8.
 #[inline(always)]
-fn group<V: Vector, F: Format<K>, O: Operator, const K: usize, const GROUP: usize>(
+fn group<V: Vector, const K: usize, const GROUP: usize>(
     first: usize,
     n: usize,
     leaf: &impl Fn(usize) -> [V; K],
+    operator: &impl Fn(V, V) -> V,
 ) -> [V; K] {
     // `$left`, joined by `$right` if that subtree's first leaf exists.
     macro_rules! node {
         ($left:expr, $split:literal => $right:expr) => {{
             let left = $left;
-            if const { $split < GROUP } && first | $split < n { combine::<V, F, O, K>(left, $right) } else { left }
+            if const { $split < GROUP } && first | $split < n { combine(left, $right, operator) } else { left }
         }};
     }
     macro_rules! pair {
@@ -207,7 +223,7 @@ fn group<V: Vector, F: Format<K>, O: Operator, const K: usize, const GROUP: usiz
 }
 
 #[inline(always)]
-fn combine<V: Vector, F: Format<K>, O: Operator, const K: usize>(mut left: [V; K], right: [V; K]) -> [V; K] {
-    for_parts!(part in K => left[part] = O::combine::<V, F::Number>(left[part], right[part]));
+fn combine<V: Vector, const K: usize>(mut left: [V; K], right: [V; K], operator: &impl Fn(V, V) -> V) -> [V; K] {
+    for_parts!(part in K => left[part] = operator(left[part], right[part]));
     left
 }

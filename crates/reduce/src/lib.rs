@@ -1,11 +1,14 @@
 //! Ordered many-input reductions with run-time SIMD dispatch.
 //!
 //! There is one algorithm, in `kernel`. It is compiled for each element `format`, each `operator`, and each
-//! instruction set's `vector`; `table` lists the results.
+//! instruction set's `vector`; `table` lists the results. `adjusted` is its variant for scales and biases.
 
+#[macro_use]
+mod kernel;
+
+mod adjusted;
 mod float_mode;
 mod format;
-mod kernel;
 mod number;
 mod operator;
 mod table;
@@ -15,6 +18,7 @@ use std::fmt;
 
 use oxccl_core::{DataType, MAX_LOCAL_RANKS, ReduceOp, Result, Simd, error};
 
+pub use crate::adjusted::Adjustments;
 use crate::float_mode::DefaultFloatMode;
 use crate::kernel::Job;
 use crate::table::Table;
@@ -64,10 +68,34 @@ impl Reducer {
         assert!((2..=MAX_LOCAL_RANKS).contains(&inputs.len()), "a reduction takes 2 to 64 inputs");
         assert!((1..=2).contains(&outputs.len()), "a reduction takes 1 or 2 outputs");
         let job = Job { inputs, output: outputs[0], copy: outputs.get(1).copied(), bytes: count * dtype.size() };
-        let kernel = self.table[dtype as usize][op as usize];
+        let kernel = self.table[dtype as usize].plain[op as usize];
         let _mode = DefaultFloatMode::enter();
         // SAFETY: `new` found the table's instruction set on this processor, and the caller vouches for the memory.
         unsafe { kernel(&job) }
+    }
+
+    /// As [`Self::reduce`], with `adjustments`. One input is enough.
+    ///
+    /// # Safety
+    /// As for [`Self::reduce`], with a bias counting as an input.
+    ///
+    /// # Panics
+    /// Unless there are 1 to 64 inputs, a scale for each or for none, and 1 or 2 outputs.
+    pub unsafe fn reduce_adjusted(
+        self,
+        (dtype, op): (DataType, ReduceOp),
+        inputs: &[*const u8],
+        adjustments: Adjustments,
+        outputs: &[*mut u8],
+        count: usize,
+    ) {
+        assert!((1..=MAX_LOCAL_RANKS).contains(&inputs.len()), "a reduction takes 1 to 64 inputs");
+        assert!(adjustments.scales.is_none_or(|scales| scales.len() == inputs.len()), "each input needs one scale");
+        assert!((1..=2).contains(&outputs.len()), "a reduction takes 1 or 2 outputs");
+        let job = Job { inputs, output: outputs[0], copy: outputs.get(1).copied(), bytes: count * dtype.size() };
+        let _mode = DefaultFloatMode::enter();
+        // SAFETY: as in `reduce`.
+        unsafe { (self.table[dtype as usize].adjusted)(&job, op, adjustments) }
     }
 }
 

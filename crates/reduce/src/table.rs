@@ -2,14 +2,20 @@
 
 use oxccl_core::{DataType, ReduceOp, Simd};
 
+use crate::adjusted::Adjustments;
 use crate::format::{Bf16, E4M3, E5M2, F16, Format, Plain};
 use crate::kernel::Job;
 use crate::operator::{Avg, Max, Min, Prod, Sum};
 use crate::vector::{self, Vector};
 
-/// Indexed by element type, then by operator.
+/// Indexed by element type.
 pub type Table = [Row; DataType::ALL.len()];
-type Row = [unsafe fn(&Job); ReduceOp::ALL.len()];
+
+pub struct Row {
+    /// In the order of [`ReduceOp::ALL`].
+    pub plain: [unsafe fn(&Job); ReduceOp::ALL.len()],
+    pub adjusted: unsafe fn(&Job, ReduceOp, Adjustments),
+}
 
 pub static PORTABLE: Table = table::<vector::Portable>();
 
@@ -45,12 +51,15 @@ const fn table<V: Vector>() -> Table {
     ]
 }
 
-/// In the order of [`ReduceOp::ALL`].
 const fn row<V: Vector, F: Format<K>, const K: usize>() -> Row {
-    [V::run::<F, Sum, K>, V::run::<F, Prod, K>, V::run::<F, Max, K>, V::run::<F, Min, K>, V::run::<F, Avg, K>]
+    let plain =
+        [V::run::<F, Sum, K>, V::run::<F, Prod, K>, V::run::<F, Max, K>, V::run::<F, Min, K>, V::run::<F, Avg, K>];
+    Row { plain, adjusted: V::run_adjusted::<F, K> }
 }
 
 /// Wrapping sums and products do not depend on the sign, so they share the unsigned kernels.
 const fn signed_row<V: Vector, S: Format<1>, U: Format<1>>() -> Row {
-    [V::run::<U, Sum, 1>, V::run::<U, Prod, 1>, V::run::<S, Max, 1>, V::run::<S, Min, 1>, V::run::<S, Avg, 1>]
+    let plain =
+        [V::run::<U, Sum, 1>, V::run::<U, Prod, 1>, V::run::<S, Max, 1>, V::run::<S, Min, 1>, V::run::<S, Avg, 1>];
+    Row { plain, adjusted: V::run_adjusted::<S, 1> }
 }

@@ -4,7 +4,7 @@ use std::io::{Write, stderr};
 use std::sync::LazyLock;
 
 use oxccl_core::{DataType, ErrorKind, ReduceOp, Simd};
-use oxccl_reduce::Reducer;
+use oxccl_reduce::{Adjustments, Reducer};
 use oxccl_reference::{self as reference, Data};
 
 /// Best first.
@@ -131,6 +131,42 @@ fn every_alignment_and_aliasing() {
             for skew in 0..64 / dtype.size() {
                 for outputs in [&[0][..], &[n - 1, 0], &[n, n + 1], &[n, 1]] {
                     case.check_placed(skew, outputs, |call| call());
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn scales_and_biases() {
+    for ((dtype, op), n) in kernels().flat_map(|kernel| [1, 2, 3, 6, 64].map(|n| (kernel, n))) {
+        for (data, count) in [(Data::Ordinary, 131), (Data::Hostile, 197), (Data::Hostile, 1)] {
+            let draw = |count: usize, seed: usize| {
+                let mut bytes = vec![0; count * dtype.size()];
+                reference::fill(dtype, data, seed as u64, &mut bytes);
+                bytes
+            };
+            let (inputs, scalars, bias) = (draw(n * count, 1), draw(n, 2), draw(count, 3));
+            let inputs: Vec<_> = inputs.chunks(bias.len()).collect();
+            let scalars: Vec<_> = scalars.chunks(dtype.size()).collect();
+            let padded = |scalar: &&[u8]| std::array::from_fn(|index| scalar.get(index).copied().unwrap_or(0));
+            let scales: Vec<[u8; 8]> = scalars.iter().map(padded).collect();
+            let from: Vec<_> = inputs.iter().map(|input| input.as_ptr()).collect();
+
+            for (scaled, biased) in [(true, false), (false, true), (true, true)] {
+                let (scalars, bias) = (scaled.then_some(&scalars[..]), biased.then_some(&bias[..]));
+                let expected = reference::reduce_with(dtype, op, &inputs, scalars, bias);
+                for reducer in REDUCERS.iter() {
+                    // The first output starts as the bias, and the second ends in guard bytes.
+                    let (mut first, mut second) = (draw(count, 3), vec![GUARD; expected.len() + 64]);
+                    let to = [first.as_mut_ptr(), second.as_mut_ptr()];
+                    let bias = if biased { to[0].cast_const() } else { std::ptr::null() };
+                    let adjustments = Adjustments { scales: scaled.then_some(&scales), bias };
+                    // SAFETY: every buffer holds `count` elements, and any two are the same or apart.
+                    unsafe { reducer.reduce_adjusted((dtype, op), &from, adjustments, &to, count) };
+                    let case = format!("{reducer:?}, {dtype} {op} of {n} x {count}, {adjustments:?}");
+                    assert_eq!(reference::first_wrong(dtype, &expected, &first), None, "{case}");
+                    assert_eq!(second, [first, vec![GUARD; 64]].concat(), "{case}");
                 }
             }
         }

@@ -2,7 +2,10 @@
 
 use std::arch::x86_64::*;
 
+use oxccl_core::ReduceOp;
+
 use super::{Vector, short};
+use crate::adjusted::{self, Adjustments};
 use crate::format::Format;
 use crate::kernel::{self, Job};
 use crate::operator::Operator;
@@ -23,6 +26,12 @@ unsafe impl Vector for Avx2 {
     unsafe fn run<F: Format<K>, O: Operator, const K: usize>(job: &Job) {
         // SAFETY: the contract is the same.
         unsafe { kernel::run::<Self, F, O, K>(job) }
+    }
+
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, op: ReduceOp, adjustments: Adjustments) {
+        // SAFETY: the contract is the same.
+        unsafe { adjusted::run::<Self, F, K>(job, op, adjustments) }
     }
 
     #[inline(always)]

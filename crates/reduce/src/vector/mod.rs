@@ -31,12 +31,14 @@ use std::ops::{Add, BitAnd, BitOr, Div, Mul};
 
 use bytemuck::Pod;
 use half::f16;
+use oxccl_core::ReduceOp;
 
 #[cfg(target_arch = "aarch64")]
 pub use self::neon::Neon;
 pub use self::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use self::{avx2::Avx2, avx512::Avx512};
+use crate::adjusted::Adjustments;
 use crate::format::Format;
 use crate::kernel::Job;
 use crate::number::NAN_F32;
@@ -64,6 +66,9 @@ pub unsafe trait Vector: Copy {
 
     /// [`kernel::run`](crate::kernel::run), with the same contract, compiled with the instruction set enabled.
     unsafe fn run<F: Format<K>, O: Operator, const K: usize>(job: &Job);
+
+    /// The same for [`adjusted::run`](crate::adjusted::run).
+    unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, op: ReduceOp, adjustments: Adjustments);
 
     /// # Safety
     /// The processor must have the instruction set, and a vector's bytes must be readable, at any alignment.

@@ -3,7 +3,10 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
+use oxccl_core::ReduceOp;
+
 use super::{Vector, short};
+use crate::adjusted::{self, Adjustments};
 use crate::format::Format;
 use crate::kernel::{self, Job};
 use crate::operator::Operator;
@@ -17,6 +20,11 @@ unsafe impl Vector for Neon {
     unsafe fn run<F: Format<K>, O: Operator, const K: usize>(job: &Job) {
         // SAFETY: the contract is the same.
         unsafe { kernel::run::<Self, F, O, K>(job) }
+    }
+
+    unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, op: ReduceOp, adjustments: Adjustments) {
+        // SAFETY: the contract is the same.
+        unsafe { adjusted::run::<Self, F, K>(job, op, adjustments) }
     }
 
     #[inline(always)]

@@ -1,0 +1,140 @@
+//! Collectives on windows, which stage nothing: ranks read each other's buffers.
+//!
+//! No rank writes a peer's memory, because the peer may have failed and gone on to use it. A closing step keeps each
+//! rank's buffers unchanged until all have read them.
+
+use std::ptr;
+use std::sync::atomic::{Ordering, fence};
+
+use oxccl_core::{Call, Collective, MAX_LOCAL_RANKS, Place, Places, Result, Shards, Signature, Windows};
+use oxccl_node::Pace;
+
+use crate::HostEngine;
+use crate::moves::Moves;
+use crate::tuning::CACHE_LINE;
+
+/// Where this rank has mapped one buffer of each rank.
+type Buffers = [*const u8; MAX_LOCAL_RANKS];
+
+/// Whether `rank`, with its buffers at `places`, lets `call` go direct.
+pub fn allows(call: &Call, rank: usize, places: Places) -> bool {
+    // Peers pull their parts of a scatter, and only the root's input has them.
+    let hides_parts = call.collective == Collective::Scatter && rank == call.root && !places.send.exists();
+    places.allow_direct(call.collective) && !hides_parts
+}
+
+impl HostEngine {
+    /// Takes a step to learn where all buffers are, and does the call if they allow it. Returns whether it did.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    pub(crate) async unsafe fn try_direct(&mut self, call: &Call, windows: &Windows, pace: Pace<'_>) -> Result<bool> {
+        let own = windows.places(call, self.roster.rank(), self.roster.size());
+        self.exchange(call, own, pace, |engine| &mut engine.places).await?;
+        if !self.places.iter().enumerate().all(|(rank, places)| allows(call, rank, *places)) {
+            return Ok(false);
+        }
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { self.direct(call, windows, pace) }.await.map_err(|error| self.roster.fail(error));
+        // Pairs with the fence in `close`: a peer that reads what our caller writes next also sees that we failed.
+        fence(Ordering::Release);
+        outcome.map(|()| true)
+    }
+
+    /// # Safety
+    /// As for [`Self::run`], and all ranks' places allow it.
+    async unsafe fn direct(&mut self, call: &Call, windows: &Windows, pace: Pace<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match call.collective {
+                Collective::AllReduce => self.pull_and_share(call, windows, pace).await?,
+                Collective::ReduceScatter | Collective::Reduce => self.pull_and_reduce(call, windows)?,
+                _ => self.pull_parts(call, windows, pace).await?,
+            }
+        }
+        self.close(call, pace).await
+    }
+
+    /// The closing step. A peer that failed while it waited for us has returned, and we may have read what it wrote
+    /// afterwards. No peer can have left for another reason, since none finishes without our post.
+    async fn close(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
+        // Pairs with the fence in `try_direct`.
+        fence(Ordering::Acquire);
+        let departed = self.roster.departed();
+        if !departed.is_empty() {
+            return Err(self.roster.loss(departed, &Signature::of(call).label(self.calls)));
+        }
+        self.finish_step(call, pace).await
+    }
+
+    /// Each rank combines one shard into its output, a piece a step, and copies the peers' pieces of the step before.
+    ///
+    /// # Safety
+    /// As for [`Self::direct`].
+    async unsafe fn pull_and_share(&mut self, call: &Call, windows: &Windows, pace: Pace<'_>) -> Result<()> {
+        let (rank, piece) = (self.roster.rank(), self.tuning.chunk);
+        let shards = Shards::of(call, self.roster.size(), CACHE_LINE);
+        let inputs = self.locate(windows, |places| places.send, call.bytes())?;
+        let outputs = self.locate(windows, |places| places.recv, call.bytes())?;
+        for offset in (0..shards.stride).step_by(piece) {
+            let own = shards.piece(rank, offset, piece);
+            let input = |_: &_, source: usize| inputs[source].wrapping_add(own.start);
+            // SAFETY: in place, too, no other rank touches this piece of any buffer before our post.
+            unsafe { self.reduce(call, input, &[call.recv.add(own.start)], own.len()) };
+            self.finish_step(call, pace).await?;
+            for owner in self.roster.peers() {
+                let theirs = shards.piece(owner, offset, piece);
+                let (from, to) = (outputs[owner].wrapping_add(theirs.start), call.recv.wrapping_add(theirs.start));
+                // SAFETY: the owner has written the piece, and so has finished with that of our input.
+                unsafe { ptr::copy(from, to, theirs.len()) };
+            }
+        }
+        Ok(())
+    }
+
+    /// Each rank that has an output combines it from all the inputs.
+    ///
+    /// # Safety
+    /// As for [`Self::direct`].
+    unsafe fn pull_and_reduce(&mut self, call: &Call, windows: &Windows) -> Result<()> {
+        let (rank, size) = (self.roster.rank(), self.roster.size());
+        let inputs = self.locate(windows, |places| places.send, call.send_bytes(rank, size))?;
+        let start = if call.collective == Collective::ReduceScatter { rank * call.bytes() } else { 0 };
+        let input = |_: &_, source: usize| inputs[source].wrapping_add(start);
+        // SAFETY: all inputs are mapped. In place, the output is the part of our input that only we read.
+        unsafe { self.reduce(call, input, &[call.recv], call.recv_bytes(rank, size)) };
+        Ok(())
+    }
+
+    /// Each rank copies its parts from the sources' inputs. If one of those is outside the windows, which all-gather
+    /// and broadcast allow, it copies them from the sources' outputs instead.
+    ///
+    /// # Safety
+    /// As for [`Self::direct`].
+    async unsafe fn pull_parts(&mut self, call: &Call, windows: &Windows, pace: Pace<'_>) -> Result<()> {
+        let (rank, size, bytes, moves) = (self.roster.rank(), self.roster.size(), call.bytes(), Moves::of(call));
+        let from_inputs = (0..size).all(|source| !moves.is_source(source) || self.places[source].send.exists());
+        // SAFETY: the caller's promise.
+        unsafe { moves.keep_own(call, rank, 0, bytes) };
+        if !from_inputs {
+            self.finish_step(call, pace).await?;
+        }
+        // Starting after ourselves spreads the readers over the sources.
+        for source in (rank + 1..size).chain(0..rank).filter(|&source| moves.goes(source, rank)) {
+            let (Places { send, recv }, part) = (self.places[source], source * moves.recv_stride);
+            let (place, start) = if from_inputs { (send, rank * moves.send_stride) } else { (recv, part) };
+            let from = ptr::with_exposed_provenance::<u8>(windows.address(source, place, start + bytes)? + start);
+            // SAFETY: the part is mapped, and the output has room for it. In place, peers read only our own part.
+            unsafe { ptr::copy(from, call.recv.add(part), bytes) };
+        }
+        Ok(())
+    }
+
+    fn locate(&self, windows: &Windows, which: fn(&Places) -> Place, bytes: usize) -> Result<Buffers> {
+        let mut buffers = [ptr::null(); MAX_LOCAL_RANKS];
+        for (rank, places) in self.places.iter().enumerate() {
+            buffers[rank] = ptr::with_exposed_provenance(windows.address(rank, which(places), bytes)?);
+        }
+        Ok(buffers)
+    }
+}

@@ -1,0 +1,41 @@
+//! Puts, and waits for their signals. A signal is a 64-bit count from 0, which only its sender writes.
+
+use std::ptr;
+use std::sync::atomic::Ordering;
+
+use oxccl_core::{Put, Result, Wait, ensure};
+use oxccl_node::{Bell, Pace, RankSet, block_on};
+
+use crate::HostEngine;
+
+impl HostEngine {
+    /// Copies the data to `destination` and raises the signal. It never waits.
+    ///
+    /// # Safety
+    /// `put` is validated, its source is host memory, and `destination` is where its window is mapped.
+    pub unsafe fn put(&mut self, put: &Put, destination: usize) {
+        if put.count > 0 {
+            // SAFETY: the caller's promise. In a put to this rank the two may overlap.
+            unsafe { ptr::copy(put.source, ptr::with_exposed_provenance_mut(destination), put.bytes()) };
+        }
+        // Release: pairs with the acquire load in `wait`.
+        self.area.signals(self.roster.rank(), put.peer)[put.signal].fetch_add(1, Ordering::Release);
+        Bell::ring([self.area.own_bell(put.peer)]);
+    }
+
+    /// Waits for validated signals. An error fails the communicator.
+    pub fn wait(&mut self, wait: &Wait) -> Result<()> {
+        let (rank, Wait { peer, signal, .. }) = (self.roster.rank(), *wait);
+        let seen = &mut self.signals_seen[peer][signal];
+        *seen += u64::from(wait.count);
+        // Acquire: pairs with the release in `put`.
+        let has_come = |peer| self.area.signals(peer, rank)[signal].load(Ordering::Acquire) >= *seen;
+        ensure!(
+            peer != rank || has_come(rank),
+            InvalidUsage,
+            "wait_signal: rank {rank} would wait for ever for its own signal {signal}; raise it first"
+        );
+        let (peers, call) = (RankSet::from_iter([peer]), || format!("wait_signal for signal {signal}"));
+        block_on(self.roster.wait_for_any(peers, self.area.own_bell(rank), Pace::Block, has_come, call))
+    }
+}

@@ -1,0 +1,147 @@
+//! Sends and receives, through one [`ring`](crate::ring) for each ordered pair of ranks.
+//!
+//! A batch has a queue for each peer and direction. Each pass moves one fragment of every queue that can move, and the
+//! rank waits only when none can, so no order of the transfers can deadlock.
+
+use std::ptr;
+
+use oxccl_core::{Direction, Result, Transfer};
+use oxccl_node::{Bell, Pace, RankSet};
+
+use crate::HostEngine;
+use crate::ring::{Reader, Writer};
+
+/// This rank's state for one peer.
+#[derive(Clone, Copy, Default)]
+pub struct Link {
+    writer: Writer,
+    reader: Reader,
+    /// The heads of the current batch's queues, by direction.
+    heads: [Head; 2],
+}
+
+#[derive(Clone, Copy, Default)]
+struct Head {
+    /// Which transfer of the batch.
+    index: usize,
+    /// How many of its bytes have moved.
+    done: usize,
+}
+
+impl Head {
+    /// Counts a fragment. Returns whether the queue has more.
+    #[inline]
+    fn advance(&mut self, bytes: usize, transfers: &[Transfer]) -> bool {
+        let current = &transfers[self.index];
+        self.done += bytes;
+        if self.done < current.bytes() {
+            return true;
+        }
+        let follows = |next: &Transfer| next.peer == current.peer && next.direction == current.direction;
+        let next = (self.index + 1..transfers.len()).find(|&index| follows(&transfers[index]));
+        next.map(|index| *self = Self { index, done: 0 }).is_some()
+    }
+}
+
+/// The peers whose queues are not yet empty.
+#[derive(Clone, Copy, Default)]
+struct Unfinished {
+    sends: RankSet,
+    recvs: RankSet,
+}
+
+impl Unfinished {
+    #[inline]
+    fn peers(self) -> RankSet {
+        self.sends.union(self.recvs)
+    }
+
+    fn name(self) -> String {
+        let names = [(self.sends, Direction::Send), (self.recvs, Direction::Recv)];
+        let names = names.into_iter().filter(|(peers, _)| !peers.is_empty()).map(|(_, direction)| direction.name());
+        names.collect::<Vec<_>>().join(" and ")
+    }
+}
+
+impl HostEngine {
+    /// Does all of `transfers` together. The future must be polled to its end. An error fails the communicator.
+    ///
+    /// # Safety
+    /// They have passed [`Transfer::validate`] and [`Transfer::validate_together`], and their buffers are host memory
+    /// that nothing else uses meanwhile.
+    #[inline]
+    pub async unsafe fn transfer(&mut self, transfers: &[Transfer], pace: Pace<'_>) -> Result<()> {
+        let (rank, mut unfinished) = (self.roster.rank(), self.start_queues(transfers));
+        // The first fragments go before the copies, so that peers need not wait for those.
+        // SAFETY: the caller's promise.
+        unsafe { self.pass(transfers, &mut unfinished, pace)? };
+        for (send, recv) in Transfer::to_self(transfers, rank).filter(|(send, recv)| send.buffer != recv.buffer) {
+            // SAFETY: `validate_together` found them equally long, and the same or apart.
+            unsafe { ptr::copy_nonoverlapping(send.buffer, recv.buffer, send.bytes()) };
+        }
+        while !unfinished.peers().is_empty() {
+            let Self { area, links, roster, .. } = &*self;
+            let can_move = |peer: usize| {
+                unfinished.recvs.contains(peer) && links[peer].reader.peek(area.ring(peer, rank)).is_some()
+                    || unfinished.sends.contains(peer) && links[peer].writer.has_room(area.ring(rank, peer))
+            };
+            roster.wait_for_any(unfinished.peers(), area.own_bell(rank), pace, can_move, || unfinished.name()).await?;
+            // SAFETY: the caller's promise.
+            unsafe { self.pass(transfers, &mut unfinished, pace)? };
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn start_queues(&mut self, transfers: &[Transfer]) -> Unfinished {
+        let (rank, mut unfinished) = (self.roster.rank(), Unfinished::default());
+        for (index, transfer) in transfers.iter().enumerate().rev().filter(|(_, transfer)| transfer.peer != rank) {
+            self.links[transfer.peer].heads[transfer.direction as usize] = Head { index, done: 0 };
+            match transfer.direction {
+                Direction::Send => unfinished.sends.insert(transfer.peer),
+                Direction::Recv => unfinished.recvs.insert(transfer.peer),
+            }
+        }
+        unfinished
+    }
+
+    /// Moves one fragment of every queue that can move, and wakes the peers concerned.
+    ///
+    /// # Safety
+    /// As for [`Self::transfer`], and the queues are those of `transfers`.
+    #[inline]
+    unsafe fn pass(&mut self, transfers: &[Transfer], unfinished: &mut Unfinished, pace: Pace<'_>) -> Result<()> {
+        let (rank, mut served) = (self.roster.rank(), RankSet::default());
+        for peer in unfinished.sends {
+            let Link { writer, heads: [head, _], .. } = &mut self.links[peer];
+            let (send, ring) = (&transfers[head.index], self.area.ring(rank, peer));
+            // SAFETY: the ring is ours to write, and the caller vouches for the buffer.
+            let Some(bytes) = (unsafe { writer.push(ring, send.buffer, head.done, send.bytes()) }) else { continue };
+            served.insert(peer);
+            if !head.advance(bytes, transfers) {
+                unfinished.sends.remove(peer);
+            }
+        }
+        let mut outcome = Ok(());
+        for peer in unfinished.recvs {
+            let Link { reader, heads: [_, head], .. } = &mut self.links[peer];
+            let (recv, ring) = (&transfers[head.index], self.area.ring(peer, rank));
+            let Some(sent) = reader.peek(ring) else { continue };
+            if sent != recv.bytes() as u64 {
+                outcome = Err(self.roster.fail(Transfer::mismatch((peer, sent), (rank, recv.bytes() as u64))));
+                break;
+            }
+            // SAFETY: the ring is ours to read, the fragment has come, and the caller vouches for the buffer.
+            let bytes = unsafe { reader.pop(ring, recv.buffer, head.done, recv.bytes()) };
+            served.insert(peer);
+            if !head.advance(bytes, transfers) {
+                unfinished.recvs.remove(peer);
+            }
+        }
+        if !served.is_empty() {
+            pace.note_progress();
+            Bell::ring(served.map(|peer| self.area.own_bell(peer)));
+        }
+        outcome
+    }
+}
