@@ -2,16 +2,17 @@
 
 use clap::builder::RangedU64ValueParser;
 use clap::{ValueEnum, value_parser};
-use oxccl::raw::Collective;
-use oxccl::{DataType, ReduceOp};
+use oxccl::{Config, DataType};
 
+use super::operation::{Operation, Operator};
 use super::words::{self, Choice};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// all_reduce, reduce_scatter, all_gather, broadcast, reduce or barrier
-    #[arg(value_parser = words::collective)]
-    pub collective: Collective,
+    /// all_reduce, reduce_scatter, all_gather, broadcast, reduce, barrier, all_to_all, gather, scatter,
+    /// all_reduce_bias, all_to_all_v or sendrecv
+    #[arg(value_name = "COLLECTIVE", value_parser = words::operation)]
+    pub operation: Operation,
 
     /// How many ranks
     #[arg(short = 'n', long, value_parser = crate::rank_count())]
@@ -58,15 +59,15 @@ pub struct Args {
     #[arg(default_value_t = 1, value_parser = positive())]
     pub agg_iters: usize,
 
-    /// sum, prod, max, min, avg or all
+    /// sum, prod, max, min, avg, mulsum or all
     #[arg(short = 'o', long, default_value = "sum", value_parser = words::op)]
-    pub op: Choice<ReduceOp>,
+    pub op: Choice<Operator>,
 
     /// A type by nccl-tests' name (int8, half, float, bfloat16, ...) or ours (i8, f16, f32, bf16, ...), or all
     #[arg(short = 'd', long, value_name = "TYPE", default_value = "float", value_parser = words::dtype)]
     pub datatype: Choice<DataType>,
 
-    /// The root of broadcast and reduce, or all
+    /// The root of broadcast, reduce, gather and scatter, or all
     #[arg(short = 'r', long, default_value = "0", value_parser = words::root, allow_negative_numbers = true)]
     pub root: Choice<usize>,
 
@@ -82,6 +83,16 @@ pub struct Args {
     #[arg(short = 'G', long, value_name = "LAUNCHES", default_value_t = 0, value_parser = value_parser!(u16))]
     pub cudagraph: u16,
 
+    /// Register the buffers: 1 as a window that collectives ignore, 2 as a symmetric one
+    #[arg(short = 'R', long = "local_register", alias = "local-register", value_name = "0|1|2")]
+    #[arg(default_value_t = 0, value_parser = value_parser!(u8).range(..=2))]
+    pub local_register: u8,
+
+    /// NCCL's CTA policy: with 2, a GPU's copy engines move the data; 0 and 1 leave that to NCCL_CTA_POLICY
+    #[arg(short = 'x', long = "cta_policy", alias = "cta-policy", value_name = "0|1|2")]
+    #[arg(default_value_t = 0, value_parser = value_parser!(u8).range(..=2))]
+    pub cta_policy: u8,
+
     /// Print one JSON document instead of the table
     #[arg(long)]
     pub json: bool,
@@ -89,6 +100,12 @@ pub struct Args {
     /// This process is one of the ranks that the command has started.
     #[arg(long, hide = true)]
     pub launched: bool,
+}
+
+impl Args {
+    pub fn config(&self) -> Config {
+        if self.cta_policy == 2 { Config::new().zero_ctas() } else { Config::new() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, serde::Serialize, ValueEnum)]

@@ -28,7 +28,7 @@ impl Batches {
     /// Batches are equal, so that one graph serves all. That can round the iterations up a little.
     pub fn new(args: &Args, device: Device, bytes: usize, placement: Placement) -> Self {
         let iters = args.iters.unwrap_or((ITERATED_BYTES / bytes.max(1)).clamp(FEWEST_ITERS, MOST_ITERS));
-        let fitting = (batch_bytes(device) / placement.slot_bytes(bytes) / args.agg_iters).max(1);
+        let fitting = (batch_bytes(device) / placement.slot_bytes(args.operation, bytes) / args.agg_iters).max(1);
         let batches = iters.div_ceil(fitting);
         let each = iters.div_ceil(batches);
         let (warm_up, timed) = (args.warmup_iters.div_ceil(each), batches * usize::from(args.cudagraph.max(1)));
@@ -37,7 +37,7 @@ impl Batches {
 
     /// The most memory that a batch of one rank takes, for sizes up to `largest`.
     pub fn most_bytes(args: &Args, device: Device, largest: usize) -> usize {
-        let iteration = Placement::OutOfPlace.slot_bytes(largest).saturating_mul(args.agg_iters);
+        let iteration = Placement::OutOfPlace.slot_bytes(args.operation, largest).saturating_mul(args.agg_iters);
         iteration.saturating_mul(args.iters.unwrap_or(MOST_ITERS)).min(batch_bytes(device)).max(iteration)
     }
 }

@@ -3,6 +3,7 @@
 mod args;
 mod batches;
 mod memory;
+mod operation;
 mod pattern;
 mod rank;
 mod record;
@@ -11,13 +12,14 @@ mod slot;
 mod sweep;
 mod table;
 mod words;
+mod work;
 mod workbench;
 
 use std::process::ExitCode;
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
-use oxccl::{Communicator, Config, Device};
+use oxccl::{Communicator, Device};
 
 pub use self::args::Args;
 use self::batches::Batches;
@@ -33,7 +35,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     let sweep = Sweep::new(args)?;
     if args.launched {
-        return rank::run(&Communicator::from_env(&Config::new())?, args, &sweep).map(|()| ExitCode::SUCCESS);
+        return rank::run(&Communicator::from_env(&args.config())?, args, &sweep).map(|()| ExitCode::SUCCESS);
     }
 
     let device = Device::current()?;
@@ -56,7 +58,7 @@ fn in_processes(args: &Args) -> Result<ExitCode> {
 }
 
 fn in_threads(args: &Args, sweep: &Sweep) -> Result<ExitCode> {
-    let ranks = Communicator::local(args.ranks, &Config::new())?;
+    let ranks = Communicator::local(args.ranks, &args.config())?;
     thread::scope(|scope| {
         let start = |comm| {
             let run = move || rank::run(&comm, args, sweep).map_err(|error| complain(format_args!("{error:#}")));

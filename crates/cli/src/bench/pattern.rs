@@ -2,28 +2,44 @@
 //!
 //! The reference is far slower than a collective, so data repeats, and the reference reduces one period of it.
 
-use oxccl::{DataType, ReduceOp};
-use oxccl_reference::{Data, count_wrong, fill, reduce};
+use oxccl::DataType;
+use oxccl::raw::Scalar;
+use oxccl_reference::{Data, count_wrong, fill, reduce_with};
+
+use super::operation::Operator;
 
 /// In elements. It is prime, so that a chunk that lands in the wrong place shows.
 const PERIOD: usize = 4099;
 
-/// Every rank's input for one type, and their reduction by one operator.
+/// Every rank's input for one type, and what one rank must get from reducing them by one operator.
 #[derive(Debug)]
 pub struct Patterns {
     pub inputs: Vec<Pattern>,
+    /// This rank's own, as is the bias.
+    pub scale: Option<Scalar>,
+    pub bias: Option<Pattern>,
     pub reduced: Pattern,
 }
 
 impl Patterns {
-    pub fn new(dtype: DataType, op: ReduceOp, ranks: usize) -> Self {
-        let mut inputs = vec![vec![0; PERIOD * dtype.size()]; ranks];
-        for (seed, input) in (0..).zip(&mut inputs) {
-            fill(dtype, Data::Ordinary, seed, input);
-        }
+    pub fn new(dtype: DataType, op: Operator, has_bias: bool, (rank, ranks): (usize, usize)) -> Self {
+        let draw = |seed: usize, count: usize| {
+            let mut elements = vec![0; count * dtype.size()];
+            fill(dtype, Data::Ordinary, seed as u64, &mut elements);
+            elements
+        };
+        let inputs: Vec<_> = (0..ranks).map(|seed| draw(seed, PERIOD)).collect();
         let inputs: Vec<_> = inputs.iter().map(Vec::as_slice).collect();
-        let reduced = Pattern::new(dtype, &reduce(dtype, op, &inputs));
-        Self { inputs: inputs.iter().map(|input| Pattern::new(dtype, input)).collect(), reduced }
+        let (bias, scalars) = (has_bias.then(|| draw(ranks + rank, PERIOD)), draw(2 * ranks, ranks));
+        let scalars = (op == Operator::MulSum).then(|| Vec::from_iter(scalars.chunks(dtype.size())));
+        let reduced = reduce_with(dtype, op.combines_by(), &inputs, scalars.as_deref(), bias.as_deref());
+        let padded = |scalar: &[u8]| std::array::from_fn(|index| scalar.get(index).copied().unwrap_or(0));
+        Self {
+            inputs: inputs.iter().map(|input| Pattern::new(dtype, input)).collect(),
+            scale: scalars.map(|scalars| Scalar::Value(padded(scalars[rank]))),
+            bias: bias.map(|bias| Pattern::new(dtype, &bias)),
+            reduced: Pattern::new(dtype, &reduced),
+        }
     }
 }
 
@@ -72,7 +88,7 @@ mod tests {
     fn poison_one_bit_and_a_shift_are_all_noticed() {
         let count = 2 * PERIOD + 5;
         for &dtype in DataType::ALL {
-            let pattern = Patterns::new(dtype, ReduceOp::Sum, 3).reduced;
+            let pattern = Patterns::new(dtype, Operator::MulSum, true, (1, 3)).reduced;
             let mut buffer = vec![0; count * dtype.size()];
             pattern.poison(7, &mut buffer);
             assert_eq!(pattern.count_wrong(7, &buffer), count, "{dtype}");

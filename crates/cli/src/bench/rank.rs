@@ -5,26 +5,27 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use oxccl::Communicator;
-use oxccl::raw::{Call, Collective, Group};
 use oxccl_gpu::Graph;
 
 use super::Args;
 use super::batches::Batches;
+use super::operation::Operation;
 use super::pattern::Patterns;
 use super::record::{Row, Timing};
 use super::report::Report;
 use super::slot::{Placement, Slot};
 use super::sweep::{Case, Sweep};
+use super::work::Work;
 use super::workbench::Workbench;
 
 /// Rank 0 reports. A rank that saw a wrong result also fails by itself, since the report travels by collectives.
 pub fn run(comm: &Communicator, args: &Args, sweep: &Sweep) -> Result<()> {
     let context = || format!("rank {}", comm.rank());
     let bytes = Batches::most_bytes(args, comm.device(), sweep.largest());
-    let workbench = Workbench::new(comm.device(), bytes).with_context(context)?;
+    let workbench = Workbench::new(comm.device(), bytes, args.local_register > 0).with_context(context)?;
     let mut rank = Rank { comm, args, workbench, phase: 0, first_wrong: None };
     // Freeing the workbench waits for the GPU, where a failed call holds its stream until an abort.
-    rank.sweep(sweep).inspect_err(|_| comm.abort()).with_context(context)?;
+    rank.sweep_registered(sweep).inspect_err(|_| comm.abort()).with_context(context)?;
     match rank.first_wrong {
         Some(what) => bail!("rank {}: wrong results, first in {what}", comm.rank()),
         None => Ok(()),
@@ -41,14 +42,28 @@ struct Rank<'a> {
 }
 
 impl Rank<'_> {
+    fn sweep_registered(&mut self, sweep: &Sweep) -> Result<()> {
+        if self.args.local_register == 0 {
+            return self.sweep(sweep);
+        }
+        let (start, bytes) = self.workbench.memory();
+        // SAFETY: the workbench outlives the window, or after an error is freed only once the rank has aborted.
+        let window = unsafe { self.comm.register_raw_window(start, bytes, self.args.local_register == 2)? };
+        self.sweep(sweep)?;
+        Ok(self.comm.deregister_window(window)?)
+    }
+
     fn sweep(&mut self, sweep: &Sweep) -> Result<()> {
         let (comm, args) = (self.comm, self.args);
         let mut report = (comm.rank() == 0).then(|| Report::new(args, comm.device(), sweep.len())).transpose()?;
+        let has_bias = args.operation == Operation::AllReduceBias;
+        // Sends and receives have no in-place form, and scripts expect both sets of columns.
+        let second = if args.operation.collective().is_some() { Placement::InPlace } else { Placement::OutOfPlace };
         'cases: for (dtype, op) in sweep.types_and_ops() {
-            let patterns = Patterns::new(dtype, op, comm.size());
+            let patterns = Patterns::new(dtype, op, has_bias, (comm.rank(), comm.size()));
             for case in sweep.cases(dtype, op) {
                 let out_of_place = self.measure(case, Placement::OutOfPlace, &patterns)?;
-                let row = Row::new(case, out_of_place, self.measure(case, Placement::InPlace, &patterns)?);
+                let row = Row::new(case, out_of_place, self.measure(case, second, &patterns)?);
                 if !self.is_heard(report.as_mut().map(|report| report.add(row)))? {
                     break 'cases;
                 }
@@ -83,20 +98,20 @@ impl Rank<'_> {
             }
         }
         if wrong > 0 {
-            self.first_wrong.get_or_insert(format!("{} of {} {}", case.collective, case.count, case.dtype));
+            self.first_wrong.get_or_insert(format!("{} of {} {}", case.operation.name(), case.count, case.dtype));
         }
 
         let (mut seconds, mut wrongs) = (vec![0.0; comm.size()], vec![0; comm.size()]);
         comm.all_gather(&[total.as_secs_f64() / (timed * calls) as f64], &mut seconds)?;
         comm.all_gather(&[wrong as u64], &mut wrongs)?;
-        let is_checked = args.check > 0 && case.collective != Collective::Barrier;
+        let is_checked = args.check > 0 && case.operation.has_data();
         Ok(Timing::new(case, timed * calls, args.average.of(&seconds), is_checked.then(|| wrongs.iter().sum())))
     }
 
     fn capture(&mut self, slot: &Slot<'_>, calls: usize) -> oxccl::Result<Option<Graph>> {
-        let calls = self.workbench.calls(calls, slot.bytes, |start| slot.call(start));
+        let calls = self.workbench.calls(calls, slot);
         // SAFETY: a capture runs nothing, and `run_batch` answers for the replays.
-        self.workbench.capture(|| unsafe { self.submit(&calls) })
+        self.workbench.capture(|| unsafe { Work::submit(&calls, self.args.agg_iters, self.comm) })
     }
 
     /// The barriers keep one rank's writing and checking from taking a core, or the GPU, from another's timed calls.
@@ -106,31 +121,19 @@ impl Rank<'_> {
         self.workbench.write(calls * slot.bytes, |slots| {
             phases.zip(slots.chunks_mut(slot.bytes)).for_each(|(phase, bytes)| slot.prepare(phase, bytes));
         })?;
-        let calls = self.workbench.calls(calls, slot.bytes, |start| slot.call(start));
+        let calls = self.workbench.calls(calls, slot);
         // The first absorbs the long wait, so that no rank is still waking up when another starts its clock.
         self.comm.barrier()?;
         self.comm.barrier()?;
         // SAFETY: every call has its own slot of the workbench, which nothing else touches until `time` has waited for
         // them. After an error, freeing the workbench waits.
         let time = self.workbench.time(self.comm, |stream| unsafe {
-            graph.zip(stream).map_or_else(|| self.submit(&calls), |(graph, stream)| graph.launch(stream))
+            graph.zip(stream).map_or_else(
+                || Work::submit(&calls, self.args.agg_iters, self.comm),
+                |(graph, stream)| graph.launch(stream),
+            )
         })?;
         self.comm.barrier().map(|()| time)
-    }
-
-    /// # Safety
-    /// As for [`Communicator::submit`], for every call.
-    unsafe fn submit(&self, calls: &[Call]) -> oxccl::Result<()> {
-        if self.args.agg_iters == 1 {
-            // SAFETY: the caller's promise.
-            return calls.iter().try_for_each(|call| unsafe { self.comm.submit(call) });
-        }
-        calls.chunks(self.args.agg_iters).try_for_each(|calls| {
-            let mut group = Group::new();
-            calls.iter().try_for_each(|call| group.push(self.comm, call))?;
-            // SAFETY: the caller's promise.
-            unsafe { group.submit() }
-        })
     }
 
     /// The wrong elements of the last batch's worst call.

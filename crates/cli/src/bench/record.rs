@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use oxccl::Device;
-use oxccl::raw::Collective;
 use serde::Serialize;
 
 use super::Args;
@@ -26,6 +25,8 @@ pub struct Record {
     pub warmup_iters: usize,
     pub agg_iters: usize,
     pub graph_launches: u16,
+    pub local_register: u8,
+    pub cta_policy: u8,
     pub results: Vec<Row>,
     pub wrong: Option<u64>,
     pub avg_busbw_gbps: f64,
@@ -37,7 +38,7 @@ impl Record {
         Ok(Self {
             format_version: FORMAT_VERSION,
             oxccl_version: env!("CARGO_PKG_VERSION"),
-            collective: args.collective.name(),
+            collective: args.operation.name(),
             ranks: args.ranks,
             ranks_are: if args.launched { "processes" } else { "threads" },
             device: if gpu.is_some() { "cuda" } else { "cpu" },
@@ -46,6 +47,8 @@ impl Record {
             warmup_iters: args.warmup_iters,
             agg_iters: args.agg_iters,
             graph_launches: args.cudagraph,
+            local_register: args.local_register,
+            cta_policy: args.cta_policy,
             results: Vec::new(),
             wrong: None,
             avg_busbw_gbps: 0.0,
@@ -77,9 +80,9 @@ impl Row {
         Self {
             size: case.bytes(),
             count: case.count,
-            dtype: (case.collective != Collective::Barrier).then(|| type_name(case.dtype)),
-            redop: case.collective.reduces().then(|| case.op.name()),
-            root: case.collective.has_root().then_some(case.root),
+            dtype: case.operation.has_data().then(|| type_name(case.dtype)),
+            redop: case.operation.reduces().then(|| case.op.name()),
+            root: case.operation.has_root().then_some(case.root),
             out_of_place,
             in_place,
         }
@@ -103,6 +106,12 @@ pub struct Timing {
 impl Timing {
     pub fn new(case: Case, calls: usize, seconds_per_call: f64, wrong: Option<u64>) -> Self {
         let algbw_gbps = if seconds_per_call > 0.0 { case.bytes() as f64 / seconds_per_call / 1e9 } else { 0.0 };
-        Self { calls, time_us: seconds_per_call * 1e6, algbw_gbps, busbw_gbps: algbw_gbps * case.bus_factor(), wrong }
+        Self {
+            calls,
+            time_us: seconds_per_call * 1e6,
+            algbw_gbps,
+            busbw_gbps: algbw_gbps * case.operation.bus_factor(case.ranks),
+            wrong,
+        }
     }
 }

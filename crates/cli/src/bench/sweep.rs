@@ -1,37 +1,42 @@
 //! The cases that the flags ask for, one for each row of the table.
 
 use std::iter;
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use oxccl::raw::Collective;
 use oxccl::{DataType, ReduceOp};
 
 use super::Args;
+use super::operation::{Operation, Operator};
 
 const MAX_SIZES: usize = 100_000;
 
 #[derive(Debug)]
 pub struct Sweep {
-    collective: Collective,
+    operation: Operation,
     ranks: usize,
     dtypes: Vec<DataType>,
-    ops: Vec<ReduceOp>,
+    ops: Vec<Operator>,
     roots: Vec<usize>,
     sizes: Vec<usize>,
 }
 
 impl Sweep {
     pub fn new(args: &Args) -> Result<Self> {
-        let &Args { collective, ranks, .. } = args;
+        let &Args { operation, ranks, .. } = args;
         let roots = args.root.among(&Vec::from_iter(0..ranks));
         ensure!(roots[0] < ranks, "--root {} is out of range for {ranks} ranks", roots[0]);
-        let (sizes, has_data) = (sizes(args)?, collective != Collective::Barrier);
+        let (sizes, has_data) = (sizes(args)?, operation.has_data());
         Ok(Self {
-            collective,
+            operation,
             ranks,
             dtypes: if has_data { args.datatype.among(DataType::ALL) } else { vec![DataType::U8] },
-            ops: if collective.reduces() { args.op.among(ReduceOp::ALL) } else { vec![ReduceOp::Sum] },
-            roots: if collective.has_root() { roots } else { vec![0] },
+            ops: if operation.reduces() {
+                args.op.among(&Operator::all())
+            } else {
+                vec![Operator::Plain(ReduceOp::Sum)]
+            },
+            roots: if operation.has_root() { roots } else { vec![0] },
             sizes: if has_data { sizes } else { vec![0] },
         })
     }
@@ -46,28 +51,28 @@ impl Sweep {
     }
 
     /// The pairs that each have their own data.
-    pub fn types_and_ops(&self) -> impl Iterator<Item = (DataType, ReduceOp)> {
+    pub fn types_and_ops(&self) -> impl Iterator<Item = (DataType, Operator)> {
         self.dtypes.iter().flat_map(|&dtype| self.ops.iter().map(move |&op| (dtype, op)))
     }
 
-    pub fn cases(&self, dtype: DataType, op: ReduceOp) -> impl Iterator<Item = Case> {
-        let &Self { collective, ranks, .. } = self;
+    pub fn cases(&self, dtype: DataType, op: Operator) -> impl Iterator<Item = Case> {
+        let &Self { operation, ranks, .. } = self;
         // As in nccl-tests, a size is that of the larger buffer, and one rank's part of it is a multiple of 16 bytes.
         let count =
-            move |bytes: usize| if has_parts(collective) { bytes / ranks / 16 * 16 } else { bytes } / dtype.size();
-        let case = move |root, bytes| Case { collective, ranks, dtype, op, root, count: count(bytes) };
+            move |bytes: usize| if operation.has_parts() { bytes / ranks / 16 * 16 } else { bytes } / dtype.size();
+        let case = move |root, bytes| Case { operation, ranks, dtype, op, root, count: count(bytes) };
         self.roots.iter().flat_map(move |&root| self.sizes.iter().map(move |&bytes| case(root, bytes)))
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
-    pub collective: Collective,
+    pub operation: Operation,
     pub ranks: usize,
     pub dtype: DataType,
-    pub op: ReduceOp,
+    pub op: Operator,
     pub root: usize,
-    /// As NCCL takes it: for all-gather and reduce-scatter, the elements of one rank's part.
+    /// As NCCL takes it: the elements of one rank's part if there are parts, and for all-to-all-v their mean.
     pub count: usize,
 }
 
@@ -79,22 +84,18 @@ impl Case {
 
     /// The bytes of the larger buffer.
     pub fn bytes(&self) -> usize {
-        self.part_bytes() * if has_parts(self.collective) { self.ranks } else { 1 }
+        self.part_bytes() * if self.operation.has_parts() { self.ranks } else { 1 }
     }
 
-    /// The bytes that the busiest link must carry, for each byte of the size.
-    pub fn bus_factor(&self) -> f64 {
-        let others = (self.ranks - 1) as f64 / self.ranks as f64;
-        match self.collective {
-            Collective::AllReduce => 2.0 * others,
-            Collective::AllGather | Collective::ReduceScatter => others,
-            _ => 1.0,
-        }
+    /// In all-to-all-v, the elements of either of `rank`'s buffers that it exchanges with `peer`.
+    ///
+    /// The parts are in the ratio 1 : 3 : 5 and so on. Each rank has one of each, and two ranks agree on theirs.
+    pub fn uneven_part(&self, rank: usize, peer: usize) -> Range<usize> {
+        let boundary = |nth: usize| (self.count as u128 * (nth * nth) as u128 / self.ranks as u128) as usize;
+        let len = |peer: usize| boundary((rank + peer) % self.ranks + 1) - boundary((rank + peer) % self.ranks);
+        let start = (0..peer).map(len).sum();
+        start..start + len(peer)
     }
-}
-
-fn has_parts(collective: Collective) -> bool {
-    matches!(collective, Collective::AllGather | Collective::ReduceScatter)
 }
 
 fn sizes(args: &Args) -> Result<Vec<usize>> {
@@ -109,4 +110,17 @@ fn sizes(args: &Args) -> Result<Vec<usize>> {
         iter::successors(Some(first), next).take_while(|&size| size <= last).take(MAX_SIZES + 1).collect();
     ensure!(sizes.len() <= MAX_SIZES, "--stepbytes {step} gives more than {MAX_SIZES} sizes");
     Ok(sizes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn uneven_parts_fill_the_buffer_and_match_between_ranks() {
+        let (operation, op) = (Operation::AllToAllV, Operator::MulSum);
+        let case = Case { operation, ranks: 3, dtype: DataType::U8, op, root: 0, count: 30 };
+        let parts = [0, 1, 2].map(|rank| [0, 1, 2].map(|peer| case.uneven_part(rank, peer)));
+        assert_eq!(parts, [[0..10, 10..40, 40..90], [0..30, 30..80, 80..90], [0..50, 50..60, 60..90]]);
+    }
 }

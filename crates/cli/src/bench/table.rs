@@ -9,7 +9,8 @@ pub fn head(record: &Record) -> String {
     let units = ["(us)", "(GB/s)", "(GB/s)", ""];
     [
         format!("# oxccl {oxccl_version}: {collective}, {ranks} ranks as {ranks_are} on {device}\n"),
-        format!("# warmup iters: {warmup_iters} agg iters: {agg_iters} graph: {graph_launches}\n#\n"),
+        format!("# warmup iters: {warmup_iters} agg iters: {agg_iters} graph: {graph_launches}"),
+        format!(" local register: {} cta policy: {}\n#\n", record.local_register, record.cta_policy),
         format!("#{:>75}{:>34}\n", "out-of-place", "in-place"),
         line('#', ["size", "count", "type", "redop", "root"], [names; 2]),
         line('#', ["(B)", "(elements)", "", "", ""], [units; 2]),

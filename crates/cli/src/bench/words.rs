@@ -1,7 +1,8 @@
 //! Values as people type them, in nccl-tests' spelling or ours.
 
-use oxccl::raw::Collective;
-use oxccl::{DataType, ReduceOp};
+use oxccl::DataType;
+
+use super::operation::{Operation, Operator};
 
 /// Far beyond any memory, and small enough that sums of a few sizes cannot overflow.
 const MAX_BYTES: f64 = (1u64 << 56) as f64;
@@ -22,15 +23,15 @@ impl<T: Copy> Choice<T> {
     }
 }
 
-pub fn collective(text: &str) -> Result<Collective, String> {
+pub fn operation(text: &str) -> Result<Operation, String> {
     let letters = |name: &str| name.to_ascii_lowercase().replace(['_', '-'], "");
-    let wanted = letters(text);
-    let found = Collective::ALL.iter().find(|it| letters(it.name()) == wanted.strip_suffix("perf").unwrap_or(&wanted));
-    found.copied().ok_or_else(|| format!("expected one of {}", list(Collective::ALL, Collective::name)))
+    let (wanted, all) = (letters(text), Operation::all());
+    let found = all.iter().find(|it| letters(it.name()) == wanted.strip_suffix("perf").unwrap_or(&wanted));
+    found.copied().ok_or_else(|| format!("expected one of {}", list(&all, Operation::name)))
 }
 
-pub fn op(text: &str) -> Result<Choice<ReduceOp>, String> {
-    choose(text, ReduceOp::ALL, &[ReduceOp::name])
+pub fn op(text: &str) -> Result<Choice<Operator>, String> {
+    choose(text, &Operator::all(), &[Operator::name])
 }
 
 pub fn dtype(text: &str) -> Result<Choice<DataType>, String> {

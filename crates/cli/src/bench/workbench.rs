@@ -1,20 +1,21 @@
 //! One rank's memory and clock. This is all that differs between the host and a GPU.
 
+use std::ops::DerefMut;
 use std::ptr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use indicatif::BinaryBytes;
 use oxccl::gpu::{DeviceBuffer, Gpu, Stream};
-use oxccl::raw::Call;
-use oxccl::{Communicator, Device};
+use oxccl::{Communicator, Device, HostBuffer};
 use oxccl_gpu::{Event, Graph};
 
-use super::slot::ALIGNMENT;
+use super::slot::{ALIGNMENT, Slot};
+use super::work::Work;
 
 /// Data is written and checked on the host. On a GPU the calls work on a copy of it.
 pub struct Workbench {
-    host: Vec<u8>,
+    host: Box<dyn DerefMut<Target = [u8]>>,
     gpu: Option<OnGpu>,
 }
 
@@ -26,23 +27,36 @@ struct OnGpu {
 }
 
 impl OnGpu {
-    fn new(gpu: Gpu, bytes: usize) -> oxccl::Result<Self> {
+    fn new(gpu: Gpu, bytes: usize, for_window: bool) -> oxccl::Result<Self> {
         let (stream, start, end) = (Stream::new(gpu)?, Event::new(gpu)?, Event::new(gpu)?);
-        Ok(Self { buffer: DeviceBuffer::zeroed(&stream, bytes)?, stream, start, end })
+        let allocate = if for_window { DeviceBuffer::shareable } else { DeviceBuffer::zeroed };
+        Ok(Self { buffer: allocate(&stream, bytes)?, stream, start, end })
     }
 }
 
 impl Workbench {
-    pub fn new(device: Device, bytes: usize) -> Result<Self> {
+    pub fn new(device: Device, bytes: usize, for_window: bool) -> Result<Self> {
         let no_room = |place| format!("cannot allocate {} {place} (lower --maxbytes)", BinaryBytes(bytes as u64));
         let gpu = match device {
-            Device::Gpu(gpu) => Some(OnGpu::new(gpu, bytes).with_context(|| no_room("on the GPU"))?),
+            Device::Gpu(gpu) => Some(OnGpu::new(gpu, bytes, for_window).with_context(|| no_room("on the GPU"))?),
             _ => None,
         };
+        if for_window && gpu.is_none() {
+            return Ok(Self {
+                host: Box::new(HostBuffer::zeroed(bytes).with_context(|| no_room("on the host"))?),
+                gpu,
+            });
+        }
         let mut host = Vec::new();
         host.try_reserve_exact(bytes + ALIGNMENT).with_context(|| no_room("on the host"))?;
         host.resize(bytes + ALIGNMENT, 0);
-        Ok(Self { host, gpu })
+        Ok(Self { host: Box::new(host), gpu })
+    }
+
+    /// The start and length of the memory that the calls work on.
+    pub fn memory(&mut self) -> (*mut u8, usize) {
+        let host = aligned(&mut self.host);
+        self.gpu.as_ref().map_or((host.as_mut_ptr(), host.len()), |gpu| (gpu.buffer.as_ptr(), gpu.buffer.len()))
     }
 
     /// Lets `write` set the first `bytes`.
@@ -58,14 +72,12 @@ impl Workbench {
         Ok(host)
     }
 
-    /// Calls on the first `count` slots of `slot_bytes`. They are valid until the next `read` or `write`.
-    pub fn calls(&mut self, count: usize, slot_bytes: usize, call_at: impl Fn(*mut u8) -> Call) -> Vec<Call> {
-        let host = &mut aligned(&mut self.host)[..count * slot_bytes];
-        let (start, stream) = match &self.gpu {
-            Some(gpu) => (gpu.buffer.as_ptr(), gpu.stream.as_raw()),
-            None => (host.as_mut_ptr(), ptr::null_mut()),
-        };
-        (0..count).map(|slot| call_at(start.wrapping_add(slot * slot_bytes)).with_stream(stream)).collect()
+    /// Calls on the first `count` slots. They are valid until the next `read` or `write`.
+    pub fn calls(&mut self, count: usize, slot: &Slot<'_>) -> Vec<Work> {
+        let (start, bytes) = self.memory();
+        assert!(count * slot.bytes <= bytes);
+        let stream = self.gpu.as_ref().map_or(ptr::null_mut(), |gpu| gpu.stream.as_raw());
+        (0..count).map(|nth| slot.work(start.wrapping_add(nth * slot.bytes), stream)).collect()
     }
 
     /// The graph of what `queue` submits, or `None` on the host.

@@ -35,7 +35,7 @@ fn the_table_has_the_columns_of_nccl_tests() {
 
 #[test]
 fn every_collective_type_operator_and_root_is_right() {
-    for (collective, cases) in COLLECTIVES.into_iter().zip([60, 60, 12, 36, 180]) {
+    for (collective, cases) in COLLECTIVES.into_iter().zip([72, 72, 12, 36, 216, 12, 36, 36, 72, 12, 12]) {
         for (flag, kind) in [("", "processes"), ("--threads", "threads")] {
             let flags = "-n 3 -b 1000 -e 100K -f 100 -d all -o all -r all --iters 2";
             let document = checked_json(&mut oxccl(&format!("bench {collective} {flags} {flag}")));
@@ -45,8 +45,19 @@ fn every_collective_type_operator_and_root_is_right() {
 }
 
 #[test]
+fn every_collective_is_right_on_windows_in_groups_and_alone() {
+    for collective in COLLECTIVES {
+        for (flags, register) in [("-n 3 -R 2 -r 1", 2), ("-n 2 -R 1 -x 2 -m 3", 1), ("-n 1 -R 2 -o mulsum", 2)] {
+            let document = checked_json(&mut oxccl(&format!("bench {collective} {flags} -b 3K -e 3M -f 32 --iters 2")));
+            assert_eq!((results(&document).len(), &document["local_register"]), (3, &json!(register)));
+        }
+    }
+}
+
+#[test]
 fn sizes_and_bandwidths_follow_nccl_tests() {
-    let expected = [(1000, 250, 1.5), (960, 60, 0.75), (960, 60, 0.75), (1000, 250, 1.0), (1000, 250, 1.0)];
+    let (reduced, whole, parts) = ((1000, 250, 1.5), (1000, 250, 1.0), (960, 60, 0.75));
+    let expected = [reduced, parts, parts, whole, whole, parts, parts, parts, reduced, parts, whole];
     for (collective, (size, count, factor)) in COLLECTIVES.into_iter().zip(expected) {
         let document = checked_json(&mut oxccl(&format!("bench {collective} -n 4 -b 1003 -e 1003 --iters 2 -a 3")));
         assert_eq!((&document["format_version"], &document["average"]), (&json!(1), &json!("max")));
@@ -67,6 +78,8 @@ fn flags_are_read_in_either_spelling() {
     assert_eq!(column("bench AllReduce -n 2 -b 0 -e 4 -d u8 -w 0", 0), ["0", "1", "2", "4"]);
     assert_eq!(column("bench all-gather -n 2 -b 64 -e 64 --datatype bf16", 2), ["bfloat16"]);
     assert_eq!(column("bench reduce -n 2 -e 8 --root 1 --op avg --warmup_iters 3 --check 0", 8), ["N/A"]);
+    assert_eq!(column("bench reduce -n 2 -e 8 -o MulSum", 3), ["mulsum"]);
+    assert_eq!(column("bench alltoallv_perf -n 2 -b 64 -e 64", 1), ["8"]);
     assert_eq!(column("bench barrier -n 3 -d all", 2), ["none"]);
 }
 
@@ -80,13 +93,15 @@ fn groups_and_batches_time_the_calls_that_were_asked_for() {
 #[test]
 fn bad_flags_are_refused_by_name() {
     for (flags, code, message) in [
-        ("alltoall -n 2", 2, "expected one of all_reduce"),
+        ("hypercube -n 2", 2, "expected one of all_reduce"),
         ("reduce", 2, "--ranks"),
         ("reduce -n 65", 2, "--ranks"),
         ("reduce -n 2 -b 4X", 2, "--minbytes"),
         ("reduce -n 2 -e 99999999999T", 2, "more than any memory"),
         ("reduce -n 2 -d quad", 2, "--datatype"),
         ("reduce -n 2 -o xor", 2, "--op"),
+        ("reduce -n 2 -R 3", 2, "--local_register"),
+        ("reduce -n 2 -x 3", 2, "--cta_policy"),
         ("reduce -n 2 --iters 0", 2, "--iters"),
         ("reduce -n 2 --device tpu", 2, "--device"),
         ("reduce -n 2 -b 2M -e 1M", 1, "--minbytes 2097152 is above --maxbytes 1048576"),

@@ -24,6 +24,9 @@ fn every_way_to_run_is_right() {
         let document = checked_json(on_gpu(&format!("all_reduce -n 2 {sizes} {flags}")).env("OXCCL_SIM_GPUS", gpus));
         assert!(results(&document).iter().all(|row| row["in_place"]["calls"] == calls), "{document}");
     }
+    for words in ["all_reduce -o mulsum", "all_reduce -R 2", "all_gather -R 2 -x 2", "sendrecv -R 1 -G 2 -m 2"] {
+        assert_eq!(results(&checked_json(&mut on_gpu(&format!("{words} -n 2 {sizes}")))).len(), 2);
+    }
     assert_eq!(Ended::run(&mut on_gpu("barrier -n 2 --iters 2")).expect(0, "share a GPU").rows().len(), 1);
 }
 

@@ -7,7 +7,19 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-pub const COLLECTIVES: [&str; 5] = ["all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce"];
+pub const COLLECTIVES: [&str; 11] = [
+    "all_reduce",
+    "reduce_scatter",
+    "all_gather",
+    "broadcast",
+    "reduce",
+    "all_to_all",
+    "gather",
+    "scatter",
+    "all_reduce_bias",
+    "all_to_all_v",
+    "sendrecv",
+];
 
 /// The command with `words` as its arguments, on the CPU unless told otherwise.
 pub fn oxccl(words: &str) -> Command {
