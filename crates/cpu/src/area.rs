@@ -1,8 +1,8 @@
 //! The layout of the shared memory.
 //!
-//! For collectives there are the bell, every rank's two mailboxes, and every rank's three slots. Both are used in turn by
-//! step. A rank writes for step s only after all have posted s-1, by when they have finished with the mailboxes of s-2,
-//! and with the slots of s-3: the two-shot reads a slot during the two steps after it was filled.
+//! For collectives there are the bell, every rank's two mailboxes, and every rank's three slots. Both are used in turn
+//! by step. A rank writes for step s only after all have posted s-1, by when they have finished with the mailboxes of
+//! s-2, and with the slots of s-3: the two-shot reads a slot during the two steps after it was filled.
 //!
 //! For calls between two ranks, each rank has a bell of its own, and each ordered pair has signals and a ring.
 

@@ -14,6 +14,8 @@ mod one_shot;
 mod ring;
 mod signal;
 mod step;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod tuning;
 mod two_shot;

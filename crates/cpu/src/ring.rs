@@ -56,7 +56,7 @@ impl<'a> Ring<'a> {
     }
 
     /// # Safety
-    /// [`Self::bytes`] at `start` began as zeros, and are only used as this ring. It and `fragment` are multiples of 128.
+    /// [`Self::bytes`] at `start` began as zeros, and are only this ring. Both arguments are multiples of 128.
     #[inline]
     pub unsafe fn at(start: *mut u8, fragment: usize) -> Self {
         Self { start, fragment, memory: PhantomData }
