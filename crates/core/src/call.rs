@@ -70,6 +70,8 @@ pub struct Call {
     pub zero_ctas: bool,
     /// On a GPU, the most blocks in this rank's kernel.
     pub max_blocks: u16,
+    /// The buffers count as outside all windows, wherever they are.
+    pub ignores_windows: bool,
 }
 
 /// No buffer can be larger than the address space, and a signature has room for no more.
@@ -92,6 +94,7 @@ impl Call {
             bias,
             zero_ctas: false,
             max_blocks,
+            ignores_windows: false,
         }
     }
 

@@ -118,7 +118,7 @@ impl Windows {
     /// it has a scale or a bias.
     #[inline]
     pub fn places(&self, call: &Call, rank: usize, size: usize) -> Places {
-        if self.entries.is_empty() || !call.is_plain() || call.overlaps_oddly(rank, size) {
+        if self.entries.is_empty() || call.ignores_windows || !call.is_plain() || call.overlaps_oddly(rank, size) {
             return Places::default();
         }
         let send = self.place(call.send.addr(), call.send_bytes(rank, size));
