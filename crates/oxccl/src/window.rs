@@ -45,14 +45,20 @@ impl Communicator {
         self.peers.get().map_or(Ok(true), |peers| peers.lock().map(|engine| engine.reaches_peers()))
     }
 
-    /// `keep` lives as long as the window.
-    fn register(&self, start: usize, bytes: usize, symmetric: bool, keep: Box<dyn Any + Send>) -> Result<Window> {
+    /// The checks of a registration that need no other rank. Returns the buffer's addresses.
+    #[doc(hidden)]
+    pub fn check_window(&self, start: usize, bytes: usize) -> Result<Range<usize>> {
         self.check()?;
         ensure!(start != 0, InvalidArgument, "register_window: buff is null");
         let fits = bytes > 0 && bytes >> Place::OFFSET_BITS == 0 && start.checked_add(bytes).is_some();
         ensure!(fits, InvalidArgument, "register_window: size {bytes} is out of range");
         let buffer = start..start + bytes;
-        self.engine()?.check_window(&buffer)?;
+        self.engine()?.check_window(&buffer).map(|()| buffer)
+    }
+
+    /// `keep` lives as long as the window.
+    fn register(&self, start: usize, bytes: usize, symmetric: bool, keep: Box<dyn Any + Send>) -> Result<Window> {
+        let buffer = self.check_window(start, bytes)?;
         // The inner error is the same on every rank, and leaves the communicator usable.
         self.meet("register_window", &self.config, |session, _| {
             let mut engine = self.engine()?;
