@@ -8,6 +8,7 @@ mod compile;
 mod device;
 mod driver;
 mod engine;
+mod foreign_event;
 mod gate;
 mod inbox;
 mod kernels;
