@@ -1,4 +1,4 @@
-/* The part of NCCL's C interface that oxccl implements. oxccl.h adds to it; docs/compatibility.md lists the rest. */
+/* NCCL's C interface, as oxccl implements it. nccl_device.h, rccl/rccl.h and oxccl.h add to it. */
 
 #ifndef NCCL_H_
 #define NCCL_H_
@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 /* Programs written for NCCL count on this header for CUDA's. Define OXCCL_NO_CUDA_HEADERS to go without them. */
-#if !defined(OXCCL_NO_CUDA_HEADERS) && defined(__has_include)
+#if !defined(OXCCL_NO_CUDA_HEADERS) && !defined(OXCCL_FOR_HIP) && defined(__has_include)
 #if __has_include(<cuda_runtime.h>)
 #include <cuda_runtime.h>
 #define OXCCL_HAS_CUDA_HEADERS 1
@@ -23,8 +23,24 @@
 #endif
 #endif
 
+/* Streams and events are CUDA's, or HIP's for a program that came by way of rccl/rccl.h. */
+#ifdef OXCCL_FOR_HIP
+typedef hipStream_t oxcclStream_t;
+typedef hipEvent_t oxcclEvent_t;
+#else
 #if !defined(OXCCL_HAS_CUDA_HEADERS) && !defined(CUDART_VERSION)
 typedef struct CUstream_st* cudaStream_t;
+typedef struct CUevent_st* cudaEvent_t;
+#endif
+typedef cudaStream_t oxcclStream_t;
+typedef cudaEvent_t oxcclEvent_t;
+#endif
+
+/* Every function has a second name with a p in front, for a profiler that replaces the first. */
+#ifdef __GNUC__
+#define OXCCL_ALIAS(name) extern __typeof__(name) p##name;
+#else
+#define OXCCL_ALIAS(name)
 #endif
 
 /* The NCCL release whose ABI this is. */
@@ -52,7 +68,7 @@ typedef enum {
   ncclInvalidArgument = 4,    /* Nothing happened, and the communicator is still usable. */
   ncclInvalidUsage = 5,       /* Ranks disagree about a call, a setting is wrong, or the function is not built. */
   ncclRemoteError = 6,        /* A rank has ended, failed, aborted or outlasted OXCCL_TIMEOUT. */
-  ncclInProgress = 7,         /* Never returned. */
+  ncclInProgress = 7,         /* A call on a non-blocking communicator goes on: poll ncclCommGetAsyncError. */
   ncclTimeout = 8,            /* Never returned. */
   ncclNumResults = 9
 } ncclResult_t;
@@ -79,6 +95,7 @@ typedef enum {
   ncclDouble = ncclFloat64
 } ncclDataType_t;
 
+/* Values from ncclNumOps up are made by ncclRedOpCreatePreMulSum. */
 typedef enum {
   ncclSum = 0,
   ncclProd = 1,
@@ -93,38 +110,63 @@ typedef enum {
 typedef struct ncclComm* ncclComm_t;
 #define NCCL_COMM_NULL NULL
 
+/* One rank's handle for a window. It is not an address either, and kernels cannot use it. */
+typedef struct ncclWindow_vidmem* ncclWindow_t;
+
 /* Names a communicator before it exists. Whoever has it can join, so treat it as a secret. Use each id once. */
 #define NCCL_UNIQUE_ID_BYTES 128
 typedef struct {
   char internal[NCCL_UNIQUE_ID_BYTES];
 } ncclUniqueId;
 
-/* Options for a new communicator. Start from NCCL_CONFIG_INITIALIZER. */
+/* A struct that opens with a size, a magic number and a version must start from its initializer, which sets those
+ * three. The library goes by them, so a program built with older headers keeps working. */
+
+/* Options for a new communicator. Those with no comment tune mechanisms of NCCL's, and are ignored. */
 typedef struct ncclConfig_v23100 {
   size_t size;
   unsigned int magic;
   unsigned int version;
-  int blocking; /* 0 or 1. Either way a call has done its work on the host when it returns. */
-
-  /* These tune mechanisms of NCCL's, and are ignored. */
-  int cgaClusterSize, minCTAs, maxCTAs;
+  int blocking; /* 0 or 1, the default. NCCL_COMM_BLOCKING overrides it. */
+  int cgaClusterSize, minCTAs;
+  int maxCTAs; /* The most blocks in a kernel. The least limit of any rank holds for all. */
   const char* netName;
   int splitShare, trafficClass;
   const char* commName;
-  int collnetEnable, CTAPolicy, shrinkShare, nvlsCTAs, nChannelsPerNetPeer;
-  int nvlinkCentricSched, graphUsageMode, numRmaCtx, maxP2pPeers, graphStreamOrdering;
-  int launchOrderImplicit, numRmaSig, rmaEagerInit, hostCftMode, nvlsHostMode;
+  int collnetEnable;
+  int CTAPolicy; /* With NCCL_CTA_POLICY_ZERO on any rank, the copy engines move the data of collectives. */
+  int shrinkShare, nvlsCTAs, nChannelsPerNetPeer, nvlinkCentricSched, graphUsageMode;
+  int numRmaCtx; /* At most 4, which every communicator has. */
+  int maxP2pPeers, graphStreamOrdering, launchOrderImplicit;
+  int numRmaSig; /* At most 32, which every context has. */
+  int rmaEagerInit, hostCftMode, nvlsHostMode;
 } ncclConfig_t;
+
+typedef enum {
+  ncclHostCftDefault = INT_MIN,
+  ncclHostCftEnable = 1,
+  ncclHostCftDisable = 2,
+  ncclHostCftFallback = 3
+} ncclHostCftMode_t;
+
+typedef enum {
+  ncclNvlsHostModeDefault = INT_MIN,
+  ncclNvlsHostModeEnable = 0,
+  ncclNvlsHostModeDisableTransport = 1,
+  ncclNvlsHostModeDisableSymmetricMultimem = 2,
+  ncclNvlsHostModeDisable = INT_MAX
+} ncclNvlsHostMode_t;
 
 #define NCCL_API_MAGIC 0xcafebeef
 #define NCCL_CONFIG_UNDEF_INT INT_MIN
 #define NCCL_CONFIG_UNDEF_PTR NULL
+#define NCCL_UNDEF_FLOAT -1.0f
 
 #define NCCL_CTA_POLICY_DEFAULT 0
 #define NCCL_CTA_POLICY_EFFICIENCY 1
 #define NCCL_CTA_POLICY_ZERO 2
 
-/* Leaves every option unset. The rows follow the struct's. */
+/* Leaves every option unset. */
 #define NCCL_CONFIG_INITIALIZER                                   \
   {                                                               \
     sizeof(ncclConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE,      \
@@ -136,6 +178,44 @@ typedef struct ncclConfig_v23100 {
     INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN,                  \
     INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN,                  \
     INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN                   \
+  }
+
+/* A list of options for other vendors' libraries. */
+typedef struct ncclConfigExt {
+  struct ncclConfigExt* next;
+  struct {
+    int vendorId, optionId;
+  } key;
+  union {
+    int i;
+    const char* s;
+    void* raw;
+  } val;
+} ncclConfigExt_t;
+
+/* Options for one collective, alike on all ranks. Those with no comment are ignored. */
+typedef struct ncclCollConfig_v23200 {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  ncclConfigExt_t* ext;
+  int minCTAs;
+  int maxCTAs; /* The most blocks in this call's kernel. */
+  int nvlsCTAs, cgaClusterSize;
+  /* oxccl has none of NCCL's algorithms, so it honours only a list of those to avoid, such as "^ring,tree". With symk
+   * in that list, the buffers count as outside all windows. */
+  const char* algSelection;
+  int forceAlgSelection; /* With 1, the default, any other selection is refused. With 0 it is ignored. */
+  int CTAPolicy;         /* NCCL_CTA_POLICY_ZERO has the copy engines move this call's data. */
+  uint64_t userProfilerTag;
+  oxcclEvent_t launchCompletionEvent; /* Unless NULL, it is recorded on the stream after the call, or its group. */
+} ncclCollConfig_t;
+
+#define NCCL_COLLCONFIG_INITIALIZER                              \
+  {                                                              \
+    sizeof(ncclCollConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, \
+    NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN,                    \
+    NULL, 1, INT_MIN, 0, NULL                                    \
   }
 
 /* ---- The library ---- */
@@ -150,11 +230,32 @@ const char* ncclGetErrorString(ncclResult_t result);
  * error, which is empty before the first. The string never changes and is never freed. */
 const char* ncclGetLastError(ncclComm_t comm);
 
+typedef enum { NCCL_ENCRYPTION_MODE_NONE = 0, NCCL_ENCRYPTION_MODE_PSK = 1 } ncclEncryptionMode_t;
+
+typedef struct ncclEncryptionConfig_v23200 {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  int mode;
+  const char* psk;
+} ncclEncryptionConfig_t;
+
+#define NCCL_ENCRYPTION_CONFIG_INITIALIZER \
+  { sizeof(ncclEncryptionConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, NCCL_ENCRYPTION_MODE_NONE, NULL }
+
+/* Succeeds for NCCL_ENCRYPTION_MODE_NONE. Encryption with a key is not built. */
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t* config);
+
 /* ---- Creating communicators ----
  *
  * A rank uses the calling thread's current GPU, or the CPU if the machine has none; OXCCL_DEVICE overrides that. Any
  * number of ranks may share a GPU. A failure leaves the handle NULL. Inside a group the handle is written at once but
- * works only after ncclGroupEnd, which sets it back to NULL on failure: keep the variable alive until then. */
+ * works only after ncclGroupEnd, which sets it back to NULL on failure: keep the variable alive until then.
+ *
+ * On a non-blocking communicator, set-up with a config, splitting, suspending, resuming and finalizing return
+ * ncclInProgress and go on in the background, and so does the end of a group of them. Until ncclCommGetAsyncError gives
+ * something else, the communicator can be aborted, but using it is ncclInvalidArgument. The handle is written before
+ * the return and outlasts a later failure, so it must then be aborted or destroyed. */
 
 /* Makes an id, for the program to pass to every rank. An unused one needs no cleaning up. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId);
@@ -173,9 +274,22 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t* newcomm, int nranks, int myran
  * the GPUs are dealt out in turn. */
 ncclResult_t ncclCommInitAll(ncclComm_t* comm, int ndev, const int* devlist);
 
-/* ---- Ending communicators ---- */
+#define NCCL_SPLIT_NOCOLOR (-1)
 
-/* Waits for the calls queued so far, and returns the communicator's failure if it has one. */
+/* All ranks of comm call it, and those of one color get a new communicator, ordered by key and then by their old ranks.
+ * NCCL_SPLIT_NOCOLOR gives NULL. A NULL config stands for comm's. If comm is non-blocking, both are in progress. */
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm, ncclConfig_t* config);
+
+/* ---- Pausing and ending communicators ---- */
+
+#define NCCL_SUSPEND_MEM 1
+
+/* All ranks call it, to give most of the communicator's memory back. Until they all resume, calls that move data are
+ * refused, and no graph may be replayed. With flags 0 it does nothing. */
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+ncclResult_t ncclCommResume(ncclComm_t comm);
+
+/* Waits for the calls queued so far, and returns the communicator's failure if it has one. NULL is allowed. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
 
 /* Waits for queued calls, though never for a rank that has ended, and frees comm. NULL is allowed. */
@@ -196,13 +310,63 @@ ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank);
 /* The number of this rank's GPU, or -1 for the CPU. */
 ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int* device);
 
-/* The code of comm's first failure, or ncclSuccess. A queued call that fails is reported here, and holds its stream
- * until comm is aborted or destroyed. */
+/* The code of comm's first failure, ncclInProgress or ncclSuccess. A queued call that fails is reported here, and holds
+ * its stream until comm is aborted or destroyed. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError);
 
-/* Hints that a buffer will be used often. oxccl does nothing with the hint, and gives a NULL handle. */
+typedef enum {
+  ncclStatGpuMemSuspend = 0,   /* The bytes that suspending gives back. */
+  ncclStatGpuMemSuspended = 1, /* 1 while it is suspended, else 0. */
+  ncclStatGpuMemPersist = 2,   /* The bytes that suspending keeps. */
+  ncclStatGpuMemTotal = 3      /* Both together. */
+} ncclCommMemStat_t;
+
+/* One figure about the memory that this rank holds on its GPU, or on the host if it has none. */
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* value);
+
+/* ---- Memory ---- */
+
+/* Memory that can be part of a window, on the device that a new rank would use. A size of 0 gives NULL. */
+ncclResult_t ncclMemAlloc(void** ptr, size_t size);
+
+/* NULL is allowed. Memory that is still in a window lasts until that goes. */
+ncclResult_t ncclMemFree(void* ptr);
+
+/* Hints that a buffer will be used often, which changes nothing in oxccl. Deregistering NULL is allowed. */
 ncclResult_t ncclCommRegister(const ncclComm_t comm, void* buff, size_t size, void** handle);
 ncclResult_t ncclCommDeregister(const ncclComm_t comm, void* handle);
+
+#define NCCL_WIN_DEFAULT 0
+#define NCCL_WIN_COLL_SYMMETRIC 1  /* Collectives reach buffers in the window directly. Alike on all ranks. */
+#define NCCL_WIN_STRICT_ORDERING 2 /* Changes nothing. */
+#define NCCL_WIN_GIN_ONLY 4        /* Not built. */
+#define NCCL_WIN_CFT_COUNTED 8     /* Not built. */
+#define NCCL_WIN_REQUIRED_ALIGNMENT 4096
+
+/* All ranks call it, each with a buffer within memory from ncclMemAlloc, to make a window that they all map. *win is
+ * written as a new communicator's handle is. A non-blocking communicator is left in progress, though the result is
+ * ncclSuccess. */
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t size, ncclWindow_t* win, int winFlags);
+
+/* Ends this rank's use of a window, without waiting for other ranks. NULL is allowed, and so is a failed comm. */
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win);
+
+/* The buffer that this rank registered. */
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t win, void** outUserPtr);
+
+/* ---- Operators ---- */
+
+typedef enum {
+  ncclScalarDevice = 0,       /* Read each time that a call runs, from the kind of memory that its data is in. */
+  ncclScalarHostImmediate = 1 /* Read at once, from host memory. */
+} ncclScalarResidence_t;
+
+/* Makes a sum that first multiplies this rank's input by *scalar. It works on this comm and datatype alone. */
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t datatype,
+                                      ncclScalarResidence_t residence, ncclComm_t comm);
+
+/* Calls that have taken op are not affected, even if they are deferred or queued. */
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
 
 /* ---- Collectives ----
  *
@@ -215,38 +379,115 @@ ncclResult_t ncclCommDeregister(const ncclComm_t comm, void* handle);
 
 /* Every rank gets the reduction of all ranks' sendbuff. The two buffers may be the same. */
 ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
-                           ncclComm_t comm, cudaStream_t stream);
+                           ncclComm_t comm, oxcclStream_t stream);
 
 /* sendbuff has a part of recvcount elements for each rank, and rank r gets the reduction of the r-th parts. recvbuff
  * may be this rank's part of sendbuff. */
 ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recvcount, ncclDataType_t datatype,
-                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream);
+                               ncclRedOp_t op, ncclComm_t comm, oxcclStream_t stream);
 
 /* recvbuff has a part of sendcount elements for each rank, and the r-th gets rank r's sendbuff. sendbuff may be this
  * rank's part of recvbuff. */
 ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount, ncclDataType_t datatype,
-                           ncclComm_t comm, cudaStream_t stream);
+                           ncclComm_t comm, oxcclStream_t stream);
 
 /* Every rank gets the root's sendbuff. The two buffers may be the same. */
 ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root,
-                           ncclComm_t comm, cudaStream_t stream);
+                           ncclComm_t comm, oxcclStream_t stream);
 
 /* ncclBroadcast with one buffer. */
 ncclResult_t ncclBcast(void* buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
-                       cudaStream_t stream);
+                       oxcclStream_t stream);
 
 /* The root gets the reduction of all ranks' sendbuff. The two buffers may be the same. */
 ncclResult_t ncclReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
-                        int root, ncclComm_t comm, cudaStream_t stream);
+                        int root, ncclComm_t comm, oxcclStream_t stream);
+
+/* Both buffers have a part of count elements for each rank. This rank's r-th part goes to rank r. The two buffers may
+ * be the same. */
+ncclResult_t ncclAlltoAll(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclComm_t comm,
+                          oxcclStream_t stream);
+
+/* ncclAllGather for the root alone. */
+ncclResult_t ncclGather(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root,
+                        ncclComm_t comm, oxcclStream_t stream);
+
+/* The root's sendbuff has a part of count elements for each rank, and rank r gets the r-th. The root's recvbuff may be
+ * its own part. */
+ncclResult_t ncclScatter(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root,
+                         ncclComm_t comm, oxcclStream_t stream);
+
+/* The same calls with options. config may be NULL. */
+ncclResult_t ncclAllReduceConfig(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
+                                 ncclRedOp_t op, ncclComm_t comm, oxcclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclReduceScatterConfig(const void* sendbuff, void* recvbuff, size_t recvcount, ncclDataType_t datatype,
+                                     ncclRedOp_t op, ncclComm_t comm, oxcclStream_t stream,
+                                     const ncclCollConfig_t* config);
+ncclResult_t ncclAllGatherConfig(const void* sendbuff, void* recvbuff, size_t sendcount, ncclDataType_t datatype,
+                                 ncclComm_t comm, oxcclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclBroadcastConfig(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root,
+                                 ncclComm_t comm, oxcclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclReduceConfig(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
+                              ncclRedOp_t op, int root, ncclComm_t comm, oxcclStream_t stream,
+                              const ncclCollConfig_t* config);
+ncclResult_t ncclAlltoAllConfig(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
+                                ncclComm_t comm, oxcclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclGatherConfig(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root,
+                              ncclComm_t comm, oxcclStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclScatterConfig(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root,
+                               ncclComm_t comm, oxcclStream_t stream, const ncclCollConfig_t* config);
+
+/* ---- Sends and receives ----
+ *
+ * Between two ranks the n-th send goes to the n-th receive, even if it is empty, and their bytes must be equal. Either
+ * may wait for the other, so make those that depend on each other in one group, as a send to oneself and its receive
+ * must be. Memory and streams are treated as in collectives. */
+
+ncclResult_t ncclSend(const void* sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      oxcclStream_t stream);
+ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      oxcclStream_t stream);
+
+/* ---- One-sided calls ----
+ *
+ * Signals are counted apart for each peer, ctx (0 to 3) and sigIdx (0 to 31). flags must be 0. */
+
+/* Writes to peer's part of a window, peerWinOffset bytes in, and then signals peer, which takes no part. */
+ncclResult_t ncclPutSignal(const void* localbuff, size_t count, ncclDataType_t datatype, int peer, ncclWindow_t peerWin,
+                           size_t peerWinOffset, int sigIdx, int ctx, unsigned int flags, ncclComm_t comm,
+                           oxcclStream_t stream);
+
+/* The signal alone. */
+ncclResult_t ncclSignal(int peer, int sigIdx, int ctx, unsigned int flags, ncclComm_t comm, oxcclStream_t stream);
+
+/* opCnt more signals, at least 1, from one peer. */
+typedef struct {
+  int opCnt, peer, sigIdx, ctx;
+} ncclWaitSignalDesc_t;
+
+/* Waits for all the signals, after which what was put before them can be read. On a GPU it is the stream that waits. */
+ncclResult_t ncclWaitSignal(int nDesc, ncclWaitSignalDesc_t* signalDescs, ncclComm_t comm, oxcclStream_t stream);
 
 /* ---- Groups ----
  *
- * Between these two, a thread's collectives, inits and finalizes are only checked. The outermost ncclGroupEnd makes
- * them together, so that one thread can drive several ranks. If any was refused it makes none, and returns the first
- * refusal. */
+ * Between a start and its end, a thread's calls that involve other ranks are only checked. The outermost ncclGroupEnd
+ * makes them together, so that one thread can drive several ranks. If any was refused it makes none, and returns the
+ * first refusal. Blocking and non-blocking communicators cannot share a group. */
 
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
+
+typedef struct ncclSimInfo_v22200 {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  float estimatedTime; /* In microseconds. */
+} ncclSimInfo_t;
+
+#define NCCL_SIM_INFO_INITIALIZER { sizeof(ncclSimInfo_t), 0x74685283, NCCL_VERSION_CODE, NCCL_UNDEF_FLOAT }
+
+/* Ends a group as ncclGroupEnd does, but makes none of its calls, and estimates their time from a rough model. */
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* simInfo);
 
 /* ---- Settings ----
  *
@@ -286,6 +527,43 @@ void ncclParamDumpAll(void);
 /* Both read nccl.conf again, and apply the log's settings at once. */
 void ncclResetDebugInit(void);
 void ncclResetDebugInitInternal(void);
+
+/* ---- Not built ----
+ *
+ * These return ncclInvalidUsage. */
+
+#define NCCL_SHRINK_DEFAULT 0
+#define NCCL_SHRINK_ABORT 1
+#define NCCL_REVOKE_DEFAULT 0
+
+ncclResult_t ncclCommShrink(ncclComm_t comm, int* excludeRanksList, int excludeRanksCount, ncclComm_t* newcomm,
+                            ncclConfig_t* config, int shrinkFlags);
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId* uniqueId, int rank, ncclComm_t* newcomm,
+                          ncclConfig_t* config);
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* uniqueId);
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
+
+OXCCL_ALIAS(ncclGetVersion) OXCCL_ALIAS(ncclGetErrorString) OXCCL_ALIAS(ncclGetLastError) OXCCL_ALIAS(ncclSetEncryption)
+OXCCL_ALIAS(ncclGetUniqueId) OXCCL_ALIAS(ncclCommInitRank) OXCCL_ALIAS(ncclCommInitRankConfig)
+OXCCL_ALIAS(ncclCommInitRankScalable) OXCCL_ALIAS(ncclCommInitAll) OXCCL_ALIAS(ncclCommSplit)
+OXCCL_ALIAS(ncclCommSuspend) OXCCL_ALIAS(ncclCommResume) OXCCL_ALIAS(ncclCommFinalize) OXCCL_ALIAS(ncclCommDestroy)
+OXCCL_ALIAS(ncclCommAbort) OXCCL_ALIAS(ncclCommCount) OXCCL_ALIAS(ncclCommUserRank) OXCCL_ALIAS(ncclCommCuDevice)
+OXCCL_ALIAS(ncclCommGetAsyncError) OXCCL_ALIAS(ncclCommMemStats) OXCCL_ALIAS(ncclMemAlloc) OXCCL_ALIAS(ncclMemFree)
+OXCCL_ALIAS(ncclCommRegister) OXCCL_ALIAS(ncclCommDeregister) OXCCL_ALIAS(ncclCommWindowRegister)
+OXCCL_ALIAS(ncclCommWindowDeregister) OXCCL_ALIAS(ncclWinGetUserPtr) OXCCL_ALIAS(ncclRedOpCreatePreMulSum)
+OXCCL_ALIAS(ncclRedOpDestroy) OXCCL_ALIAS(ncclAllReduce) OXCCL_ALIAS(ncclReduceScatter) OXCCL_ALIAS(ncclAllGather)
+OXCCL_ALIAS(ncclBroadcast) OXCCL_ALIAS(ncclBcast) OXCCL_ALIAS(ncclReduce) OXCCL_ALIAS(ncclAlltoAll)
+OXCCL_ALIAS(ncclGather) OXCCL_ALIAS(ncclScatter) OXCCL_ALIAS(ncclAllReduceConfig) OXCCL_ALIAS(ncclReduceScatterConfig)
+OXCCL_ALIAS(ncclAllGatherConfig) OXCCL_ALIAS(ncclBroadcastConfig) OXCCL_ALIAS(ncclReduceConfig)
+OXCCL_ALIAS(ncclAlltoAllConfig) OXCCL_ALIAS(ncclGatherConfig) OXCCL_ALIAS(ncclScatterConfig) OXCCL_ALIAS(ncclSend)
+OXCCL_ALIAS(ncclRecv) OXCCL_ALIAS(ncclPutSignal) OXCCL_ALIAS(ncclSignal) OXCCL_ALIAS(ncclWaitSignal)
+OXCCL_ALIAS(ncclGroupStart) OXCCL_ALIAS(ncclGroupEnd) OXCCL_ALIAS(ncclGroupSimulateEnd) OXCCL_ALIAS(ncclParamBind)
+OXCCL_ALIAS(ncclParamGetI8) OXCCL_ALIAS(ncclParamGetI16) OXCCL_ALIAS(ncclParamGetI32) OXCCL_ALIAS(ncclParamGetI64)
+OXCCL_ALIAS(ncclParamGetU8) OXCCL_ALIAS(ncclParamGetU16) OXCCL_ALIAS(ncclParamGetU32) OXCCL_ALIAS(ncclParamGetU64)
+OXCCL_ALIAS(ncclParamGetStr) OXCCL_ALIAS(ncclParamGet) OXCCL_ALIAS(ncclParamGetParameter)
+OXCCL_ALIAS(ncclParamGetAllParameterKeys) OXCCL_ALIAS(ncclParamDumpAll) OXCCL_ALIAS(ncclResetDebugInit)
+OXCCL_ALIAS(ncclResetDebugInitInternal) OXCCL_ALIAS(ncclCommShrink) OXCCL_ALIAS(ncclCommGrow)
+OXCCL_ALIAS(ncclCommGetUniqueId) OXCCL_ALIAS(ncclCommRevoke)
 
 #ifdef __cplusplus
 }

@@ -15,7 +15,9 @@ ncclResult_t oxcclCommInitFromEnv(ncclComm_t* comm);
 
 /* A collective that no rank passes until all have come. On the CPU it takes a NULL stream and holds the caller; on a
  * GPU it holds the stream. */
-ncclResult_t oxcclBarrier(ncclComm_t comm, cudaStream_t stream);
+ncclResult_t oxcclBarrier(ncclComm_t comm, oxcclStream_t stream);
+
+OXCCL_ALIAS(oxcclCommInitFromEnv) OXCCL_ALIAS(oxcclBarrier)
 
 #ifdef __cplusplus
 }

@@ -12,8 +12,8 @@ pub fn datatype(code: c_int) -> Result<DataType> {
 }
 
 #[inline]
-pub fn op(code: c_int) -> Result<ReduceOp> {
-    by_code(ReduceOp::ALL, code).ok_or_else(|| error!(InvalidArgument, "op {code} is not an operator"))
+pub fn built_in_op(code: c_int) -> Option<ReduceOp> {
+    by_code(ReduceOp::ALL, code)
 }
 
 #[inline]

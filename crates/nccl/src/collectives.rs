@@ -1,104 +1,135 @@
 //! The collectives.
 
 use std::ffi::c_int;
+use std::ptr;
 
 use oxccl::Result;
-use oxccl::raw::Collective::{AllGather, AllReduce, Broadcast, Reduce, ReduceScatter};
-use oxccl::raw::{Call, StreamHandle};
+use oxccl::raw::Collective::{AllGather, AllReduce, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scatter};
+use oxccl::raw::{Call, Collective, StreamHandle};
 use oxccl_core::ensure;
 
+use crate::entry::Entry;
 use crate::export::export;
 use crate::handle::Handle;
-use crate::{argument, group};
+use crate::layout::CollConfig;
+use crate::{argument, call_config, group, operators};
+
+/// Defines each collective and its twin, which also takes a config.
+macro_rules! collectives {
+    ($($plain:ident, $twin:ident: $collective:ident($($op:ident)?, $($root:ident)?);)*) => {$(export! {
+        fn $plain(
+            sendbuff: *const u8, recvbuff: *mut u8, count: usize, datatype: c_int, $($op: c_int,)? $($root: c_int,)?
+            comm: Handle, stream: StreamHandle,
+        ) -> Result<()> {
+            let arguments = Arguments { $($op,)? $($root,)? ..Arguments::new(sendbuff, recvbuff, count, datatype) };
+            // SAFETY: the caller's promise.
+            unsafe { submit(comm, stream, ptr::null(), |entry| arguments.call($collective, entry)) }
+        }
+
+        fn $twin(
+            sendbuff: *const u8, recvbuff: *mut u8, count: usize, datatype: c_int, $($op: c_int,)? $($root: c_int,)?
+            comm: Handle, stream: StreamHandle, config: *const CollConfig,
+        ) -> Result<()> {
+            let arguments = Arguments { $($op,)? $($root,)? ..Arguments::new(sendbuff, recvbuff, count, datatype) };
+            // SAFETY: the caller's promise.
+            unsafe { submit(comm, stream, config, |entry| arguments.call($collective, entry)) }
+        }
+    })*};
+}
+
+collectives! {
+    ncclAllReduce, ncclAllReduceConfig: AllReduce(op,);
+    ncclReduceScatter, ncclReduceScatterConfig: ReduceScatter(op,);
+    ncclReduce, ncclReduceConfig: Reduce(op, root);
+    ncclAllGather, ncclAllGatherConfig: AllGather(,);
+    ncclAlltoAll, ncclAlltoAllConfig: AllToAll(,);
+    ncclBroadcast, ncclBroadcastConfig: Broadcast(, root);
+    ncclGather, ncclGatherConfig: Gather(, root);
+    ncclScatter, ncclScatterConfig: Scatter(, root);
+}
 
 export! {
-    fn ncclAllReduce(
-        sendbuff: *const u8, recvbuff: *mut u8, count: usize, datatype: c_int, op: c_int,
-        comm: Handle, stream: StreamHandle,
-    ) -> Result<()> {
-        let call = || {
-            let call = Call::new(AllReduce, sendbuff, recvbuff, count, argument::datatype(datatype)?);
-            Ok(call.with_op(argument::op(op)?))
-        };
-        // SAFETY: the caller's promise.
-        unsafe { submit(comm, stream, call) }
-    }
-
-    fn ncclReduceScatter(
-        sendbuff: *const u8, recvbuff: *mut u8, recvcount: usize, datatype: c_int, op: c_int,
-        comm: Handle, stream: StreamHandle,
-    ) -> Result<()> {
-        let call = || {
-            let call = Call::new(ReduceScatter, sendbuff, recvbuff, recvcount, argument::datatype(datatype)?);
-            Ok(call.with_op(argument::op(op)?))
-        };
-        // SAFETY: the caller's promise.
-        unsafe { submit(comm, stream, call) }
-    }
-
-    fn ncclAllGather(
-        sendbuff: *const u8, recvbuff: *mut u8, sendcount: usize, datatype: c_int, comm: Handle, stream: StreamHandle,
-    ) -> Result<()> {
-        let call = || Ok(Call::new(AllGather, sendbuff, recvbuff, sendcount, argument::datatype(datatype)?));
-        // SAFETY: the caller's promise.
-        unsafe { submit(comm, stream, call) }
-    }
-
-    fn ncclBroadcast(
-        sendbuff: *const u8, recvbuff: *mut u8, count: usize, datatype: c_int, root: c_int,
-        comm: Handle, stream: StreamHandle,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { submit(comm, stream, || broadcast(sendbuff, recvbuff, count, datatype, root)) }
-    }
-
     fn ncclBcast(
         buff: *mut u8, count: usize, datatype: c_int, root: c_int, comm: Handle, stream: StreamHandle,
     ) -> Result<()> {
-        let call = || {
+        let call = |entry: &Entry| {
             ensure!(count == 0 || !buff.is_null(), InvalidArgument, "buff is null");
-            broadcast(buff, buff, count, datatype, root)
+            Arguments { root, ..Arguments::new(buff, buff, count, datatype) }.call(Broadcast, entry)
         };
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, stream, call) }
+        unsafe { submit(comm, stream, ptr::null(), call) }
     }
 
-    fn ncclReduce(
-        sendbuff: *const u8, recvbuff: *mut u8, count: usize, datatype: c_int, op: c_int, root: c_int,
-        comm: Handle, stream: StreamHandle,
+    fn ncclAllToAll(
+        sendbuff: *const u8, recvbuff: *mut u8, count: usize, datatype: c_int, comm: Handle, stream: StreamHandle,
     ) -> Result<()> {
-        let call = || {
-            let call = Call::new(Reduce, sendbuff, recvbuff, count, argument::datatype(datatype)?);
-            Ok(call.with_op(argument::op(op)?).with_root(argument::index("root", root)?))
+        let arguments = Arguments::new(sendbuff, recvbuff, count, datatype);
+        // SAFETY: the caller's promise.
+        unsafe { submit(comm, stream, ptr::null(), |entry| arguments.call(AllToAll, entry)) }
+    }
+
+    fn ncclAllReduceWithBias(
+        sendbuff: *const u8, recvbuff: *mut u8, count: usize, datatype: c_int, op: c_int,
+        comm: Handle, stream: StreamHandle, acc: *const u8,
+    ) -> Result<()> {
+        let call = |entry: &Entry| {
+            ensure!(count == 0 || !acc.is_null(), InvalidArgument, "acc, the bias, is null");
+            let arguments = Arguments { op, ..Arguments::new(sendbuff, recvbuff, count, datatype) };
+            Ok(arguments.call(AllReduce, entry)?.with_bias(acc))
         };
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, stream, call) }
+        unsafe { submit(comm, stream, ptr::null(), call) }
     }
 
     fn oxcclBarrier(comm: Handle, stream: StreamHandle) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, stream, || Ok(Call::barrier())) }
+        unsafe { submit(comm, stream, ptr::null(), |_| Ok(Call::barrier())) }
     }
 }
 
-fn broadcast(send: *const u8, recv: *mut u8, count: usize, datatype: c_int, root: c_int) -> Result<Call> {
-    Ok(Call::new(Broadcast, send, recv, count, argument::datatype(datatype)?).with_root(argument::index("root", root)?))
+/// A collective's arguments, as C gave them.
+pub struct Arguments {
+    pub send: *const u8,
+    pub recv: *mut u8,
+    pub count: usize,
+    pub datatype: c_int,
+    pub op: c_int,
+    pub root: c_int,
+}
+
+impl Arguments {
+    /// With the sum and root 0.
+    #[inline]
+    pub fn new(send: *const u8, recv: *mut u8, count: usize, datatype: c_int) -> Self {
+        Self { send, recv, count, datatype, op: 0, root: 0 }
+    }
+
+    #[inline]
+    pub fn call(self, collective: Collective, entry: &Entry) -> Result<Call> {
+        let call = Call::new(collective, self.send, self.recv, self.count, argument::datatype(self.datatype)?);
+        operators::apply(entry, self.op, call.with_root(argument::index("root", self.root)?))
+    }
 }
 
 /// Makes the call now, or when this thread's group ends.
 ///
 /// # Safety
-/// As for `Communicator::submit`.
+/// As for `Communicator::submit`, and `config` is null or as [`call_config::apply`] needs it.
 #[inline]
-unsafe fn submit(comm: Handle, stream: StreamHandle, call: impl FnOnce() -> Result<Call>) -> Result<()> {
-    group::member(|| {
-        let call = call()?.with_stream(stream);
+unsafe fn submit(
+    comm: Handle,
+    stream: StreamHandle,
+    config: *const CollConfig,
+    call: impl FnOnce(&Entry) -> Result<Call>,
+) -> Result<()> {
+    group::issue(comm, |entry, mut target| {
+        let mut call = call(entry)?.with_stream(stream);
         // SAFETY: the caller's promise.
         unsafe {
-            if group::is_open() {
-                group::defer(|work| work.add_call(comm, &call))
-            } else {
-                comm.with(|comm| comm.submit(&call))
+            let event = if config.is_null() { None } else { call_config::apply(config, &mut call)? };
+            match event {
+                Some(event) => target.call_and_record(&call, event),
+                None => target.call(&call),
             }
         }
     })

@@ -1,80 +1,69 @@
-//! Asking about a communicator, and ending it.
+//! Pausing and ending a communicator.
 
-use std::ffi::{c_int, c_void};
-use std::ptr;
+use std::ffi::c_int;
 
 use oxccl::{Communicator, Device, Result};
+use oxccl_core::ensure;
 
-use crate::argument::put;
+use crate::entry::{Entry, in_progress};
 use crate::export::export;
 use crate::handle::Handle;
-use crate::{group, last_error, status};
+use crate::job::Job;
+use crate::status::Progress;
+use crate::work::{Phase, Work};
+use crate::{group, guard};
 
-/// What CUDA calls the host where it expects a device.
-const CPU_DEVICE: c_int = -1;
+const SUSPEND_MEM: c_int = 1;
 
 export! {
-    fn ncclCommCount(comm: Handle, count: *mut c_int) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { put("count", count, comm.hold()?.size() as c_int) }
+    fn ncclCommSuspend(comm: Handle, flags: c_int) -> Result<Progress> {
+        group::schedule(Phase::After, Work::run, || {
+            ensure!(matches!(flags, 0 | SUSPEND_MEM), InvalidArgument, "flags is {flags}, not NCCL_SUSPEND_MEM or 0");
+            job(comm, Communicator::suspend).map(|job| (flags == SUSPEND_MEM).then_some(job))
+        })
     }
 
-    fn ncclCommUserRank(comm: Handle, rank: *mut c_int) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { put("rank", rank, comm.hold()?.rank() as c_int) }
+    fn ncclCommResume(comm: Handle) -> Result<Progress> {
+        group::schedule(Phase::Before, Work::run, || job(comm, Communicator::resume).map(Some))
     }
 
-    fn ncclCommCuDevice(comm: Handle, device: *mut c_int) -> Result<()> {
-        let ordinal = if let Device::Gpu(gpu) = comm.hold()?.device() { gpu.ordinal() as c_int } else { CPU_DEVICE };
-        // SAFETY: the caller's promise.
-        unsafe { put("device", device, ordinal) }
-    }
-
-    fn ncclCommGetAsyncError(comm: Handle, asyncError: *mut c_int) -> Result<()> {
-        // Clients go on to ask `ncclGetLastError(NULL)` for the cause.
-        let failure = comm.hold()?.check().err().inspect(|cause| last_error::record("ncclCommGetAsyncError", cause));
-        // SAFETY: the caller's promise.
-        unsafe { put("asyncError", asyncError, failure.as_ref().map_or(status::SUCCESS, status::of)) }
-    }
-
-    /// Registration is a hint, and a null handle is how NCCL too says that it was not taken.
-    fn ncclCommRegister(comm: Handle, _buff: *mut c_void, _size: usize, handle: *mut *mut c_void) -> Result<()> {
-        comm.hold()?;
-        // SAFETY: the caller's promise.
-        unsafe { put("handle", handle, ptr::null_mut()) }
-    }
-
-    fn ncclCommDeregister(comm: Handle, _handle: *mut c_void) -> Result<()> {
-        comm.hold().map(drop)
-    }
-
-    fn ncclCommFinalize(comm: Handle) -> Result<()> {
-        group::member(|| {
-            if group::is_open() { group::defer(|work| work.add_flush(comm)) } else { comm.with(Communicator::flush) }
+    fn ncclCommFinalize(comm: Handle) -> Result<Progress> {
+        group::schedule(Phase::After, Work::run, || {
+            if comm.is_null() { Ok(None) } else { job(comm, Communicator::flush).map(Some) }
         })
     }
 
     fn ncclCommDestroy(comm: Handle) -> Result<()> {
-        end(comm, |comm| {
+        if !comm.is_null() && comm.hold()?.is_in_progress() {
+            return Err(in_progress());
+        }
+        end(comm, |entry| {
             // The drop would wait for queued calls too, but with the handle gone no watchdog could abort that wait.
             // A failure has been reported by other means, and does not stop the communicator from being freed.
-            if comm.device() != Device::Cpu {
+            if let Some(comm) = entry.communicator().ok().filter(|comm| comm.device() != Device::Cpu) {
                 let _ = comm.flush();
             }
         })
     }
 
     fn ncclCommAbort(comm: Handle) -> Result<()> {
-        end(comm, Communicator::abort)
+        end(comm, Entry::abort)
     }
 }
 
-fn end(comm: Handle, last_act: impl FnOnce(&Communicator)) -> Result<()> {
+fn job(comm: Handle, act: fn(&Communicator) -> Result<()>) -> Result<Job> {
+    let entry = comm.hold()?;
+    entry.ready()?;
+    Ok(Job::new(entry, move |entry| act(entry.communicator()?)))
+}
+
+fn end(comm: Handle, last_act: impl FnOnce(&Entry)) -> Result<()> {
     if comm.is_null() {
         return Ok(());
     }
-    let outcome = comm.with(|comm| {
-        last_act(comm);
+    let entry = [comm.hold()?];
+    let outcome = guard::contain(&entry, || {
+        last_act(&entry[0]);
         Ok(())
     });
     comm.close();

@@ -1,48 +1,88 @@
-//! `ncclConfig_t`, from a caller built against any version of the header.
+//! What `ncclConfig_t` asks of a communicator. Its other fields tune mechanisms of NCCL's, and are ignored.
 
-use std::ffi::{c_int, c_uint};
-use std::mem::offset_of;
+use std::ffi::c_int;
 
-use oxccl::Result;
-use oxccl_core::ensure;
+use oxccl::{Config, Result};
+use oxccl_core::{Settings, ensure};
 
-/// The start of the struct. The rest tunes mechanisms of NCCL's, and is ignored.
-#[repr(C)]
-pub struct RawConfig {
-    size: usize,
-    magic: c_uint,
-    version: c_uint,
-    blocking: c_int,
+use crate::layout::CommConfig;
+use crate::signals::{CONTEXTS, SIGNALS_PER_CONTEXT};
+use crate::versioned::{MAGIC, Versioned, field};
+
+/// `NCCL_CONFIG_UNDEF_INT`.
+const UNSET: c_int = c_int::MIN;
+
+const POLICY_EFFICIENCY: c_int = 1;
+const POLICY_ZERO: c_int = 2;
+
+/// A communicator's options, which those split from it can inherit.
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub blocks: bool,
+    zero_ctas: bool,
+    max_blocks: Option<usize>,
 }
 
-const MAGIC: c_uint = 0xcafe_beef;
-const UNSET: c_int = c_int::MIN;
-const BLOCKING_SINCE: c_uint = 21400;
-
-/// Refuses a config that is not initialised or makes no sense. A field counts only if the caller's size covers it and
-/// the caller's version has it: in an older struct the same bytes may be padding.
-///
-/// # Safety
-/// `config` is null, or starts with the number of its bytes that can be read.
-pub unsafe fn check(config: *const RawConfig) -> Result<()> {
-    if config.is_null() {
-        return Ok(());
+impl Options {
+    /// Those of a communicator that was given no config.
+    pub fn unset() -> Result<Self> {
+        Ok(Self { blocks: Settings::from_env()?.blocking.unwrap_or(true), zero_ctas: false, max_blocks: None })
     }
-    // SAFETY: the caller's promise; each field is read only if the size covers it.
-    let blocking = unsafe {
-        let (size, header) = ((*config).size, offset_of!(RawConfig, blocking));
-        ensure!(
-            size >= header && (*config).magic == MAGIC,
-            InvalidArgument,
-            "config was not set up with NCCL_CONFIG_INITIALIZER"
-        );
-        if size >= header + size_of::<c_int>() && (*config).version >= BLOCKING_SINCE {
-            (*config).blocking
-        } else {
-            UNSET
+
+    /// # Safety
+    /// `config` is null, or starts with the number of its bytes that can be read.
+    pub unsafe fn read(config: *const CommConfig) -> Result<Self> {
+        if config.is_null() {
+            return Self::unset();
         }
-    };
-    // Finishing before the return is one of the things that a non-blocking call may do, so 0 needs nothing more.
-    ensure!(matches!(blocking, UNSET | 0 | 1), InvalidArgument, "config.blocking is {blocking}, not 0 or 1");
+        // SAFETY: the caller's promise.
+        let config = unsafe { Versioned::new("config", config, MAGIC, "NCCL_CONFIG_INITIALIZER")? };
+        up_to("numRmaCtx", config.get(field!(CommConfig, numRmaCtx, since 22900)), CONTEXTS)?;
+        up_to("numRmaSig", config.get(field!(CommConfig, numRmaSig, since 23100)), SIGNALS_PER_CONTEXT)?;
+        let blocks = switch("blocking", config.get(field!(CommConfig, blocking, since 21400)))?;
+        Ok(Self {
+            blocks: Settings::from_env()?.blocking.or(blocks).unwrap_or(true),
+            zero_ctas: zero_ctas(config.get(field!(CommConfig, CTAPolicy, since 22700)))?,
+            max_blocks: max_blocks(config.get(field!(CommConfig, maxCTAs, since 21700)))?,
+        })
+    }
+
+    pub fn config(self) -> Config {
+        let config = self.max_blocks.into_iter().fold(Config::new(), Config::max_blocks);
+        if self.zero_ctas { config.zero_ctas() } else { config }
+    }
+}
+
+/// A field that is 0 or 1.
+pub fn switch(name: &str, value: Option<c_int>) -> Result<Option<bool>> {
+    let Some(value) = if_set(value) else { return Ok(None) };
+    ensure!(matches!(value, 0 | 1), InvalidArgument, "config.{name} is {value}, not 0 or 1");
+    Ok(Some(value == 1))
+}
+
+/// The field `CTAPolicy`.
+pub fn zero_ctas(policy: Option<c_int>) -> Result<bool> {
+    let policy = if_set(policy).unwrap_or(0);
+    let is_known = policy & !(POLICY_EFFICIENCY | POLICY_ZERO) == 0;
+    ensure!(is_known, InvalidArgument, "config.CTAPolicy is {policy}, which is not made of NCCL_CTA_POLICY flags");
+    Ok(policy & POLICY_ZERO != 0)
+}
+
+/// The field `maxCTAs`.
+pub fn max_blocks(limit: Option<c_int>) -> Result<Option<usize>> {
+    let Some(limit) = if_set(limit) else { return Ok(None) };
+    ensure!(limit > 0, InvalidArgument, "config.maxCTAs is {limit}, but a kernel needs a block");
+    Ok(Some(limit as usize))
+}
+
+/// Refuses a request for more than every communicator has.
+fn up_to(name: &str, value: Option<c_int>, most: usize) -> Result<()> {
+    let value = if_set(value).unwrap_or(0);
+    let fits = usize::try_from(value).is_ok_and(|value| value <= most);
+    ensure!(fits, InvalidArgument, "config.{name} {value} is out of range: it must be 0 to {most}");
     Ok(())
+}
+
+fn if_set(value: Option<c_int>) -> Option<c_int> {
+    value.filter(|&value| value != UNSET)
 }

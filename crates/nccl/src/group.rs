@@ -1,17 +1,25 @@
-//! Each thread's open group.
+//! Each thread's open group, and the ways into it.
 
 use std::cell::RefCell;
+use std::ffi::c_uint;
 use std::mem::ManuallyDrop;
-use std::{ptr, slice};
+use std::slice;
 
-use oxccl::raw::{Call, Group};
-use oxccl::{Communicator, Error, Result};
+use oxccl::{Error, Result};
 use oxccl_core::error;
 
+use crate::entry::Entry;
 use crate::export::export;
 use crate::guard;
-use crate::handle::{Handle, Held};
-use crate::join::{self, Join};
+use crate::handle::Handle;
+use crate::job::Job;
+use crate::layout::SimInfo;
+use crate::status::Progress;
+use crate::target::Target;
+use crate::versioned::{Versioned, field};
+use crate::work::{Phase, Work};
+
+const SIM_INFO_MAGIC: c_uint = 0x7468_5283;
 
 #[derive(Default)]
 struct OpenGroup {
@@ -32,23 +40,55 @@ export! {
         Ok(())
     }
 
-    fn ncclGroupEnd() -> Result<()> {
-        match leave()? {
-            Some(OpenGroup { refusal: Some(error), .. }) => Err(error),
-            Some(OpenGroup { work, .. }) => work.run(),
-            None => Ok(()),
+    fn ncclGroupEnd() -> Result<Progress> {
+        leave()?.map_or(Ok(Progress::Done), Work::run)
+    }
+
+    fn ncclGroupSimulateEnd(simInfo: *mut SimInfo) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let info =
+            member(|| unsafe { Versioned::new("simInfo", simInfo, SIM_INFO_MAGIC, "NCCL_SIM_INFO_INITIALIZER") });
+        // The caller takes its group to be over. Left open, that would swallow all the thread's later calls.
+        let (work, info) = (leave()?, info?);
+        if let Some(work) = work {
+            let (estimatedTime, microseconds) = (field!(SimInfo, estimatedTime), work.estimate().as_secs_f32() * 1e6);
+            // SAFETY: the caller's promise.
+            unsafe { info.set(estimatedTime, microseconds) };
         }
+        Ok(())
     }
 }
 
+/// Lets `make` make calls that move data, now or when this thread's group ends.
 #[inline]
-pub fn is_open() -> bool {
-    OPEN.with_borrow(|open| open.is_some())
+pub fn issue(comm: Handle, make: impl FnOnce(&Entry, Target) -> Result<()>) -> Result<()> {
+    if is_open() {
+        return member(|| defer(|work| work.add_calls(comm.hold()?, make)));
+    }
+    let entry = comm.hold()?;
+    guard::contain(slice::from_ref(&entry), || make(&entry, Target::Now(entry.ready()?)))
+}
+
+/// Has the jobs that `prepare` gives done when this thread's group ends. With no group they are one of their own, which
+/// `end` ends.
+pub fn schedule<T: Default, Jobs: IntoIterator<Item = Job>>(
+    phase: Phase,
+    end: fn(Work) -> Result<T>,
+    prepare: impl FnOnce() -> Result<Jobs>,
+) -> Result<T> {
+    member(|| {
+        let jobs = prepare()?;
+        let add = |work: &mut Work| jobs.into_iter().try_for_each(|job| work.add_job(phase, job));
+        if is_open() {
+            return defer(add).map(|()| T::default());
+        }
+        let mut work = Work::default();
+        add(&mut work).and_then(|()| end(work))
+    })
 }
 
 /// Runs the body of a call that a group would defer. If it fails, so will the open group, if there is one.
-#[inline]
-pub fn member(body: impl FnOnce() -> Result<()>) -> Result<()> {
+pub fn member<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     guard::contain(&[], body).inspect_err(|error| {
         OPEN.with_borrow_mut(|open| {
             if let Some(group) = open.as_mut() {
@@ -58,64 +98,21 @@ pub fn member(body: impl FnOnce() -> Result<()>) -> Result<()> {
     })
 }
 
-/// Adds to the work of the open group.
-pub fn defer(add: impl FnOnce(&mut Work) -> Result<()>) -> Result<()> {
+#[inline]
+fn is_open() -> bool {
+    OPEN.with_borrow(|open| open.is_some())
+}
+
+fn defer(add: impl FnOnce(&mut Work) -> Result<()>) -> Result<()> {
     OPEN.with_borrow_mut(|open| add(&mut open.as_mut().expect("a group is open").work))
 }
 
-/// Ends one level of nesting, and with the outermost forgets its work.
-pub fn cancel() {
-    drop(leave());
-}
-
-/// Ends one level of nesting, and returns the group if that was the outermost.
-fn leave() -> Result<Option<OpenGroup>> {
-    OPEN.with_borrow_mut(|open| {
+/// Ends one level of nesting. The outermost gives the group's work, or the refusal that has cancelled it.
+fn leave() -> Result<Option<Work>> {
+    let ended = OPEN.with_borrow_mut(|open| {
         let group = open.as_mut().ok_or_else(|| error!(InvalidUsage, "ncclGroupEnd has no ncclGroupStart to end"))?;
         group.depth -= 1;
         Ok(open.take_if(|group| group.depth == 0))
-    })
-}
-
-/// What the outermost `ncclGroupEnd` does.
-#[derive(Default)]
-pub struct Work {
-    joins: Vec<Join>,
-    /// Borrows from `comms`, so it comes first and is dropped first.
-    calls: Group<'static>,
-    comms: Vec<Held>,
-    flushes: Vec<Held>,
-}
-
-impl Work {
-    pub fn add_joins(&mut self, joins: Vec<Join>) -> Result<()> {
-        self.joins.extend(joins);
-        Ok(())
-    }
-
-    /// # Safety
-    /// As for `Communicator::submit`, with the call made when the group ends.
-    pub unsafe fn add_call(&mut self, comm: Handle, call: &Call) -> Result<()> {
-        let held = comm.hold()?;
-        // SAFETY: a held communicator does not move, and `calls` keeps the borrow only if `comms` gets to hold it.
-        let comm: &'static Communicator = unsafe { &*ptr::from_ref(&*held) };
-        guard::contain(slice::from_ref(&held), || self.calls.push(comm, call))?;
-        self.comms.push(held);
-        Ok(())
-    }
-
-    pub fn add_flush(&mut self, comm: Handle) -> Result<()> {
-        self.flushes.push(comm.hold()?);
-        Ok(())
-    }
-
-    /// Does all of it, and returns the first error.
-    fn run(self) -> Result<()> {
-        let Self { comms, flushes, joins, calls } = self;
-        let joined = join::together(joins);
-        // SAFETY: the promise made to `add_call`.
-        let submitted = guard::contain(&comms, || unsafe { calls.submit() });
-        let flushed = guard::contain(&flushes, || flushes.iter().map(|comm| comm.flush()).fold(Ok(()), Result::and));
-        joined.and(submitted).and(flushed)
-    }
+    })?;
+    ended.map(|OpenGroup { refusal, work, .. }| refusal.map_or(Ok(work), Err)).transpose()
 }

@@ -5,21 +5,19 @@ use std::{ptr, slice};
 use oxccl::{Communicator, Error, Result};
 use oxccl_core::error;
 
+use crate::entry::Entry;
 use crate::guard;
-use crate::table::{Key, Reference, Reservation, Table};
+use crate::table::{Key, Reference, Table};
 
 const CAPACITY: usize = 1 << 14;
 
-static COMMUNICATORS: Table<Communicator, CAPACITY> = Table::new();
+static COMMUNICATORS: Table<Entry, CAPACITY> = Table::new();
 
 /// The top 16 bits of every handle. No address, small number or fill pattern has them.
 const TAG: usize = 0x0cc1;
 
 /// A communicator that stays alive even if another thread ends its handle.
-pub type Held = Reference<'static, Communicator, CAPACITY>;
-
-/// Where the communicator of a new handle goes.
-pub type Place = Reservation<'static, Communicator, CAPACITY>;
+pub type Held = Reference<'static, Entry, CAPACITY>;
 
 /// An `ncclComm_t`: 16 bits of tag, 32 of generation and 16 of index.
 #[derive(Clone, Copy)]
@@ -29,12 +27,12 @@ pub struct Handle(*mut ());
 impl Handle {
     pub const NULL: Self = Self(ptr::null_mut());
 
-    /// A new handle, which works once its place is filled.
-    pub fn reserve() -> Result<(Self, Place)> {
+    /// A new handle for `entry`.
+    pub fn open(entry: Entry) -> Result<(Self, Held)> {
         let full = || error!(InvalidUsage, "this process has {CAPACITY} communicators, and can have no more");
-        let place = COMMUNICATORS.reserve().ok_or_else(full)?;
-        let Key { index, generation } = place.key();
-        Ok((Self(ptr::without_provenance_mut(TAG << 48 | (generation as usize) << 16 | usize::from(index))), place))
+        let held = COMMUNICATORS.insert(entry).ok_or_else(full)?;
+        let Key { index, generation } = held.key();
+        Ok((Self(ptr::without_provenance_mut(TAG << 48 | (generation as usize) << 16 | usize::from(index))), held))
     }
 
     pub fn is_null(self) -> bool {
@@ -46,11 +44,11 @@ impl Handle {
         self.key().and_then(|key| COMMUNICATORS.get(key)).ok_or_else(|| self.refusal())
     }
 
-    /// Runs `body` on the communicator, which fails if that panics.
+    /// Runs `body` on the communicator, which must be ready, and fails if that panics.
     #[inline]
     pub fn with<T>(self, body: impl FnOnce(&Communicator) -> Result<T>) -> Result<T> {
-        let comm = self.hold()?;
-        guard::contain(slice::from_ref(&comm), || body(&comm))
+        let entry = self.hold()?;
+        guard::contain(slice::from_ref(&entry), || body(entry.ready()?))
     }
 
     /// Ends the handle. The communicator goes when the last call that is using it returns.
@@ -69,10 +67,7 @@ impl Handle {
         match self.key() {
             _ if self.is_null() => error!(InvalidArgument, "comm is null"),
             None => error!(InvalidArgument, "comm {:p} is not a communicator", self.0),
-            Some(_) => error!(
-                InvalidArgument,
-                "comm {:p} has been destroyed or aborted, or the group that creates it has not ended", self.0
-            ),
+            Some(_) => error!(InvalidArgument, "comm {:p} has been destroyed or aborted", self.0),
         }
     }
 }

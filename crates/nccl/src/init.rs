@@ -4,15 +4,21 @@ use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 use std::slice;
 
-use oxccl::{Communicator, Config, Device, Result, UniqueId};
+use oxccl::{Communicator, Device, Result, UniqueId};
 use oxccl_core::{MAX_LOCAL_RANKS, ensure, error};
 
 use crate::argument::{count, index, non_null, put};
-use crate::config::{self, RawConfig};
+use crate::config::Options;
+use crate::entry::Entry;
 use crate::export::export;
 use crate::group;
-use crate::handle::Handle;
-use crate::join::{self, Join};
+use crate::handle::{Handle, Held};
+use crate::job::{self, Job, Promise};
+use crate::layout::CommConfig;
+use crate::status::Progress;
+use crate::work::{Phase, Work};
+
+const SPLIT_NOCOLOR: c_int = -1;
 
 /// `ncclUniqueId`.
 #[repr(C)]
@@ -24,66 +30,67 @@ export! {
         unsafe { put("uniqueId", uniqueId, RawId(*UniqueId::new()?.as_bytes())) }
     }
 
+    /// It waits even under `NCCL_COMM_BLOCKING=0`, since callers that give no config do not poll.
     fn ncclCommInitRank(comm: *mut Handle, nranks: c_int, commId: RawId, rank: c_int) -> Result<()> {
         // SAFETY: the caller's promise.
-        start(|| unsafe { init_rank(comm, nranks, &commId, rank, ptr::null()) })
+        group::schedule(Phase::Before, Work::finish, || unsafe { init_rank(comm, nranks, &commId, rank, ptr::null()) })
     }
 
     fn ncclCommInitRankConfig(
-        comm: *mut Handle, nranks: c_int, commId: RawId, rank: c_int, config: *const RawConfig,
-    ) -> Result<()> {
+        comm: *mut Handle, nranks: c_int, commId: RawId, rank: c_int, config: *const CommConfig,
+    ) -> Result<Progress> {
         // SAFETY: the caller's promise.
-        start(|| unsafe { init_rank(comm, nranks, &commId, rank, config) })
+        group::schedule(Phase::Before, Work::run, || unsafe { init_rank(comm, nranks, &commId, rank, config) })
     }
 
     /// More ids spread the load of a very large set-up. Every rank has them all, so the first is enough.
     fn ncclCommInitRankScalable(
-        newcomm: *mut Handle, nranks: c_int, myrank: c_int, nId: c_int, commIds: *mut RawId, config: *const RawConfig,
-    ) -> Result<()> {
+        newcomm: *mut Handle, nranks: c_int, myrank: c_int, nId: c_int, commIds: *mut RawId, config: *const CommConfig,
+    ) -> Result<Progress> {
         // SAFETY: the caller's promise.
-        start(|| unsafe {
+        group::schedule(Phase::Before, Work::run, || unsafe {
             let out = cleared("newcomm", newcomm, 1)?;
-            let (rank, size) = seat("myrank", myrank, nranks)?;
-            config::check(config)?;
-            let ids = slice::from_raw_parts(non_null("commIds", commIds)?.as_ptr(), count("nId", nId, size)?);
+            let (seat, options) = (seat("myrank", myrank, nranks)?, Options::read(config)?);
+            let ids = slice::from_raw_parts(non_null("commIds", commIds)?.as_ptr(), count("nId", nId, seat.1)?);
             let read = |(nth, id): (usize, &RawId)| {
                 UniqueId::from_bytes(&id.0).map_err(|cause| error!(InvalidArgument, "commIds[{nth}]: {cause}"))
             };
             let ids = ids.iter().enumerate().map(read).collect::<Result<Vec<_>>>()?;
-            Ok(vec![join_as(out, ids[0], rank, size, Device::current()?)?])
+            Ok([join(out, ids[0], seat, Device::current()?, options)?])
         })
     }
 
     fn ncclCommInitAll(comm: *mut Handle, ndev: c_int, devlist: *const c_int) -> Result<()> {
         // SAFETY: the caller's promise.
-        start(|| unsafe {
+        group::schedule(Phase::Before, Work::finish, || unsafe {
             let size = count("ndev", ndev, MAX_LOCAL_RANKS)?;
-            let (out, id) = (cleared("comm", comm, size)?, UniqueId::new()?);
+            let (out, id, options) = (cleared("comm", comm, size)?, UniqueId::new()?, Options::unset()?);
             let join = |rank| {
                 let device =
                     if devlist.is_null() { Device::for_local_rank(rank) } else { listed(rank, *devlist.add(rank)) };
-                join_as(out.add(rank), id, rank, size, device?)
+                join(out.add(rank), id, (rank, size), device?, options)
             };
-            (0..size).map(join).collect()
+            (0..size).map(join).collect::<Result<Vec<_>>>()
         })
+    }
+
+    /// The parent's mode decides whether this blocks.
+    fn ncclCommSplit(
+        comm: Handle, color: c_int, key: c_int, newcomm: *mut Handle, config: *const CommConfig,
+    ) -> Result<Progress> {
+        // SAFETY: the caller's promise.
+        group::schedule(Phase::Before, Work::run, || unsafe { split(comm, color, key, newcomm, config).map(Some) })
     }
 
     fn oxcclCommInitFromEnv(comm: *mut Handle) -> Result<()> {
         // Never deferred: the order of these calls is what matches them up between processes.
         group::member(|| {
             // SAFETY: the caller's promise.
-            let join = unsafe { Join::new(cleared("comm", comm, 1)?, || Communicator::from_env(&Config::new()))? };
-            join::together(vec![join])
+            let (entry, promise) = unsafe { promised(cleared("comm", comm, 1)?, Options::unset()?)? };
+            let job = Job::new(entry, |entry| entry.settle(Communicator::from_env(&entry.config())));
+            job::finish(vec![job.keeping(promise)])
         })
     }
-}
-
-/// Runs the joins that `prepare` gives, now or when this thread's group ends.
-fn start(prepare: impl FnOnce() -> Result<Vec<Join>>) -> Result<()> {
-    group::member(|| {
-        let joins = prepare()?;
-        if group::is_open() { group::defer(|work| work.add_joins(joins)) } else { join::together(joins) }
-    })
 }
 
 /// # Safety
@@ -93,22 +100,69 @@ unsafe fn init_rank(
     nranks: c_int,
     id: &RawId,
     rank: c_int,
-    config: *const RawConfig,
-) -> Result<Vec<Join>> {
+    config: *const CommConfig,
+) -> Result<[Job; 1]> {
     // SAFETY: the caller's promise.
     unsafe {
         let out = cleared("comm", comm, 1)?;
-        let (rank, size) = seat("rank", rank, nranks)?;
-        config::check(config)?;
-        Ok(vec![join_as(out, UniqueId::from_bytes(&id.0)?, rank, size, Device::current()?)?])
+        let (seat, options) = (seat("rank", rank, nranks)?, Options::read(config)?);
+        Ok([join(out, UniqueId::from_bytes(&id.0)?, seat, Device::current()?, options)?])
     }
 }
 
 /// # Safety
-/// As for [`Join::new`].
-unsafe fn join_as(out: NonNull<Handle>, id: UniqueId, rank: usize, size: usize, device: Device) -> Result<Join> {
+/// As for [`promised`].
+unsafe fn join(
+    out: NonNull<Handle>,
+    id: UniqueId,
+    (rank, size): (usize, usize),
+    device: Device,
+    options: Options,
+) -> Result<Job> {
     // SAFETY: the caller's promise.
-    unsafe { Join::new(out, move || Communicator::join(&id, rank, size, &Config::new().device(device))) }
+    let (entry, promise) = unsafe { promised(out, options)? };
+    let join = move |entry: &Entry| entry.settle(Communicator::join(&id, rank, size, &entry.config().device(device)));
+    Ok(Job::new(entry, join).keeping(promise))
+}
+
+/// # Safety
+/// As for `ncclCommSplit`.
+unsafe fn split(comm: Handle, color: c_int, key: c_int, out: *mut Handle, config: *const CommConfig) -> Result<Job> {
+    // SAFETY: the caller's promise.
+    let (parent, out) = (comm.hold(), unsafe { cleared("newcomm", out, 1)? });
+    let parent = parent?;
+    parent.ready()?;
+    // SAFETY: the caller's promise.
+    let options = if config.is_null() { parent.options } else { unsafe { Options::read(config)? } };
+    if color == SPLIT_NOCOLOR {
+        return Ok(Job::new(parent, move |parent| parent.communicator()?.split(None, key.into(), None).map(drop)));
+    }
+    // SAFETY: the caller's promise.
+    let (child, promise) = unsafe { promised(out, options)? };
+    let made = child.clone();
+    let job = Job::new(parent, move |parent| {
+        // NCCL takes other negative colours too.
+        let comm = parent.communicator()?.split(Some(color.cast_unsigned()), key.into(), Some(&made.config()))?;
+        made.settle(Ok(comm.expect("a rank with a colour gets a communicator")))
+    });
+    Ok(job.making(child).keeping(promise))
+}
+
+/// A communicator that is yet to be set up. Its handle is written at once: wrappers copy it before their group ends,
+/// and it is what a non-blocking caller polls and aborts.
+///
+/// # Safety
+/// `out` can be written for as long as the promise lives.
+unsafe fn promised(out: NonNull<Handle>, options: Options) -> Result<(Held, Promise)> {
+    let (handle, entry) = Handle::open(Entry::new(options))?;
+    // SAFETY: the caller's promise.
+    unsafe { out.write(handle) };
+    let take_back = move || {
+        // SAFETY: the caller's promise.
+        unsafe { out.write(Handle::NULL) };
+        handle.close();
+    };
+    Ok((entry, Promise::new(take_back)))
 }
 
 /// Sets the caller's handles to null, which is what they hold after any failure.

@@ -1,23 +1,39 @@
 //! `libnccl.so`: the `oxccl` crate behind NCCL's C ABI.
 //!
-//! `include/nccl.h` and `include/oxccl.h` describe the calls, and what their pointers must point to. That is the
+//! The headers in `include/` describe the calls, and what their pointers must point to. That is the
 //! "caller's promise" of the safety comments here. Arguments keep the headers' names, which the messages use too.
 
 #![allow(non_snake_case)]
 
 mod argument;
+mod busy;
+mod call_config;
 mod collectives;
 mod comm;
 mod config;
+mod entry;
 mod export;
 mod group;
 mod guard;
 mod handle;
 mod init;
-mod join;
+mod job;
 mod last_error;
+mod layout;
 mod library;
+mod memory;
 mod not_built;
+mod operators;
 mod param;
+mod queries;
+mod registry;
+mod routes;
+mod signals;
 mod status;
 mod table;
+mod target;
+mod teams;
+mod transfers;
+mod versioned;
+mod windows;
+mod work;

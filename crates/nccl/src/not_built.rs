@@ -2,13 +2,13 @@
 //!
 //! None reads its arguments, so none declares them: in the C calling conventions the caller cleans up.
 
-use std::ffi::c_int;
-
-use oxccl::{Error, Result};
+use oxccl::Result;
 use oxccl_core::{error, log};
 
-use crate::export::{Outcome, export};
+use crate::export::export;
 use crate::group;
+use crate::layout::Team;
+use crate::teams::Number;
 
 macro_rules! not_built {
     ($refuse:ident -> $value:ty: $($name:ident)*) => {
@@ -16,27 +16,36 @@ macro_rules! not_built {
     };
 }
 
-not_built! { refuse_member -> ():
-    ncclSend ncclRecv ncclAlltoAll ncclGather ncclScatter ncclPutSignal ncclSignal ncclWaitSignal
-    ncclAllGatherConfig ncclAllReduceConfig ncclAlltoAllConfig ncclBroadcastConfig ncclGatherConfig ncclReduceConfig
-    ncclReduceScatterConfig ncclScatterConfig
-    ncclCommSplit ncclCommShrink ncclCommGrow ncclCommRevoke ncclCommSuspend ncclCommResume
-    ncclCommWindowRegister ncclDevCommCreate
-}
+not_built! { refuse_member -> (): ncclCommShrink ncclCommGrow ncclCommRevoke }
 
 not_built! { refuse -> ():
-    ncclCommGetUniqueId ncclCommMemStats ncclCommQueryProperties ncclSetEncryption
-    ncclRedOpCreatePreMulSum ncclRedOpDestroy
-    ncclMemAlloc ncclMemFree ncclCommWindowDeregister ncclWinGetUserPtr ncclDevCommDestroy
+    ncclCommGetUniqueId
     ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer ncclGetMultimemDevicePointer ncclGetPeerDevicePointer
     ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo ncclGetPeerDeviceLeInfo
     ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
     ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement
 }
 
-not_built! { refuse_group -> (): ncclGroupSimulateEnd }
-not_built! { refuse_aloud -> Team: ncclTeamWorld ncclTeamLsa ncclTeamRail ncclTeamCft ncclTeamCftMultimem }
-not_built! { refuse_aloud -> Number: ncclTeamRankToWorld ncclTeamRankToLsa ncclLLA2ACalcSlots }
+not_built! { refuse_aloud -> Team: ncclTeamCft ncclTeamCftMultimem }
+not_built! { refuse_aloud -> Number: ncclLLA2ACalcSlots }
+
+export! {
+    /// It writes nothing, since the size of its output depends on the caller's headers.
+    fn ncclDevCommCreate() -> Result<()> {
+        group::member(|| {
+            Err(error!(
+                Unsupported,
+                "ncclDevCommCreate is not built yet in this version of oxccl, and kernels compiled against NVIDIA's \
+                 nccl_device.h cannot run on it: rebuild the program without them, or turn them off"
+            ))
+        })
+    }
+
+    /// None was ever made, so none is left. PyTorch calls this from a static destructor, even on a dead communicator.
+    fn ncclDevCommDestroy() -> Result<()> {
+        Ok(())
+    }
+}
 
 fn refuse<T>(function: &str) -> Result<T> {
     Err(error!(Unsupported, "{function} is not built yet in this version of oxccl"))
@@ -47,46 +56,7 @@ fn refuse_member(function: &str) -> Result<()> {
     group::member(|| refuse(function))
 }
 
-/// The caller takes its group to be over. Left open, that would swallow all the thread's later calls.
-fn refuse_group(function: &str) -> Result<()> {
-    let refusal = refuse_member(function);
-    group::cancel();
-    refusal
-}
-
 /// For functions with no result code, whose callers have no reason to ask for the last error.
 fn refuse_aloud<T>(function: &str) -> Result<T> {
     refuse(function).inspect_err(|error| log::warn(format_args!("{error}")))
-}
-
-/// `ncclTeam_t`: the number of ranks, this rank and the stride.
-#[repr(C)]
-struct Team([c_int; 3]);
-
-/// A rank or a count.
-#[repr(transparent)]
-struct Number(c_int);
-
-impl Outcome for Team {
-    type C = Self;
-
-    fn success(self) -> Self {
-        self
-    }
-
-    fn failure(_: &Error) -> Self {
-        Self([0, -1, 0])
-    }
-}
-
-impl Outcome for Number {
-    type C = Self;
-
-    fn success(self) -> Self {
-        self
-    }
-
-    fn failure(_: &Error) -> Self {
-        Self(-1)
-    }
 }

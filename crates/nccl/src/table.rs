@@ -6,9 +6,9 @@
 use std::collections::LinkedList;
 use std::marker::PhantomData;
 use std::ops::Deref;
+use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
-use std::{mem, ptr};
 
 pub struct Table<T, const SLOTS: usize> {
     slots: [Slot<T>; SLOTS],
@@ -54,15 +54,19 @@ impl<T, const SLOTS: usize> Table<T, SLOTS> {
         }
     }
 
-    /// A key for a value that does not exist yet, unless the table is full.
-    pub fn reserve(&self) -> Option<Reservation<'_, T, SLOTS>> {
+    /// Gives `value` a new key, unless the table is full.
+    pub fn insert(&self, value: T) -> Option<Reference<'_, T, SLOTS>> {
         let mut vacancies = self.vacancies.lock().unwrap_or_else(PoisonError::into_inner);
         let key = vacancies.vacated.pop_back().or_else(|| {
             let index = u16::try_from(vacancies.fresh).ok().filter(|_| vacancies.fresh < SLOTS)?;
             vacancies.fresh += 1;
             Some(Key { index, generation: 0 })
         })?;
-        Some(Reservation { table: self, key })
+        let slot = &self.slots[usize::from(key.index)];
+        slot.value.store(Box::into_raw(Box::new(Padded(value))), Ordering::Relaxed);
+        // Release: pairs with the update in `Self::update`. The references are the slot's own and the result.
+        slot.state.store(key.open_state() + 2, Ordering::Release);
+        Some(Reference { table: self, key })
     }
 
     /// The value of `key`, unless it has been closed or never had one.
@@ -81,7 +85,7 @@ impl<T, const SLOTS: usize> Table<T, SLOTS> {
     fn update(&self, key: Key, change: impl Fn(u64) -> u64) -> Option<Reference<'_, T, SLOTS>> {
         let slot = self.slots.get(usize::from(key.index))?;
         let change = |state| (state & !REFERENCES == key.open_state()).then(|| change(state));
-        // Acquire: pairs with the store in `fill`.
+        // Acquire: pairs with the store in `insert`.
         slot.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, change).ok()?;
         Some(Reference { table: self, key })
     }
@@ -99,32 +103,6 @@ impl Key {
     }
 }
 
-/// An empty slot. Dropping it gives the slot back, and its key never finds anything.
-pub struct Reservation<'a, T, const SLOTS: usize> {
-    table: &'a Table<T, SLOTS>,
-    key: Key,
-}
-
-impl<T, const SLOTS: usize> Reservation<'_, T, SLOTS> {
-    pub fn key(&self) -> Key {
-        self.key
-    }
-
-    pub fn fill(self, value: T) {
-        let slot = &self.table.slots[usize::from(self.key.index)];
-        slot.value.store(Box::into_raw(Box::new(Padded(value))), Ordering::Relaxed);
-        // Release: pairs with the update in `Table::update`.
-        slot.state.store(self.key.open_state() + 1, Ordering::Release);
-        mem::forget(self);
-    }
-}
-
-impl<T, const SLOTS: usize> Drop for Reservation<'_, T, SLOTS> {
-    fn drop(&mut self) {
-        self.table.vacate(self.key);
-    }
-}
-
 /// Keeps a value alive, at an address that does not change.
 pub struct Reference<'a, T, const SLOTS: usize> {
     table: &'a Table<T, SLOTS>,
@@ -132,9 +110,21 @@ pub struct Reference<'a, T, const SLOTS: usize> {
 }
 
 impl<T, const SLOTS: usize> Reference<'_, T, SLOTS> {
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
     #[inline]
     fn slot(&self) -> &Slot<T> {
         &self.table.slots[usize::from(self.key.index)]
+    }
+}
+
+impl<T, const SLOTS: usize> Clone for Reference<'_, T, SLOTS> {
+    fn clone(&self) -> Self {
+        // Relaxed: this reference keeps the value alive meanwhile.
+        self.slot().state.fetch_add(1, Ordering::Relaxed);
+        Self { table: self.table, key: self.key }
     }
 }
 
@@ -153,7 +143,7 @@ impl<T, const SLOTS: usize> Drop for Reference<'_, T, SLOTS> {
     fn drop(&mut self) {
         // AcqRel: every reference's use of the value comes before the last one frees it.
         if self.slot().state.fetch_sub(1, Ordering::AcqRel) & REFERENCES == 1 {
-            // SAFETY: the pointer is the box from `fill`. The slot's own reference is gone, so it is closed, and
+            // SAFETY: the pointer is the box from `insert`. The slot's own reference is gone, so it is closed, and
             // nothing else can reach the value.
             drop(unsafe { Box::from_raw(self.slot().value.load(Ordering::Relaxed)) });
             self.table.vacate(self.key);
@@ -169,18 +159,14 @@ mod tests {
     use super::*;
 
     fn insert<T, const SLOTS: usize>(table: &Table<T, SLOTS>, value: T) -> Key {
-        let place = table.reserve().unwrap();
-        let key = place.key();
-        assert!(table.get(key).is_none());
-        place.fill(value);
-        key
+        table.insert(value).unwrap().clone().key()
     }
 
     #[test]
     fn a_stale_key_does_not_find_the_next_value() {
         let table = Table::<_, 1>::new();
         let first = insert(&table, 'a');
-        assert!(table.reserve().is_none());
+        assert!(table.insert('x').is_none());
         assert_eq!(table.close(first).as_deref(), Some(&'a'));
         let second = insert(&table, 'b');
         assert!(table.get(first).is_none() && table.close(first).is_none());

@@ -1,11 +1,28 @@
 //! The names that the loader sees.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 
-use crate::support::{Program, library, succeed};
+use crate::support::{Program, compiler, library, source, succeed};
 
 const NCCL_NAMES: &str = include_str!("nccl-2.32-exports.txt");
-const HEADER: &str = include_str!("../../../../include/nccl.h");
+const RCCL_NAMES: &str =
+    "ncclAlltoAllv ncclAllToAll ncclAllToAllv ncclAllReduceWithBias rcclGetCollImplInfo rcclGetAlgoName";
+const OUR_NAMES: &str = "oxcclBarrier oxcclCommInitFromEnv";
+const HEADERS: [&str; 2] =
+    [include_str!("../../../../include/nccl.h"), include_str!("../../../../include/nccl_device.h")];
+
+fn exported() -> BTreeSet<String> {
+    let symbols = succeed(Command::new("nm").args(["-D", "--defined-only"]).arg(library())).stdout;
+    symbols.lines().filter_map(|line| line.split(' ').next_back()).map(str::to_owned).collect()
+}
+
+/// The names in `text` that have our prefixes and are followed by `end`.
+fn names_before(end: char, text: &str) -> impl Iterator<Item = &str> {
+    let words = text.split_inclusive(|it: char| !it.is_alphanumeric() && it != '_');
+    let is_ours = |name: &&str| ["nccl", "rccl", "oxccl"].iter().any(|it| name.trim_start_matches('p').starts_with(it));
+    words.filter_map(move |word| word.strip_suffix(end)).filter(is_ours)
+}
 
 #[test]
 fn the_soname_is_nccls() {
@@ -14,20 +31,34 @@ fn the_soname_is_nccls() {
 }
 
 #[test]
-fn the_exports_are_nccls_and_ours_with_their_aliases() {
-    assert_eq!(NCCL_NAMES.lines().count(), 97);
-    let names = NCCL_NAMES.lines().chain(["oxcclBarrier", "oxcclCommInitFromEnv"]);
-    let mut expected: Vec<_> = names.flat_map(|name| [name.to_owned(), format!("p{name}")]).collect();
-    let symbols = succeed(Command::new("nm").args(["-D", "--defined-only"]).arg(library())).stdout;
-    let mut exported: Vec<_> = symbols.lines().filter_map(|line| line.split(' ').next_back()).collect();
-    expected.sort();
-    exported.sort();
-    assert_eq!(exported, expected);
+fn the_build_links_the_names_that_programs_load() {
+    let profile_dir = library().ancestors().nth(2).unwrap().to_owned();
+    for name in ["libnccl.so.2", "librccl.so", "librccl.so.1"] {
+        assert_eq!(profile_dir.join(name).read_link().unwrap().as_os_str(), "libnccl.so", "{name}");
+    }
 }
 
 #[test]
-fn every_name_that_the_header_lacks_says_that_it_is_not_built() {
-    let missing = NCCL_NAMES.lines().filter(|name| !HEADER.contains(&format!(" {name}(")));
-    let stderr = succeed(Program::build("not_built.c").command().args(missing)).stderr;
-    assert!(stderr.contains("ncclTeamWorld is not built yet"), "a function with no result code must speak up");
+fn the_exports_are_nccls_rccls_and_ours_with_their_aliases() {
+    assert_eq!(NCCL_NAMES.lines().count(), 97);
+    let names = [NCCL_NAMES, RCCL_NAMES, OUR_NAMES].into_iter().flat_map(str::split_whitespace);
+    assert_eq!(exported(), names.flat_map(|name| [name.to_owned(), format!("p{name}")]).collect());
+}
+
+#[test]
+fn the_headers_declare_the_exports_and_nothing_else() {
+    let text = succeed(compiler("c11").args(["-E", "-P", "-DFOR_RCCL"]).arg(source("headers.c"))).stdout;
+    let declarations = text.split("static void constants").next().unwrap();
+    let aliases = names_before(';', declarations).filter(|name| name.starts_with('p'));
+    assert_eq!(exported(), names_before('(', declarations).chain(aliases).map(str::to_owned).collect());
+}
+
+#[test]
+fn what_the_headers_call_not_built_says_so() {
+    let sections = HEADERS.map(|header| header.split_once("---- Not built ----").unwrap().1);
+    let names = sections.into_iter().flat_map(|text| names_before('(', text));
+    let names: Vec<_> = names.filter(|name| *name != "ncclDevCommDestroy").collect();
+    assert_eq!(names.len(), 20);
+    let stderr = succeed(Program::build("not_built.c").command().args(names)).stderr;
+    assert!(stderr.contains("ncclTeamCft is not built yet"), "a function with no result code must speak up");
 }

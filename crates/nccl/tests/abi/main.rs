@@ -2,6 +2,7 @@
 
 mod exports;
 mod headers;
+mod layouts;
 mod settings;
 mod support;
 
@@ -24,7 +25,7 @@ macro_rules! scenarios {
 
 scenarios! {
     collectives: alone threads processes one_thread from_env type_codes;
-    groups: nested per_thread refusal_cancels_all inits failed_inits destroy_before_end at_exit;
+    groups: nested per_thread refusal_cancels_all inits failed_inits destroy_before_end at_exit simulated;
     bad_input: communicators outputs calls inits configs last_error;
     failures: mismatch killed_rank timeout abort_from_another_thread destroy_from_another_thread;
 }

@@ -27,12 +27,23 @@ static void communicators(void) {
     REFUSED(ncclCommGetAsyncError(bad[i], &state), "ncclCommGetAsyncError: comm ");
     REFUSED(ncclCommRegister(bad[i], data, 4, &handle), "ncclCommRegister: comm ");
     REFUSED(ncclCommDeregister(bad[i], NULL), "ncclCommDeregister: comm ");
-    REFUSED(ncclCommFinalize(bad[i]), "ncclCommFinalize: comm ");
-    CHECK(strstr(ncclGetLastError(bad[i]), "ncclCommFinalize"));
+    REFUSED(ncclSend(data, 1, ncclFloat, 0, bad[i], NULL), "ncclSend: comm ");
+    REFUSED(ncclSignal(0, 0, 0, 0, bad[i], NULL), "ncclSignal: comm ");
+    REFUSED(ncclRedOpDestroy(ncclMaxRedOp, bad[i]), "ncclRedOpDestroy: comm ");
+    REFUSED(ncclCommSplit(bad[i], 0, 0, &(ncclComm_t){NULL}, NULL), "ncclCommSplit: comm ");
+    REFUSED(ncclCommWindowRegister(bad[i], data, 4, &(ncclWindow_t){NULL}, 0), "ncclCommWindowRegister: comm ");
+    REFUSED(ncclCommWindowDeregister(bad[i], NULL), "ncclCommWindowDeregister: comm ");
+    REFUSED(ncclCommMemStats(bad[i], ncclStatGpuMemTotal, &(uint64_t){0}), "ncclCommMemStats: comm ");
+    REFUSED(ncclCommSuspend(bad[i], NCCL_SUSPEND_MEM), "ncclCommSuspend: comm ");
+    REFUSED(ncclCommResume(bad[i]), "ncclCommResume: comm ");
+    CHECK(strstr(ncclGetLastError(bad[i]), "ncclCommResume"));
+    CHECK(ncclTeamWorld(bad[i]).nRanks == 0 && strstr(ncclGetLastError(NULL), "ncclTeamWorld: comm "));
     if (bad[i] == NULL) continue;
+    REFUSED(ncclCommFinalize(bad[i]), "ncclCommFinalize: comm ");
     REFUSED(ncclCommDestroy(bad[i]), "ncclCommDestroy: comm ");
     REFUSED(ncclCommAbort(bad[i]), "ncclCommAbort: comm ");
   }
+  OK(ncclCommFinalize(NULL));
   OK(ncclCommDestroy(NULL));
   OK(ncclCommAbort(NULL));
   check_usable(comms, 2);
@@ -116,6 +127,21 @@ static void configs(void) {
   NO_COMM(ncclCommInitRankConfig(&comm, 1, new_id(), 0, &config), ncclInvalidArgument, "NCCL_CONFIG_INITIALIZER");
   config = unset, config.magic++;
   NO_COMM(ncclCommInitRankConfig(&comm, 1, new_id(), 0, &config), ncclInvalidArgument, "NCCL_CONFIG_INITIALIZER");
+  struct { size_t offset; int value; const char* words; } bad[] = {
+      {offsetof(ncclConfig_t, maxCTAs), 0, "config.maxCTAs"},
+      {offsetof(ncclConfig_t, CTAPolicy), 4, "config.CTAPolicy"},
+      {offsetof(ncclConfig_t, numRmaCtx), 5, "config.numRmaCtx"},
+      {offsetof(ncclConfig_t, numRmaCtx), -1, "numRmaCtx -1"},
+      {offsetof(ncclConfig_t, numRmaSig), 33, "config.numRmaSig"},
+  };
+  for (size_t i = 0; i < LENGTH(bad); i++) {
+    config = unset, memcpy((char*)&config + bad[i].offset, &bad[i].value, sizeof(int));
+    NO_COMM(ncclCommInitRankConfig(&comm, 1, new_id(), 0, &config), ncclInvalidArgument, bad[i].words);
+    config.version = NCCL_VERSION(2, 16, 0);
+    accept_config(&config);
+  }
+  config = unset, config.numRmaCtx = 4, config.numRmaSig = 32, config.maxCTAs = 1000;
+  accept_config(&config);
   config = unset, config.blocking = 7;
   NO_COMM(ncclCommInitRankConfig(&comm, 1, new_id(), 0, &config), ncclInvalidArgument, "config.blocking");
 

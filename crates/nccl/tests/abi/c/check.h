@@ -1,5 +1,6 @@
 /* Assertions and ways to start ranks, for the test programs. */
 
+#include <nccl_device.h>
 #include <oxccl.h>
 #include <pthread.h>
 #include <stdio.h>

@@ -2,10 +2,6 @@
 
 #include "check.h"
 
-/* Exported, but not in the header. */
-ncclResult_t ncclSend(const void*, size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t);
-ncclResult_t ncclGroupSimulateEnd(void*);
-
 static ncclComm_t comms[2];
 static int values[2] = {1, 2};
 
@@ -53,22 +49,48 @@ static void refusal_cancels_all(void) {
 
   OK(ncclGroupStart());
   OK(add(0));
-  FAILS(ncclSend(values, 1, ncclInt, 1, comms[0], NULL), ncclInvalidUsage, "not built");
-  FAILS(ncclGroupEnd(), ncclInvalidUsage, "ncclSend is not built");
-
-  OK(ncclGroupStart());
-  OK(add(0));
-  FAILS(ncclGroupSimulateEnd(NULL), ncclInvalidUsage, "not built");
+  FAILS(ncclCommRevoke(comms[0], 0), ncclInvalidUsage, "not built");
+  FAILS(ncclGroupEnd(), ncclInvalidUsage, "ncclCommRevoke is not built");
 
   check_usable(comms, 2);
   CHECK(values[0] == 1 && values[1] == 2);
+}
+
+static float simulate(size_t count) {
+  static float data[1 << 20];
+  ncclSimInfo_t info = NCCL_SIM_INFO_INITIALIZER;
+  OK(ncclGroupStart());
+  OK(ncclGroupStart());
+  OK(ncclAllReduce(data, data, count, ncclFloat, ncclSum, comms[0], NULL));
+  OK(ncclGroupSimulateEnd(&info));
+  CHECK(info.estimatedTime == NCCL_UNDEF_FLOAT);
+  OK(ncclGroupSimulateEnd(&info));
+  return info.estimatedTime;
+}
+
+/* Rank 1 takes no part, so a call that was really made would hang. */
+static void simulated(void) {
+  OK(ncclCommInitAll(comms, 2, NULL));
+  float small = simulate(1), large = simulate(1 << 20);
+  CHECK(simulate(0) == 0 && 0.01 < small && small < 100 && 10 * small < large && large < 1e5);
+
+  ncclSimInfo_t good = NCCL_SIM_INFO_INITIALIZER, wrong = good;
+  wrong.magic = NCCL_API_MAGIC;
+  FAILS(ncclGroupSimulateEnd(&good), ncclInvalidUsage, "no ncclGroupStart");
+  ncclSimInfo_t* bad[] = {NULL, &wrong};
+  for (size_t i = 0; i < LENGTH(bad); i++) {
+    OK(ncclGroupStart());
+    OK(add(0));
+    REFUSED(ncclGroupSimulateEnd(bad[i]), "simInfo");
+  }
+  check_usable(comms, 2);
+  CHECK(values[0] == 1);
 }
 
 static void inits(void) {
   ncclComm_t all[2][3];
   ncclUniqueId id = new_id(), ids[] = {new_id(), new_id()};
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
   config.nvlinkCentricSched = 1;
   OK(ncclGroupStart());
   for (int rank = 0; rank < 3; rank++) {
@@ -125,4 +147,4 @@ static void at_exit(void) {
 }
 
 MAIN(SCENARIO(nested), SCENARIO(per_thread), SCENARIO(refusal_cancels_all), SCENARIO(inits), SCENARIO(failed_inits),
-     SCENARIO(destroy_before_end), SCENARIO(at_exit))
+     SCENARIO(destroy_before_end), SCENARIO(at_exit), SCENARIO(simulated))

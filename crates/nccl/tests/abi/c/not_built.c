@@ -5,17 +5,13 @@
 
 #include "check.h"
 
-typedef struct {
-  int nRanks, rank, stride;
-} Team;
-
 static void check_not_built(const char* name, void* function) {
   CHECK(function);
   REFUSED(ncclGetVersion(NULL), "version");
-  if (strstr(name, "TeamRankTo") || strstr(name, "CalcSlots")) {
+  if (strstr(name, "CalcSlots")) {
     CHECK(((int (*)(void))function)() == -1);
   } else if (strstr(name, "ncclTeam")) {
-    Team team = ((Team(*)(ncclComm_t))function)(NULL);
+    ncclTeam_t team = ((ncclTeam_t(*)(ncclComm_t))function)(NULL);
     CHECK(team.nRanks == 0 && team.rank == -1);
   } else {
     CHECK(((ncclResult_t(*)(void))function)() == ncclInvalidUsage);

@@ -1,0 +1,86 @@
+//! What an `ncclComm_t` stands for: a communicator that may not exist yet, and the handles that it has given out.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use oxccl::{Communicator, Config, Error, Result};
+use oxccl_core::error;
+
+use crate::busy::Busy;
+use crate::config::Options;
+use crate::operators::PreMulSum;
+use crate::registry::Registry;
+use crate::windows::Registration;
+
+pub struct Entry {
+    /// The outcome of set-up. It comes first, so that it is dropped before the memory of its windows.
+    comm: OnceLock<Result<Communicator>>,
+    abort_flag: Arc<AtomicBool>,
+    pub busy: Busy,
+    pub options: Options,
+    pub operators: Registry<PreMulSum>,
+    pub hints: Registry<()>,
+    pub windows: Registry<Arc<Registration>>,
+}
+
+impl Entry {
+    pub fn new(options: Options) -> Self {
+        let (comm, abort_flag, busy) = Default::default();
+        let (operators, hints, windows) = (Registry::new(), Registry::new(), Registry::new());
+        Self { comm, abort_flag, busy, options, operators, hints, windows }
+    }
+
+    /// The config for its set-up, which [`Self::abort`] can end.
+    pub fn config(&self) -> Config {
+        self.options.config().abort_flag(self.abort_flag.clone())
+    }
+
+    /// Keeps the outcome of its set-up.
+    pub fn settle(&self, outcome: Result<Communicator>) -> Result<()> {
+        self.comm.get_or_init(|| outcome).as_ref().map(drop).map_err(Error::clone)
+    }
+
+    #[inline]
+    pub fn is_in_progress(&self) -> bool {
+        self.busy.is_set() || self.comm.get().is_none()
+    }
+
+    /// The communicator, for a call of the user's.
+    #[inline]
+    pub fn ready(&self) -> Result<&Communicator> {
+        if self.busy.is_set() { Err(in_progress()) } else { self.communicator() }
+    }
+
+    /// The communicator, even if it is busy.
+    #[inline]
+    pub fn communicator(&self) -> Result<&Communicator> {
+        self.comm.get().ok_or_else(in_progress)?.as_ref().map_err(Error::clone)
+    }
+
+    /// Its first failure, in set-up or since.
+    pub fn failure(&self) -> Option<Error> {
+        self.comm.get()?.as_ref().map_err(Error::clone).and_then(Communicator::check).err()
+    }
+
+    pub fn fail(&self, cause: Error) {
+        if let Ok(comm) = self.comm.get_or_init(|| Err(cause.clone())) {
+            comm.abort_with(cause);
+        }
+    }
+
+    pub fn abort(&self) {
+        self.abort_flag.store(true, Ordering::Relaxed);
+        if let Ok(comm) = self.communicator() {
+            comm.abort();
+        }
+    }
+}
+
+#[cold]
+pub fn in_progress() -> Error {
+    error!(
+        InvalidArgument,
+        "comm is still in progress: the group that creates it has not ended, or ncclCommGetAsyncError has yet to give \
+         ncclSuccess"
+    )
+}
