@@ -14,7 +14,6 @@ from torch.distributed import ReduceOp
 from torch_arrays import DEVICE, check, on_gpu, zeros
 from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 from vllm.distributed.utils import StatelessProcessGroup
-from vllm.utils.torch_utils import current_stream
 
 PEER = 1 - RANK
 
@@ -28,8 +27,8 @@ class Job:
 @contextmanager
 def session() -> Iterator[Job]:
     torch.cuda.set_device(DEVICE)
-    # vLLM makes its own stream the current one when first asked for it.
-    current_stream()
+    # Otherwise vLLM changes the current stream at its first call, and only if it has detected the GPU through NVML.
+    torch.cuda.set_stream(torch.cuda.Stream())
     group = StatelessProcessGroup.create(ADDRESS, PORT, RANK, RANKS)
     job = Job(group, connect(group))
     yield job
