@@ -57,3 +57,25 @@ fn excludes_windows(selection: &str) -> Option<bool> {
         if is_in(WINDOW_FAMILY) { Some(true) } else { OTHER_FAMILIES.into_iter().any(is_in).then_some(so_far) }
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::layout::Preamble;
+
+    #[test]
+    fn the_options_reach_the_call() {
+        // SAFETY: every field is a number or a pointer.
+        let mut config: CollConfig = unsafe { std::mem::zeroed() };
+        config.preamble = Preamble { size: size_of::<CollConfig>(), magic: MAGIC, version: 23207 };
+        for (limit, policy, selection, expected) in
+            [(3, 2, c"^tree,SYMK_LL", (3, true, true)), (1 << 16, 1, c"^tree", (u16::MAX, false, false))]
+        {
+            (config.maxCTAs, config.CTAPolicy, config.algSelection) = (limit, policy, selection.as_ptr());
+            let mut call = Call::barrier();
+            // SAFETY: the config is whole, and its selection is a C string.
+            assert_eq!(unsafe { apply(&config, &mut call) }, Ok(None));
+            assert_eq!((call.max_blocks, call.zero_ctas, call.ignores_windows), expected);
+        }
+    }
+}

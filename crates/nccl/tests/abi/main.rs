@@ -27,6 +27,16 @@ scenarios! {
     collectives: alone threads processes one_thread from_env type_codes;
     groups: nested per_thread refusal_cancels_all inits failed_inits destroy_before_end at_exit simulated;
     bad_input: communicators outputs calls inits configs last_error;
+    transfers: any_order small_send to_self parts refusals disagreement;
+    operators: scalars lifetime refusals;
+    call_configs: twins selections refusals;
+    memory: allocations hints;
+    windows: in_a_group outlast_free refusals after_failure one_sided bad_signals;
+    split: colors in_a_group inheritance;
+    queries: suspend properties old_properties teams odds_and_ends;
+    non_blocking: init in_a_group abort_init failed_init split abort_split other_waits mixed_group from_env;
+    cost: no_allocation;
+    rccl: all_to_all bias routes;
     failures: mismatch killed_rank timeout abort_from_another_thread destroy_from_another_thread;
 }
 
@@ -38,11 +48,24 @@ fn errors_are_printed_if_nccl_debug_asks() {
     assert_eq!(printed("VERSION"), "");
 }
 
-#[test]
-fn one_thread_drives_simulated_gpus() {
+/// One test for each named scenario of `gpu.c`, on two simulated GPUs.
+macro_rules! gpu_scenarios {
+    ($($scenario:ident)*) => {
+        mod gpu {$(
+            #[test]
+            fn $scenario() {
+                super::on_simulated_gpus(stringify!($scenario));
+            }
+        )*}
+    };
+}
+
+gpu_scenarios! { one_thread events non_blocking }
+
+fn on_simulated_gpus(scenario: &str) {
     let (program, simulator) = (Program::build("gpu.c"), oxccl_sim::library());
     let mut command = program.command();
-    command.env("OXCCL_DEVICE", "cuda").env("OXCCL_SIM_GPUS", "2");
+    command.arg(scenario).env("OXCCL_DEVICE", "cuda").env("OXCCL_SIM_GPUS", "2");
     command.env("OXCCL_CUDA_LIBRARY", &simulator).env("OXCCL_NVRTC_LIBRARY", &simulator);
     succeed(command.env("OXCCL_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("nccl-kernels")));
 }

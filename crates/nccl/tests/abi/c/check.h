@@ -14,7 +14,9 @@
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 
 /* A hang becomes a failure. */
+#ifndef TIME_LIMIT_SECONDS
 #define TIME_LIMIT_SECONDS 120
+#endif
 
 #define CHECK(condition)                                                                                      \
   do {                                                                                                        \
@@ -27,6 +29,17 @@
 #define OK(call) CHECK((call) == ncclSuccess)
 #define FAILS(call, code, words) CHECK((call) == (code) && strstr(ncclGetLastError(NULL), words))
 #define REFUSED(call, words) FAILS(call, ncclInvalidArgument, words)
+
+/* Makes the call for each rank, which it knows as `rank`, in one group. */
+#define TOGETHER(size, call)                            \
+  do {                                                  \
+    OK(ncclGroupStart());                               \
+    for (int rank = 0; rank < (size); rank++) OK(call); \
+    OK(ncclGroupEnd());                                 \
+  } while (0)
+
+/* The array starts with these ints. */
+#define HOLDS(array, ...) CHECK(!memcmp(array, (int[]){__VA_ARGS__}, sizeof((int[]){__VA_ARGS__})))
 
 /* Defines main, which runs the scenario that the first argument names. */
 #define SCENARIO(name) {#name, name}
@@ -53,6 +66,12 @@ static inline ncclUniqueId new_id(void) {
 
 static inline void destroy_all(ncclComm_t* comms, int size) {
   for (int rank = 0; rank < size; rank++) OK(ncclCommDestroy(comms[rank]));
+}
+
+static inline ncclResult_t state_of(ncclComm_t comm) {
+  ncclResult_t state;
+  OK(ncclCommGetAsyncError(comm, &state));
+  return state;
 }
 
 /* Checks that all ranks of a host communicator work, and are in step. */

@@ -1,93 +1,43 @@
-/* One thread drives three ranks on two simulated GPUs, with device memory and streams of its own. */
+/* One thread drives ranks on simulated GPUs. */
 
-#include <dlfcn.h>
+#include "gpu.h"
 
-#include "check.h"
+/* In rccl.h, whose streams are HIP's. */
+ncclResult_t rcclGetCollImplInfo(ncclComm_t, int, uint64_t, ncclDataType_t, ncclRedOp_t, const void*, void*, int, int*,
+                                 int*, int*);
+ncclResult_t rcclGetAlgoName(int, const char**);
 
-#define RANKS 3
-#define COUNT 1001
-
-static void* driver;
-
-/* Calls a driver function, whose parameter types come first. */
-#define CUDA(name, types, ...) CHECK(((int(*) types)dlsym(driver, #name))(__VA_ARGS__) == 0)
-
-typedef struct {
-  void* context;
-  cudaStream_t stream;
-  float *values, *gathered;
-} Gpu;
-
-static void enter(Gpu* gpu) { CUDA(cuCtxPushCurrent_v2, (void*), gpu->context); }
-
-static void leave(Gpu* gpu) { CUDA(cuCtxPopCurrent_v2, (void**), &gpu->context); }
-
-static void copy(Gpu* gpu, float* to, float* from, size_t count) {
-  enter(gpu);
-  CUDA(cuMemcpyAsync, (float*, float*, size_t, cudaStream_t), to, from, count * sizeof(float), gpu->stream);
-  CUDA(cuStreamSynchronize, (cudaStream_t), gpu->stream);
-  leave(gpu);
+static void start(void) {
+  open_gpus();
+  OK(ncclCommInitAll(comms, RANKS, ordinals));
 }
 
-static Gpu open_gpu(int ordinal) {
-  Gpu gpu;
-  CUDA(cuDevicePrimaryCtxRetain, (void**, int), &gpu.context, ordinal);
-  enter(&gpu);
-  CUDA(cuStreamCreate, (cudaStream_t*, unsigned), &gpu.stream, 1);
-  CUDA(cuMemAlloc_v2, (float**, size_t), &gpu.values, COUNT * sizeof(float));
-  CUDA(cuMemAlloc_v2, (float**, size_t), &gpu.gathered, RANKS * COUNT * sizeof(float));
-  leave(&gpu);
-  return gpu;
-}
-
-static const int ordinals[RANKS] = {1, 0, 1};
-
-static void exercise(ncclComm_t* comms, Gpu* gpus) {
-  static float host[RANKS * COUNT];
-  for (int rank = 0; rank < RANKS; rank++) {
-    int ordinal;
-    CHECK(ncclCommCuDevice(comms[rank], &ordinal) == ncclSuccess && ordinal == ordinals[rank]);
-    for (int i = 0; i < COUNT; i++) host[i] = i + rank;
-    copy(&gpus[rank], gpus[rank].values, host, COUNT);
-  }
+static void exercise(ncclComm_t* comms) {
+  reset();
   OK(ncclGroupStart());
   for (int rank = 0; rank < RANKS; rank++) {
     Gpu gpu = gpus[rank];
+    int ordinal;
+    CHECK(ncclCommCuDevice(comms[rank], &ordinal) == ncclSuccess && ordinal == ordinals[rank]);
     OK(ncclAllReduce(gpu.values, gpu.values, COUNT, ncclFloat, ncclSum, comms[rank], gpu.stream));
     OK(ncclAllGather(gpu.values, gpu.gathered, COUNT, ncclFloat, comms[rank], gpu.stream));
     OK(oxcclBarrier(comms[rank], gpu.stream));
   }
   OK(ncclGroupEnd());
-  for (int rank = 0; rank < RANKS; rank++) {
-    copy(&gpus[rank], host, gpus[rank].gathered, RANKS * COUNT);
-    for (int i = 0; i < RANKS * COUNT; i++) CHECK(host[i] == i % COUNT * RANKS + RANKS * (RANKS - 1) / 2);
-    OK(ncclCommFinalize(comms[rank]));
-  }
+  for (int rank = 0; rank < RANKS; rank++)
+    for (int part = 0; part < RANKS; part++) check_line(rank, gpus[rank].gathered + part * COUNT, 3, 3);
 }
 
-int main(void) {
-  alarm(5 * TIME_LIMIT_SECONDS);
-  CHECK((driver = dlopen(getenv("OXCCL_CUDA_LIBRARY"), RTLD_NOW)));
-  CUDA(cuInit, (unsigned), 0);
-  ncclComm_t comms[RANKS];
-  Gpu gpus[RANKS];
-  for (int rank = 0; rank < RANKS; rank++) gpus[rank] = open_gpu(ordinals[rank]);
-
-  REFUSED(ncclCommInitAll(comms, 2, (int[]){0, 2}), "devlist[1] 2");
-  OK(ncclCommInitAll(comms, RANKS, ordinals));
-  exercise(comms, gpus);
+static void one_thread(void) {
+  start();
+  REFUSED(ncclCommInitAll((ncclComm_t[2]){NULL}, 2, (int[]){0, 2}), "devlist[1] 2");
+  exercise(comms);
+  TOGETHER(RANKS, ncclCommFinalize(comms[rank]));
   destroy_all(comms, RANKS);
 
   /* A deferred init takes the GPU that was current at its call. */
-  ncclUniqueId id = new_id();
-  OK(ncclGroupStart());
-  for (int rank = 0; rank < RANKS; rank++) {
-    enter(&gpus[rank]);
-    OK(ncclCommInitRank(&comms[rank], RANKS, id, rank));
-    leave(&gpus[rank]);
-  }
-  OK(ncclGroupEnd());
-  exercise(comms, gpus);
+  OK(join(NULL));
+  exercise(comms);
 
   /* An abort frees a stream that waits for ranks that never come. */
   OK(oxcclBarrier(comms[1], gpus[1].stream));
@@ -95,3 +45,143 @@ int main(void) {
   enter(&gpus[1]);
   CUDA(cuStreamSynchronize, (cudaStream_t), gpus[1].stream);
 }
+
+static ncclResult_t add(int rank, ncclRedOp_t op, const ncclCollConfig_t* config) {
+  Gpu gpu = gpus[rank];
+  return ncclAllReduceConfig(gpu.values, gpu.gathered, COUNT, ncclFloat, op, comms[rank], gpu.stream, config);
+}
+
+/* A second stream that waits for rank 1's event is held for as long as the other ranks stay away from its call. */
+static void events(void) {
+  start();
+  Gpu watcher = open_gpu(ordinals[1]);
+  int (*query)(cudaStream_t) = (int (*)(cudaStream_t))dlsym(driver, "cuStreamQuery");
+  enter(&watcher);
+  for (int in_group = 0; in_group < 2; in_group++) {
+    ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;
+    CUDA(cuEventCreate, (cudaEvent_t*, unsigned), &config.launchCompletionEvent, 2);
+    if (in_group) OK(ncclGroupStart());
+    OK(add(1, ncclSum, &config));
+    if (in_group) OK(ncclGroupEnd());
+    CUDA(cuStreamWaitEvent, (cudaStream_t, cudaEvent_t, unsigned), watcher.stream, config.launchCompletionEvent, 0);
+    usleep(100000);
+    CHECK(query(watcher.stream) != 0);
+    TOGETHER(2, add(2 * rank, ncclSum, NULL));
+    CUDA(cuStreamSynchronize, (cudaStream_t), watcher.stream);
+    for (int rank = 0; rank < RANKS; rank++) check_line(rank, gpus[rank].gathered, 3, 3);
+  }
+}
+
+static void transfers(void) {
+  start();
+  OK(ncclGroupStart());
+  for (int rank = 0; rank < RANKS; rank++) {
+    Gpu gpu = gpus[rank];
+    OK(ncclRecv(gpu.gathered, COUNT, ncclFloat, (rank + 1) % RANKS, comms[rank], gpu.stream));
+    OK(ncclSend(gpu.values, COUNT, ncclFloat, (rank + RANKS - 1) % RANKS, comms[rank], gpu.stream));
+  }
+  OK(ncclGroupEnd());
+  for (int rank = 0; rank < RANKS; rank++) check_line(rank, gpus[rank].gathered, 1, (rank + 1) % RANKS);
+  TOGETHER(RANKS,
+           ncclGather(gpus[rank].values, gpus[rank].gathered, COUNT, ncclFloat, 2, comms[rank], gpus[rank].stream));
+  for (int part = 0; part < RANKS; part++) check_line(2, gpus[2].gathered + part * COUNT, 1, part);
+}
+
+/* Each rank's scalar is in device memory, and is its own number. */
+static void scalars(void) {
+  start();
+  ncclRedOp_t ops[RANKS];
+  for (int rank = 0; rank < RANKS; rank++)
+    OK(ncclRedOpCreatePreMulSum(&ops[rank], gpus[rank].values, ncclFloat, ncclScalarDevice, comms[rank]));
+  TOGETHER(RANKS, add(rank, ops[rank], NULL));
+  for (int rank = 0; rank < RANKS; rank++) OK(ncclRedOpDestroy(ops[rank], comms[rank]));
+  for (int rank = 0; rank < RANKS; rank++) check_line(rank, gpus[rank].gathered, 3, 5);
+}
+
+static void windows(void) {
+  start();
+  float* buffers[RANKS];
+  ncclWindow_t windows[RANKS];
+  for (int rank = 0; rank < RANKS; rank++) {
+    enter(&gpus[rank]);
+    OK(ncclMemAlloc((void**)&buffers[rank], COUNT * sizeof(float)));
+    leave(&gpus[rank]);
+  }
+  REFUSED(ncclCommWindowRegister(comms[0], gpus[0].values, 4, windows, 0), "buff");
+  TOGETHER(RANKS, ncclCommWindowRegister(comms[rank], buffers[rank], COUNT * sizeof(float), &windows[rank],
+                                         NCCL_WIN_COLL_SYMMETRIC));
+  ncclCommProperties_t props = NCCL_COMM_PROPERTIES_INITIALIZER;
+  OK(ncclCommQueryProperties(comms[0], &props));
+  CHECK(props.hostRmaSupport && props.cudaDev == ordinals[0]);
+
+  OK(ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, 2, 31, 3}, comms[1], gpus[1].stream));
+  OK(ncclPutSignal(gpus[2].values, COUNT, ncclFloat, 1, windows[2], 0, 31, 3, 0, comms[2], gpus[2].stream));
+  check_line(1, buffers[1], 1, 2);
+  for (int rank = 0; rank < RANKS; rank++) OK(ncclCommWindowDeregister(comms[rank], windows[rank]));
+  for (int rank = 0; rank < RANKS; rank++) OK(ncclMemFree(buffers[rank]));
+}
+
+/* The algorithm of a large all-gather, and the blocks in its kernel. */
+static const char* route(ncclComm_t comm, int* blocks) {
+  int algo, protocol;
+  const char* name;
+  OK(rcclGetCollImplInfo(comm, 2, 1 << 24, ncclFloat, ncclSum, NULL, NULL, 0, &algo, &protocol, blocks));
+  OK(rcclGetAlgoName(algo, &name));
+  return name;
+}
+
+static void policies(void) {
+  start();
+  int blocks;
+  CHECK(!strcmp(route(comms[0], &blocks), "Staged") && blocks > 1);
+  ncclCollConfig_t call = NCCL_COLLCONFIG_INITIALIZER;
+  call.CTAPolicy = NCCL_CTA_POLICY_ZERO, call.maxCTAs = 1;
+  TOGETHER(RANKS, add(rank, ncclSum, &call));
+  for (int rank = 0; rank < RANKS; rank++) check_line(rank, gpus[rank].gathered, 3, 3);
+  destroy_all(comms, RANKS);
+
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.maxCTAs = 1;
+  OK(join(&config));
+  CHECK(!strcmp(route(comms[0], &blocks), "Staged") && blocks == 1);
+  destroy_all(comms, RANKS);
+
+  /* With no config of their own, children have their parents' policy. */
+  ncclComm_t children[RANKS];
+  config.CTAPolicy = NCCL_CTA_POLICY_ZERO;
+  OK(join(&config));
+  TOGETHER(RANKS, ncclCommSplit(comms[rank], 0, 0, &children[rank], NULL));
+  CHECK(!strcmp(route(children[0], &blocks), "CopyEngines") && blocks == 0);
+}
+
+static void split_and_suspend(void) {
+  start();
+  ncclComm_t children[RANKS];
+  TOGETHER(RANKS, ncclCommSplit(comms[rank], 7, 0, &children[rank], NULL));
+  destroy_all(comms, RANKS);
+  exercise(children);
+  TOGETHER(RANKS, ncclCommSuspend(children[rank], NCCL_SUSPEND_MEM));
+  TOGETHER(RANKS, ncclCommResume(children[rank]));
+  exercise(children);
+}
+
+static void non_blocking(void) {
+  open_gpus();
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  CHECK(join(&config) == ncclInProgress);
+  while (state_of(comms[0]) == ncclInProgress) usleep(1000);
+  exercise(comms);
+
+  /* Finalizing waits for a call that the other ranks never make, until an abort. */
+  OK(oxcclBarrier(comms[1], gpus[1].stream));
+  CHECK(ncclCommFinalize(comms[1]) == ncclInProgress);
+  usleep(100000);
+  CHECK(state_of(comms[1]) == ncclInProgress);
+  for (int rank = 0; rank < RANKS; rank++) OK(ncclCommAbort(comms[rank]));
+  enter(&gpus[1]);
+  CUDA(cuStreamSynchronize, (cudaStream_t), gpus[1].stream);
+}
+
+MAIN(SCENARIO(one_thread), SCENARIO(events), SCENARIO(transfers), SCENARIO(scalars), SCENARIO(windows),
+     SCENARIO(policies), SCENARIO(split_and_suspend), SCENARIO(non_blocking))
