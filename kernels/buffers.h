@@ -22,6 +22,11 @@ DEVICE Chunk<kBytes> load_input(u64 address, u64 available) {
   return chunk;
 }
 
+// For callers that are compiled once for every element type.
+static __device__ __noinline__ Vector load_vector_out_of_line(u64 address, u64 available) {
+  return load_input<16>(address, available);
+}
+
 // Writes as much of `chunk` as fits in the `available` bytes at `address`.
 template <int kBytes>
 DEVICE void store_output(u64 address, u64 available, Chunk<kBytes> chunk) {

@@ -1,74 +1,143 @@
-// What every collective kernel does around its data: counters, the signature, waiting and failing.
+// What every kernel does around its data: counters, the signature, waiting and failing.
 //
-// A call is a series of steps, and only a step's start ever waits for peers. One launch usually runs them all, but the
-// host may launch them one by one. Peers cannot tell the difference.
+// A collective is a series of steps, and only a step's start ever waits for peers. One launch usually runs them all,
+// but the host may launch them one by one. Peers cannot tell the difference.
 #pragma once
 
+#include "buffers.h"
 #include "layout.h"
-#include "platform.h"
 
 // The rank `turn` places after this one. Ranks start with different peers, which spreads the load on the links.
 DEVICE u32 peer_at(const Launch& launch, u32 turn) {
   return launch.rank + turn < launch.size ? launch.rank + turn : launch.rank + turn - launch.size;
 }
 
+// Sets of collectives.
+constexpr u32 kReduces = 1 << kAllReduce | 1 << kReduceScatter | 1 << kReduce;
+constexpr u32 kSendsParts = 1 << kReduceScatter | 1 << kAllToAll | 1 << kScatter;
+constexpr u32 kReceivesParts = 1 << kAllGather | 1 << kAllToAll | 1 << kGather;
+constexpr u32 kToRoot = 1 << kReduce | 1 << kGather;
+constexpr u32 kFromRoot = 1 << kBroadcast | 1 << kScatter;
+
+DEVICE bool is_one_of(const Launch& launch, u32 collectives) { return collectives >> launch.collective & 1; }
+
+// What a rank tells its peers besides its signature: its scalar, or the places of its buffers.
+struct Extras {
+  u64 first, second;
+};
+
 struct Call {
   const Launch& launch;
-  // From 1. It lives on the device so that each replay of a graph gets a new one.
+  // From 1. It lives on the device so that each replay of a graph gets a new one. Only collectives use one up.
   u64 number;
-  // How many steps earlier staged calls have signalled.
+  // How many steps earlier calls have signalled.
   u64 steps_before;
-  bool is_broken;
 
   DEVICE explicit Call(const Launch& launch)
-      : launch(launch), number(state().calls + 1), steps_before(state().steps), is_broken(state().broken) {}
+      : launch(launch), number(state().calls + 1), steps_before(launch.adds_only ? 0 : state().steps) {}
 
   DEVICE State& state() const { return *(State*)launch.state; }
   DEVICE Board& board(u32 rank) const { return ((Board*)launch.boards)[rank]; }
-  DEVICE u64 inbox(u32 rank) const { return launch.inboxes + u64(rank) * launch.inbox_bytes; }
+  DEVICE Control& control(u32 rank) const { return *(Control*)(launch.inboxes + u64(rank) * launch.inbox_bytes); }
+  DEVICE u64 scratch(u32 rank) const { return launch.scratches + u64(rank) * launch.scratch_bytes; }
+
+  // Every thread calls this first, and does nothing but `end_launch` if it is false.
+  DEVICE bool may_start() const {
+    const u32 halt = state().halt;
+    if (halt == kHaltSuspended && threadIdx.x == 0) fail(kFaultSuspended, launch.rank, 0, 0);
+    return !__syncthreads_or(halt);
+  }
 
   // The device's one wait. False if the host has given up on the call, and then nothing more may be sent.
   template <class Ready>
   DEVICE bool wait(u32 peer, Ready ready) const {
     NO_UNROLL for (u32 spins = 1; !ready(); ++spins) {
       spin_hint();
-      if (spins % kSpinsPerCheck != 0) continue;
-      if (is_released()) return false;
-      announce();
-      store_relaxed(&board(launch.rank).awaited[peer], 1);
-      if (load_relaxed(&board(launch.rank).gone[peer])) {
-        // Pairs with the host's store to `gone`. A peer may do its part and then exit, so look once more.
-        fence_system();
-        if (ready()) break;
-        report(kFaultLost, peer, 0, 0);
-      }
+      if (spins % kSpinsPerCheck == 0 && !keep_waiting(peer, ready)) return false;
     }
     return true;
   }
 
-  // In step 0. Signatures have their own slots, so that they meet even if the ranks chose different kernels.
-  DEVICE void send_signature() const {
-    const u32 peer = signature_duty();
-    if (peer >= launch.size) return;
-    if (peer != launch.rank) {
-      store_pair(signature_slot(peer, launch.rank), tagged(launch.shape), tagged(launch.count));
-    } else if (swap(&state().running, 1)) {
-      fail(kFaultOverlap, peer, 0, 0);
+  // The slow part of a wait, in which it talks to the host. `ready` must not use anything up.
+  template <class Ready>
+  DEVICE bool keep_waiting(u32 peer, Ready ready) const {
+    if (is_released()) return false;
+    announce();
+    store_relaxed(&board(launch.rank).awaited[peer], 1);
+    if (load_relaxed(&board(launch.rank).gone[peer])) {
+      // Pairs with the host's store to `gone`. A peer may do its part and then exit, so look once more.
+      fence_system();
+      if (!ready()) report(kFaultLost, peer, 0, 0);
     }
+    return true;
+  }
+
+  // One thread calls this as a call begins.
+  DEVICE void claim_communicator() const {
+    if (swap(&state().running, 1)) fail(kFaultOverlap, launch.rank, 0, 0);
+  }
+
+  // In step 0. Signatures have their own slots, so that they meet even if the ranks chose different kernels.
+  DEVICE void send_signature(bool with_extras) const {
+    const u32 peer = signature_duty();
+    if (blockIdx.x != 0 || peer >= launch.size) return;
+    if (peer == launch.rank) return claim_communicator();
+    if (with_extras) {
+      const Extras extras = own_extras();
+      store_pair(control(peer).extras + pair_index(launch.rank), extras.first, extras.second);
+      // Pairs with the fence in `receive_extras`.
+      fence_system();
+    }
+    store_pair(control(peer).signatures + pair_index(launch.rank), tagged(launch.shape), tagged(launch.count));
   }
 
   // In step 1, before any other wait. Having seen them all also proves that every peer has finished the call before.
   DEVICE void check_signatures() const {
     const u32 peer = signature_duty();
-    if (peer >= launch.size || peer == launch.rank) return;
-    u64 shape, count;
-    const bool arrived = wait(peer, [&] {
-      load_pair(signature_slot(launch.rank, peer), shape, count);
-      return u8(shape) == u8(number) && u8(count) == u8(number);
-    });
-    if (arrived && (shape != tagged(launch.shape) || count != tagged(launch.count))) {
-      fail(kFaultMismatch, peer, shape >> 8, count >> 8);
+    if (blockIdx.x == 0 && peer < launch.size && peer != launch.rank) check_signature(peer);
+  }
+
+  // In the place of `check_signatures`, and again in each later launch. Every thread calls it, and gets every rank's
+  // extras, as `adapt(rank, extras)` has left them. Null if the call has failed.
+  template <class Adapt>
+  DEVICE const Extras* receive_extras(Adapt adapt) const {
+    __shared__ Extras all[kMaxRanks];
+    const u32 peer = signature_duty();
+    bool failed = false;
+    if (peer < launch.size) {
+      Extras extras = own_extras();
+      if (peer != launch.rank && launch.adds_only) {
+        extras.first = load_relaxed(&control(peer).scalar);
+      } else if (peer != launch.rank) {
+        failed = !check_signature(peer);
+        // Pairs with the fence in `send_signature`, and the barrier below extends it to the whole block.
+        fence_system();
+        load_pair(control(launch.rank).extras + pair_index(peer), extras.first, extras.second);
+      }
+      failed = failed || !adapt(peer, extras);
+      all[peer] = extras;
     }
+    return __syncthreads_or(failed) ? nullptr : all;
+  }
+
+  DEVICE const Extras* receive_scalars() const {
+    return receive_extras([](u32, Extras&) { return true; });
+  }
+
+  // Every thread calls these two. Channels never wait for each other, only for their twins on the other ranks.
+  DEVICE void signal_peers(u32 channel, u32 next_step) const {
+    __syncthreads();
+    const u32 peer = threadIdx.x;
+    if (peer >= launch.size || peer == launch.rank) return;
+    store_release(control(peer).flags + channel * kMaxRanks + launch.rank, steps_before + next_step);
+  }
+
+  DEVICE bool await_peers(u32 channel, u32 step) const {
+    const u32 peer = threadIdx.x;
+    const u64* const flag = control(launch.rank).flags + channel * kMaxRanks + peer;
+    // The acquire pairs with the release in `signal_peers`, and the barrier extends it to the whole block.
+    const auto has_signalled = [&] { return load_acquire(flag) >= steps_before + step; };
+    return !__syncthreads_or(peer < launch.size && peer != launch.rank && !wait(peer, has_signalled));
   }
 
   // Every thread calls this last. `steps` is what the call adds to the count of signalled steps.
@@ -84,12 +153,13 @@ struct Call {
       state().finished_blocks = 0;
     }
     const bool ends_call = launch.end_step == launch.steps;
-    if (ends_call) {
+    if (ends_call && !is_collective()) state().other_calls += 1;
+    if (ends_call && is_collective()) {
       state().calls = number;
       state().steps = steps_before + steps;
-      state().running = 0;
-      refresh_one_packet();
+      if (state().halt == 0) refresh_one_packet();
     }
+    if (ends_call) state().running = 0;
     if (launch.rings_doorbells) ring_doorbells(ends_call);
     if (ends_call && launch.ticket != 0) {
       fence_device();
@@ -100,15 +170,38 @@ struct Call {
   // The packets that `source` sends to `owner` in this call. Calls take turns on two sets.
   DEVICE u64* packets(u32 owner, u32 source) const {
     const u64 index = (number % 2 * launch.size + source) * launch.packets_per_source;
-    return (u64*)(inbox(owner) + kPacketsOffset + index * kPacketBytes);
+    return (u64*)(scratch(owner) + index * kPacketBytes);
+  }
+
+  // Holds the stream until the host lets go, so that later work cannot consume an unfinished result.
+  DEVICE void fail(u32 fault, u32 peer, u64 peer_shape, u64 peer_count) const {
+    report(fault, peer, peer_shape, peer_count);
+    while (!is_released()) __nanosleep(100000);
   }
 
  private:
-  // The peer whose signature this thread handles, if below `size`. The block's last threads have the least other work.
-  DEVICE u32 signature_duty() const { return blockIdx.x == 0 ? blockDim.x - 1 - threadIdx.x : ~0u; }
+  DEVICE bool is_collective() const { return launch.shape < kTransfersShape || launch.shape > kSignalShape; }
 
-  DEVICE u64* signature_slot(u32 owner, u32 source) const {
-    return (u64*)(inbox(owner) + kSignaturesOffset) + 2 * (number % 2 * kMaxRanks + source);
+  // The peer whose signature this thread handles, if below `size`. The block's last threads have the least other work.
+  DEVICE u32 signature_duty() const { return blockDim.x - 1 - threadIdx.x; }
+
+  DEVICE u32 pair_index(u32 source) const { return 2 * (u32(number % 2) * kMaxRanks + source); }
+
+  DEVICE Extras own_extras() const {
+    if (launch.scale != kScaleAtAddress) return {launch.extras[0], launch.extras[1]};
+    const Chunk<8> scalar = load_input<8>(launch.extras[0], launch.element_bytes);
+    return {bit_cast<u64>(scalar), 0};
+  }
+
+  DEVICE bool check_signature(u32 peer) const {
+    u64 shape, count;
+    const bool arrived = wait(peer, [&] {
+      load_pair(control(launch.rank).signatures + pair_index(peer), shape, count);
+      return u8(shape) == u8(number) && u8(count) == u8(number);
+    });
+    const bool agrees = shape == tagged(launch.shape) && count == tagged(launch.count);
+    if (arrived && !agrees) fail(kFaultMismatch, peer, shape >> 8, count >> 8);
+    return arrived && agrees;
   }
 
   // A slot is rewritten every second call, so a byte of the number is enough to tell new from old.
@@ -116,33 +209,28 @@ struct Call {
 
   DEVICE bool is_released() const {
     if (!load_relaxed(&board(launch.rank).release)) return false;
-    store_relaxed(&state().broken, 1);
+    store_relaxed(&state().halt, kHaltBroken);
     return true;
   }
 
   // Tells the host which call this is, for its messages.
   DEVICE void announce() const {
-    store_relaxed(&board(launch.rank).call_number, number);
+    const u64 label = is_collective() ? number + launch.uncounted_calls : ~state().other_calls;
+    store_relaxed(&board(launch.rank).call_number, label);
     store_relaxed(&board(launch.rank).call_shape, launch.shape);
+    store_relaxed(&board(launch.rank).call_count, launch.count);
   }
 
   DEVICE void report(u32 fault, u32 peer, u64 peer_shape, u64 peer_count) const {
     if (swap(&state().reported, 1)) return;
     Board& mine = board(launch.rank);
     announce();
-    store_relaxed(&mine.call_count, launch.count);
     store_relaxed(&mine.peer_shape, peer_shape);
     store_relaxed(&mine.peer_count, peer_count);
     store_relaxed(&mine.peer, peer);
     // Pairs with the host's acquire load of `fault`.
     fence_system();
     store_relaxed(&mine.fault, fault);
-  }
-
-  // Holds the stream until the host lets go, so that later work cannot consume an unfinished result.
-  DEVICE void fail(u32 fault, u32 peer, u64 peer_shape, u64 peer_count) const {
-    report(fault, peer, peer_shape, peer_count);
-    while (!is_released()) __nanosleep(100000);
   }
 
   // A packet's flag has 32 bits, so one left alone for 2^32 calls would pass for new. Each call therefore stamps one

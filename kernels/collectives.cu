@@ -1,20 +1,27 @@
 // The entry points. Sums of the common types over a few ranks have kernels of their own; all else shares one.
+#include "direct.h"
 #include "packets.h"
 #include "staged.h"
+#include "transfers.h"
 
-#define KERNEL(name) \
-  extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) name(const __grid_constant__ Launch launch)
+#define KERNEL(name, Argument, argument) \
+  extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) name(const __grid_constant__ Argument argument)
 
-#define COLLECTIVE_KERNELS(suffix, Element)                                     \
-  KERNEL(oxccl_packets_##suffix) {                                              \
-    const Call call(launch);                                                    \
-    if (!call.is_broken) Packets<Element>{call, launch}.run();                  \
-    call.end_launch(0);                                                         \
-  }                                                                             \
-  KERNEL(oxccl_staged_##suffix) {                                               \
-    const Call call(launch);                                                    \
-    if (!__syncthreads_or(call.is_broken)) Staged<Element>{call, launch}.run(); \
-    call.end_launch(launch.steps - 1);                                          \
+#define COLLECTIVE_KERNELS(suffix, Element)                     \
+  KERNEL(oxccl_packets_##suffix, Launch, launch) {              \
+    const Call call(launch);                                    \
+    if (call.may_start()) Packets<Element>{call, launch}.run(); \
+    call.end_launch(0);                                         \
+  }                                                             \
+  KERNEL(oxccl_staged_##suffix, Launch, launch) {               \
+    const Call call(launch);                                    \
+    if (call.may_start()) Staged<Element>{call, launch}.run();  \
+    if (!launch.adds_only) call.end_launch(launch.steps - 1);   \
+  }                                                             \
+  KERNEL(oxccl_direct_##suffix, Launch, launch) {               \
+    const Call call(launch);                                    \
+    if (call.may_start()) Direct<Element>{call, launch}.run();  \
+    call.end_launch(2);                                         \
   }
 
 COLLECTIVE_KERNELS(any, AnyElement)
@@ -22,11 +29,54 @@ COLLECTIVE_KERNELS(f32, F32)
 COLLECTIVE_KERNELS(f16, F16)
 COLLECTIVE_KERNELS(bf16, Bf16)
 
+// Several small collectives in one block, one after the other. To its peers they look like separate launches.
+KERNEL(oxccl_fused, Fused, fused) {
+  NO_UNROLL for (u32 nth = 0; nth < fused.count; ++nth) {
+    const Launch& launch = fused.launches[nth];
+    const Call call(launch);
+    if (call.may_start()) Packets<AnyElement>{call, launch}.run();
+    call.end_launch(0);
+    // Keeps the packet that was just stamped ahead of the next signature, and so of the peers' next writes to it.
+    if (threadIdx.x == 0) fence_system();
+    __syncthreads();
+  }
+}
+
+KERNEL(oxccl_transfers, TransferList, list) {
+  const Call call(list.launch);
+  if (call.may_start()) Transfers{call, list.launch, list}.run();
+  call.end_launch(0);
+}
+
+// Stores messages for a list that is too long for an argument. Unlike a copy, it leaves a graph no host memory to keep.
+KERNEL(oxccl_upload, Upload, upload) {
+  for (u32 word = threadIdx.x; word < upload.count; word += blockDim.x) ((u64*)upload.to)[word] = upload.words[word];
+}
+
+// Raises a signal to the launch's root, or with a count waits for that many from it. Each counter has one writer.
+KERNEL(oxccl_signal, Launch, launch) {
+  const Call call(launch);
+  if (call.may_start() && threadIdx.x == 0) {
+    call.claim_communicator();
+    Control& own = call.control(launch.rank);
+    const u32 peer = launch.root, index = peer * kSignals + launch.signal;
+    if (launch.count == 0) {
+      // Pairs with the acquire below. The stream has finished the put before this kernel starts.
+      store_release(call.control(peer).signals_arrived + launch.rank * kSignals + launch.signal,
+                    ++own.signals_raised[index]);
+    } else {
+      const u64 awaited = own.signals_awaited[index] += launch.count;
+      call.wait(peer, [&] { return load_acquire(own.signals_arrived + index) >= awaited; });
+    }
+  }
+  call.end_launch(0);
+}
+
 // Tests peer access, which some machines grant but do not deliver. In step 0 each rank leaves a token in every inbox.
 // Step 1 counts those that it can read back, in its own inbox and its peers'.
-KERNEL(oxccl_probe) {
+KERNEL(oxccl_probe, Launch, launch) {
   const Call call(launch);
-  const auto token = [&](u32 owner, u32 source) { return (u32*)(call.inbox(owner) + kTokensOffset) + source; };
+  const auto token = [&](u32 owner, u32 source) { return call.control(owner).tokens + source; };
   u32 seen = 0;
   for (u32 peer = 0; peer < launch.size; ++peer) {
     if (launch.first_step == 0) store_relaxed(token(peer, launch.rank), launch.rank + 1);

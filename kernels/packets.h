@@ -14,16 +14,21 @@ template <class Element>
 struct Packets {
   const Call& call;
   const Launch& launch;
+  const Extras* scalars = nullptr;
 
-  DEVICE void run() const {
+  DEVICE void run() {
     const u32 count = u32((launch.shard_stride + sizeof(Payload) - 1) / sizeof(Payload));
     const u32 first = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
     if (launch.first_step == 0) {
-      call.send_signature();
+      call.send_signature(is_scaled<Element>(launch));
       NO_UNROLL for (u32 index = first; index < count && launch.send; index += threads) send(index);
     }
     if (launch.end_step == 2) {
-      call.check_signatures();
+      if (!is_scaled<Element>(launch)) {
+        call.check_signatures();
+      } else if (!(scalars = call.receive_scalars())) {
+        return;
+      }
       NO_UNROLL for (u32 index = first; index < count && launch.recv && receive(index); index += threads) {
       }
     }
@@ -34,7 +39,7 @@ struct Packets {
 
   // What this rank contributes to `owner`'s result.
   DEVICE Payload input(u32 owner, u32 index) const {
-    const u64 shard = launch.collective == kReduceScatter ? owner * launch.shard_stride : 0;
+    const u64 shard = is_one_of(launch, kSendsParts) ? owner * launch.shard_stride : 0;
     return load_input<8>(launch.send + shard + offset(index), launch.shard_stride - offset(index));
   }
 
@@ -47,12 +52,13 @@ struct Packets {
     const u64 flag = call.number << 32;
     Payload payload = input(launch.rank, index);
     // Read before any step 1 writes it: in an all-gather the input may be where another rank's part goes.
-    if (launch.collective == kAllGather) output(launch.rank, index, payload);
-    if (launch.collective == kBroadcast) output(0, index, payload);
+    if (kIsAny<Element> && !is_one_of(launch, kReduces) && launch.recv) {
+      output(is_one_of(launch, kReceivesParts) ? launch.rank : 0, index, payload);
+    }
     NO_UNROLL for (u32 turn = 1; turn < launch.size; ++turn) {
       const u32 owner = peer_at(launch, turn);
-      if (launch.collective == kReduce && owner != launch.root) continue;
-      if (launch.collective == kReduceScatter) payload = input(owner, index);
+      if (is_one_of(launch, kToRoot) && owner != launch.root) continue;
+      if (is_one_of(launch, kSendsParts)) payload = input(owner, index);
       store_pair(call.packets(owner, launch.rank) + 2 * index, flag | payload.words[0], flag | payload.words[1]);
     }
   }
@@ -72,12 +78,12 @@ struct Packets {
     if constexpr (!kIsAny<Element>) {
       return sum(index);
     } else {
-      return launch.collective == kAllGather || launch.collective == kBroadcast ? place(index) : combine(index);
+      return is_one_of(launch, kReduces) ? combine(index) : place(index);
     }
   }
 
   DEVICE bool place(u32 index) const {
-    const bool gathers = launch.collective == kAllGather;
+    const bool gathers = is_one_of(launch, kReceivesParts);
     NO_UNROLL for (u32 turn = 1; turn < launch.size; ++turn) {
       const u32 source = peer_at(launch, turn);
       if (!gathers && source != launch.root) continue;
@@ -119,7 +125,7 @@ struct Packets {
     const auto arrived = [&](u32 source) {
       return source == launch.rank ? own : (poll(source, index, payload), payload);
     };
-    output(0, index, reduce<Element, 8>(launch, arrived));
+    output(0, index, reduce<Element, 8>(launch, scalars, offset(index), launch.shard_stride - offset(index), arrived));
     return true;
   }
 };

@@ -11,6 +11,9 @@ typedef long long i64;
 
 #define DEVICE __device__ __forceinline__
 
+// Loads that each thread has in flight.
+constexpr u32 kInFlight = 8;
+
 // What one thread moves at a time.
 template <int kBytes>
 struct alignas(kBytes) Chunk {
@@ -37,6 +40,11 @@ DEVICE To bit_cast(From from) {
 DEVICE u32 load_relaxed(const u32* at) {
   u32 value;
   asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+  return value;
+}
+DEVICE u64 load_relaxed(const u64* at) {
+  u64 value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
   return value;
 }
 DEVICE u64 load_acquire(const u64* at) {
@@ -122,6 +130,7 @@ DEVICE u16 float_to_f16(float value) {
 #define NO_UNROLL
 
 DEVICE u32 load_relaxed(const u32* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
+DEVICE u64 load_relaxed(const u64* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
 DEVICE u64 load_acquire(const u64* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
 DEVICE void store_relaxed(u8* at, u8 value) { __atomic_store_n(at, value, __ATOMIC_RELAXED); }
 DEVICE void store_relaxed(u32* at, u32 value) { __atomic_store_n(at, value, __ATOMIC_RELAXED); }

@@ -7,20 +7,16 @@
 // 2. Combine: reduce the pieces of the own shard in the fixed order, and publish the result in the own inbox.
 // 3. Gather: read the peers' results.
 //
-// An all-gather starts at stage 2 and a reduce-scatter ends there. In a broadcast only the root scatters, and in a
-// reduce only the root gathers. Of S bytes, stages 1 and 3 each put (n-1)/n S on a rank's link, the least possible.
+// The gathers start at stage 2. The scatters and the all-to-all end there, and so does an all-reduce with a bias, in
+// which every rank's shard is the whole buffer. Where there is a root, only it scatters or only it gathers. Of S bytes,
+// stages 1 and 3 each put (n-1)/n S on a rank's link, the least possible.
 //
 // The work is dealt out to channels, which never wait for each other. A step ends with a flag to the same channel of
 // every peer, and writes the other half of the staging buffers than it reads. A block may run several channels, so each
 // rank is free to choose its own grid.
 #pragma once
 
-#include "buffers.h"
-#include "call.h"
-#include "tree.h"
-
-// Loads that each thread has in flight.
-constexpr u32 kInFlight = 8;
+#include "vectors.h"
 
 template <class Element>
 struct Staged {
@@ -28,15 +24,22 @@ struct Staged {
   const Launch& launch;
   u32 step = 0;
   u32 channel = 0;
+  const Extras* scalars = nullptr;
 
+  // With `adds_only` the copy engines do all else, and order the steps.
   DEVICE void run() {
+    const bool is_linked = !launch.adds_only;
     NO_UNROLL for (step = launch.first_step; step < launch.end_step; ++step) {
-      if (step == 0) call.send_signature();
-      if (step == 1) call.check_signatures();
+      if (step == 0) call.send_signature(is_scaled<Element>(launch));
+      if (is_scaled<Element>(launch)) {
+        if (step > 0 && !scalars && !(scalars = call.receive_scalars())) return;
+      } else if (step == 1 && is_linked) {
+        call.check_signatures();
+      }
       NO_UNROLL for (channel = blockIdx.x; channel < launch.channels; channel += gridDim.x) {
-        if (step > 0 && !await_peers()) return;
+        if (step > 0 && is_linked && !call.await_peers(channel, step)) return;
         run_stages();
-        if (step + 1 < launch.steps) signal_peers();
+        if (step + 1 < launch.steps && is_linked) call.signal_peers(channel, step + 1);
       }
     }
   }
@@ -48,46 +51,36 @@ struct Staged {
     u32 bytes;
   };
 
+  DEVICE bool starts_at_combine() const { return is_one_of(launch, kReceivesParts & ~kSendsParts); }
+  DEVICE bool ends_at_combine() const { return is_one_of(launch, kSendsParts) || launch.bias; }
+
   DEVICE void run_stages() const {
-    const u32 combine_lag = launch.collective == kAllGather ? 0 : 1;
+    const u32 combine_lag = starts_at_combine() ? 0 : 1;
     const auto is_round = [&](u32 lag) { return step >= lag && step - lag < launch.rounds; };
-    if (combine_lag == 1 && launch.send && is_round(0)) scatter(step);
+    if (combine_lag == 1 && launch.send && is_round(0) && !launch.adds_only) scatter(step);
     if (is_round(combine_lag)) combine(step - combine_lag);
-    if (launch.collective == kReduceScatter || !launch.recv || !is_round(combine_lag + 1)) return;
-    if (launch.collective != kBroadcast || launch.rank != launch.root || launch.send != launch.recv) {
-      gather(step - combine_lag - 1);
-    }
-  }
 
-  DEVICE u64* flag(u32 owner, u32 source) const {
-    return (u64*)(call.inbox(owner) + kFlagsOffset) + channel * kMaxRanks + source;
-  }
-
-  DEVICE bool await_peers() const {
-    const u32 peer = threadIdx.x;
-    // The acquire pairs with the release in `signal_peers`, and the barrier extends it to the whole block.
-    const auto has_signalled = [&] { return load_acquire(flag(launch.rank, peer)) >= call.steps_before + step; };
-    return !__syncthreads_or(peer < launch.size && peer != launch.rank && !call.wait(peer, has_signalled));
-  }
-
-  DEVICE void signal_peers() const {
-    __syncthreads();
-    const u32 peer = threadIdx.x;
-    if (peer < launch.size && peer != launch.rank) store_release(flag(peer, launch.rank), call.steps_before + step + 1);
+    // An all-to-all has nothing to combine, so it gathers what was scattered.
+    const bool swaps = kIsAny<Element> && launch.collective == kAllToAll;
+    const u32 gather_lag = swaps ? 1 : combine_lag + 1;
+    if (launch.adds_only || (ends_at_combine() && !swaps) || !launch.recv || !is_round(gather_lag)) return;
+    if (launch.collective == kBroadcast && launch.rank == launch.root && launch.send == launch.recv) return;
+    const auto staged = [&](u32 peer) { return slot(swaps ? launch.rank : peer, peer, step - 1); };
+    copy_pieces<true>(launch.recv, step - gather_lag, staged);
   }
 
   // What `source` writes to `owner`'s inbox in step `written`. A rank publishes in the slot that bears its own number.
   DEVICE Vector* slot(u32 owner, u32 source, u32 written) const {
     const u32 half = u32(call.steps_before + written) % 2 * launch.staging_half_bytes;
     const u32 offset = launch.staging_offset + half + (source * launch.channels + channel) * launch.piece_bytes;
-    return (Vector*)(call.inbox(owner) + offset);
+    return (Vector*)(call.scratch(owner) + offset);
   }
 
   DEVICE u64 offset_in_shard(u32 round) const { return (u64(round) * launch.channels + channel) * launch.piece_bytes; }
 
   DEVICE Span piece(u32 owner, u32 round) const {
     const u64 shard = owner * launch.shard_stride, start = shard + offset_in_shard(round);
-    const u64 next = shard + launch.shard_stride, end = next < launch.total_bytes ? next : launch.total_bytes;
+    const u64 next = shard + launch.shard_bytes, end = next < launch.total_bytes ? next : launch.total_bytes;
     return {start, start >= end ? 0 : end - start < launch.piece_bytes ? u32(end - start) : launch.piece_bytes};
   }
 
@@ -146,82 +139,45 @@ struct Staged {
     copy_pieces<false>(launch.send, round, [&](u32 peer) { return slot(peer, launch.rank, step); });
   }
 
-  DEVICE void gather(u32 round) const {
-    copy_pieces<true>(launch.recv, round, [&](u32 peer) { return slot(peer, peer, step - 1); });
-  }
-
-  // The places that the combine stage reads and writes. Those that this call does not use are null.
-  struct Operands {
-    const Vector* own;
-    // What rank 0 staged, and the vectors from there to the next rank's.
-    const Vector* staged;
-    u32 stride;
-    Vector* published;
-    Vector* output;
-  };
-
   DEVICE void combine(u32 round) const {
-    const Span own = piece(launch.rank, round);
-    const bool gathers = launch.collective == kAllGather, scatters = launch.collective == kReduceScatter;
-    const Operands at = {
-        launch.send ? (const Vector*)(launch.send + (gathers ? offset_in_shard(round) : own.start)) : nullptr,
-        slot(launch.rank, 0, step - 1),
-        launch.channels * launch.piece_bytes / u32(sizeof(Vector)),
-        scatters ? nullptr : slot(launch.rank, launch.rank, step),
-        launch.recv ? (Vector*)(launch.recv + (scatters ? offset_in_shard(round) : own.start)) : nullptr,
-    };
-    const bool moves = kIsAny<Element> && (gathers || launch.collective == kBroadcast);
-    const u32 only_source = gathers ? launch.rank : launch.root, vectors = own.bytes / sizeof(Vector);
-    const bool is_fast = (u64(at.own) | u64(at.output)) % sizeof(Vector) == 0 && (moves || !kIsAny<Element>);
+    const Span span = piece(launch.rank, round);
+    const bool scatters = is_one_of(launch, kSendsParts & ~kReceivesParts);
+    // Those that this call does not use are null.
+    const u64 own = launch.send ? launch.send + (starts_at_combine() ? offset_in_shard(round) : span.start) : 0;
+    const u64 output = launch.recv ? launch.recv + (scatters ? offset_in_shard(round) : span.start) : 0;
+    Vector* const published = ends_at_combine() ? nullptr : slot(launch.rank, launch.rank, step);
+    const Vector* const staged = slot(launch.rank, 0, step - 1);
+    const u32 stride = launch.channels * launch.piece_bytes / sizeof(Vector), vectors = span.bytes / sizeof(Vector);
+
+    const bool moves = kIsAny<Element> && !is_one_of(launch, kReduces);
+    const u32 only_source = is_one_of(launch, kFromRoot) ? launch.root : launch.rank;
+    const bool is_fast = (own | output) % sizeof(Vector) == 0 && (moves || !kIsAny<Element>);
     if (is_fast) {
-      if constexpr (kIsAny<Element>) {
-        combine_whole_vectors<1>(at, vectors, only_source, 1, [](const Vector* inputs) { return inputs[0]; });
-      } else {
-        launch.size <= 2 ? sum<2>(at, vectors) : launch.size <= 4 ? sum<4>(at, vectors) : sum<8>(at, vectors);
-      }
-    }
-    for_each_leftover(own.bytes, is_fast, [&](u32 v, u32 skipped) {
-      const Vector mine = at.own ? load_input<16>(u64(at.own) + skipped, own.bytes - skipped) : Vector{};
-      const auto input = [&](u32 source) {
-        return source == launch.rank ? mine : load_staged(at.staged + source * at.stride + v);
+      const auto load = [&](u32 nth, u32 v) {
+        const u32 source = kIsAny<Element> ? only_source : nth;
+        if (source == launch.rank) return load_streaming((const Vector*)own + v);
+        return load_staged(staged + source * stride + v);
       };
-      const Vector result = moves ? input(only_source) : reduce<Element, 16>(launch, input);
-      if (at.published) store_staged(at.published + v, result);
-      if (at.output) store_output(u64(at.output) + skipped, own.bytes - skipped, result);
-    });
-  }
-
-  template <u32 kWidth>
-  DEVICE void sum(const Operands& at, u32 vectors) const {
-    static_assert(kUnrolledRanks <= 8, "the widest sum must take every rank");
-    combine_whole_vectors<kWidth>(at, vectors, 0, launch.size, [&](const Vector* inputs) {
-      return sum_tree<Element, kWidth>(inputs, launch.size).finish(launch.op, launch.size);
-    });
-  }
-
-  // Stores `result(inputs)` for each vector of `sources` ranks (at most kWidth), loading well ahead of the stores.
-  template <u32 kWidth, class Result>
-  DEVICE void combine_whole_vectors(const Operands& at, u32 vectors, u32 first_source, u32 sources,
-                                    Result result) const {
-    constexpr u32 kAhead = kWidth < kInFlight ? kInFlight / kWidth : 1;
-    NO_UNROLL for (u32 first = threadIdx.x; first < vectors; first += kAhead * blockDim.x) {
-      Vector held[kAhead][kWidth] = {};
-      UNROLL for (u32 i = 0; i < kAhead; ++i) {
-        const u32 v = first + i * blockDim.x;
-        UNROLL for (u32 nth = 0; nth < kWidth; ++nth) {
-          const u32 source = first_source + nth;
-          if (v >= vectors || nth >= sources) continue;
-          const Vector* const staged = at.staged + source * at.stride + v;
-          held[i][nth] = source == launch.rank ? load_streaming(at.own + v) : load_staged(staged);
-        }
-      }
-      UNROLL for (u32 i = 0; i < kAhead; ++i) {
-        const u32 v = first + i * blockDim.x;
-        if (v >= vectors) break;
-        const Vector combined = result(held[i]);
-        if (at.published) store_staged(at.published + v, combined);
-        if (at.output) store_streaming(at.output + v, combined);
+      const auto store = [&](u32 v, Vector result) {
+        if (published) store_staged(published + v, result);
+        if (output) store_streaming((Vector*)output + v, result);
+      };
+      if constexpr (kIsAny<Element>) {
+        copy_vectors<u32>(threadIdx.x, blockDim.x, vectors, load, store);
+      } else {
+        sum_vectors<Element, u32>(launch, threadIdx.x, blockDim.x, vectors, load, store);
       }
     }
+    for_each_leftover(span.bytes, is_fast, [&](u32 v, u32 skipped) {
+      const u32 available = span.bytes - skipped;
+      const Vector mine = own ? load_input<16>(own + skipped, available) : Vector{};
+      const auto input = [&](u32 source) {
+        return source == launch.rank ? mine : load_staged(staged + source * stride + v);
+      };
+      const Vector result =
+          moves ? input(only_source) : reduce<Element, 16>(launch, scalars, span.start + skipped, available, input);
+      if (published) store_staged(published + v, result);
+      if (output) store_output(output + skipped, available, result);
+    });
   }
 };

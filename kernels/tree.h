@@ -1,6 +1,7 @@
 // The fixed order of a reduction: n values are split after the largest power of two below n, and so on down.
 #pragma once
 
+#include "call.h"
 #include "elements.h"
 
 // The elements of one chunk, in the combining width.
@@ -24,10 +25,20 @@ struct Lanes {
     return a;
   }
 
-  DEVICE Chunk<kBytes> finish(u32 op, u32 n) {
+  // `scalar` has an element in its low bytes.
+  DEVICE void scale(u64 scalar) {
+    struct Elements {
+      typename Element::Stored at[sizeof(u64) / sizeof(typename Element::Stored)];
+    };
+    const typename Element::Wide factor = Element::widen(bit_cast<Elements>(scalar).at[0]);
+    UNROLL for (int i = 0; i < kCount; ++i) at[i] = Element::combine(kProd, at[i], factor);
+  }
+
+  DEVICE Chunk<kBytes> finish(u32 op, u32 n, bool has_bias = false, Chunk<kBytes> bias = {}) {
     if (op == kAvg) {
       UNROLL for (int i = 0; i < kCount; ++i) at[i] = Element::divide(at[i], n);
     }
+    if (has_bias) *this = combine(kSum, *this, widen(bias));
     Stored stored;
     UNROLL for (int i = 0; i < kCount; ++i) stored.at[i] = Element::narrow(at[i]);
     return bit_cast<Chunk<kBytes>>(stored);
@@ -50,7 +61,7 @@ DEVICE Lanes<Element, kBytes> sum_tree(const Chunk<kBytes>* inputs, int n) {
 // Any operator over any number of ranks, taking `input(rank)` in turn. The stack holds one finished subtree for each
 // set bit of the count so far, so they merge as a binary counter carries.
 template <class Element, int kBytes, class Input>
-DEVICE Chunk<kBytes> reduce_in_turn(u32 op, u32 n, Input input) {
+DEVICE Lanes<Element, kBytes> reduce_in_turn(u32 op, u32 n, const Extras* scalars, Input input) {
   typedef Lanes<Element, kBytes> Value;
   Value stack[6];
   static_assert(kMaxRanks <= 1 << 6, "the stack must be as deep as the tree");
@@ -58,13 +69,14 @@ DEVICE Chunk<kBytes> reduce_in_turn(u32 op, u32 n, Input input) {
   int depth = 0;
   NO_UNROLL for (u32 rank = 0; rank < n; ++rank) {
     value = Value::widen(input(rank));
+    if (scalars) value.scale(scalars[rank].first);
     const bool is_last = rank + 1 == n;
     NO_UNROLL for (u32 carry = is_last ? ~0u : rank; (carry & 1) && depth > 0; carry >>= 1) {
       value = Value::combine(op, stack[--depth], value);
     }
     if (!is_last) stack[depth++] = value;
   }
-  return value.finish(op, n);
+  return value;
 }
 
 // In place of an element type: the kernel serves every type, operator and number of ranks.
@@ -75,16 +87,23 @@ constexpr bool kIsAny = false;
 template <>
 constexpr bool kIsAny<AnyElement> = true;
 
-// The call's reduction of `input(rank)` of every rank.
+// Only the kernels for any element take a scale or a bias.
+template <class Element>
+DEVICE bool is_scaled(const Launch& launch) {
+  return kIsAny<Element> && launch.scale != kUnscaled;
+}
+
+// The call's reduction of `input(rank)` of every rank, for the `available` bytes from `offset` in the output.
 template <class Element, int kBytes, class Input>
-DEVICE Chunk<kBytes> reduce(const Launch& launch, Input input) {
+DEVICE Chunk<kBytes> reduce(const Launch& launch, const Extras* scalars, u64 offset, u64 available, Input input) {
   if constexpr (kIsAny<Element>) {
-    Chunk<kBytes> result = {};
+    Chunk<kBytes> result = launch.bias ? load_input<kBytes>(launch.bias + offset, available) : Chunk<kBytes>{};
     with_element_type(launch.dtype, [&](auto element) {
-      result = reduce_in_turn<decltype(element), kBytes>(launch.op, launch.size, input);
+      auto total = reduce_in_turn<decltype(element), kBytes>(launch.op, launch.size, scalars, input);
+      result = total.finish(launch.op, launch.size, launch.bias != 0, result);
     });
     return result;
   } else {
-    return reduce_in_turn<Element, kBytes>(launch.op == kAvg ? kAvg : kSum, launch.size, input);
+    return reduce_in_turn<Element, kBytes>(kSum, launch.size, nullptr, input).finish(launch.op, launch.size);
   }
 }

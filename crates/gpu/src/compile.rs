@@ -21,11 +21,14 @@ const SOURCES: &[(&str, &str)] = kernel_files!(
     "collectives.cu",
     "buffers.h",
     "call.h",
+    "direct.h",
     "elements.h",
     "packets.h",
     "platform.h",
     "staged.h",
-    "tree.h"
+    "transfers.h",
+    "tree.h",
+    "vectors.h"
 );
 
 /// The last three are what the numerics demand: no fused multiply-add, subnormals kept, and true division.

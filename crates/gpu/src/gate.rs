@@ -6,7 +6,7 @@
 //! still in foreign code, and none queues more behind its kernel until all the kernels are in their queues.
 
 use std::hint;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use oxccl_core::{Exchange, Result};
@@ -25,6 +25,7 @@ struct Entry {
     meetings: AtomicU64,
     /// Written before a call's first meeting and read after it.
     stream: AtomicU64,
+    calls: AtomicUsize,
     /// Only the lowest rank's is used.
     bell: Bell,
 }
@@ -44,27 +45,35 @@ impl Gate {
         Ok((!siblings.is_empty()).then(|| Self { memory, rank: exchange.rank(), siblings, meetings: 0 }))
     }
 
-    /// The first meeting of a call on `stream`. Returns whether the siblings' kernels can run at the same time, which
-    /// they cannot on streams that wait for each other.
-    pub async fn enter(&mut self, stream: u64, roster: &Roster, pace: Pace<'_>, call: &str) -> Result<bool> {
+    /// The first meeting for up to `calls` calls on `stream`. Returns how many every sibling can put in one launch.
+    /// That is none if their kernels cannot run at the same time, on streams that wait for each other.
+    pub async fn enter(
+        &mut self,
+        (stream, calls): (u64, usize),
+        roster: &Roster,
+        pace: Pace<'_>,
+        call: &str,
+    ) -> Result<usize> {
+        self.entry(self.rank).calls.store(calls, Ordering::Relaxed);
         self.entry(self.rank).stream.store(stream, Ordering::Relaxed);
         self.meet(roster, pace, call).await?;
         let stream_of = |rank| self.entry(rank).stream.load(Ordering::Relaxed);
         let all = || self.siblings.chain([self.rank]);
         let is_own = |a| stream_of(a) != LEGACY_STREAM && all().all(|b| b <= a || stream_of(b) != stream_of(a));
-        let run_together = all().all(is_own);
+        let calls_of = |rank| if is_own(rank) { self.entry(rank).calls.load(Ordering::Relaxed) } else { 0 };
+        let calls = all().map(calls_of).fold(calls, usize::min);
         if matches!(pace, Pace::Block) && !roster.is_crowded() && all().count() >= STAGGER_FROM {
             let (start, turn) = (Instant::now(), self.siblings.filter(|&sibling| sibling < self.rank).count());
             while start.elapsed() < STAGGER * turn as u32 {
                 hint::spin_loop();
             }
         }
-        Ok(run_together)
+        Ok(calls)
     }
 
     pub async fn meet(&mut self, roster: &Roster, pace: Pace<'_>, call: &str) -> Result<()> {
         self.meetings += 1;
-        // Release: pairs with the acquire load below, for `stream`.
+        // Release: pairs with the acquire load below, for `stream` and `calls`.
         self.entry(self.rank).meetings.store(self.meetings, Ordering::Release);
         let arrived = |sibling| self.entry(sibling).meetings.load(Ordering::Acquire) >= self.meetings;
         let bell = &self.entry(self.siblings.fold(self.rank, usize::min)).bell;

@@ -9,7 +9,7 @@ use oxccl_core::{Result, Settings, StreamHandle};
 
 use crate::driver::cuda;
 use crate::driver::table::{self, Handle};
-use crate::layout::{Launch, MAX_THREADS};
+use crate::layout::MAX_THREADS;
 use crate::{Gpu, compile};
 
 /// The element types that have sum kernels of their own, and the kernel for all else.
@@ -22,11 +22,17 @@ pub enum Flavour {
 }
 
 const FLAVOUR_NAMES: [&str; 4] = ["any", "f32", "f16", "bf16"];
+const OTHER_NAMES: [&str; 5] = ["fused", "transfers", "upload", "signal", "probe"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kernel {
     Packets(Flavour),
     Staged(Flavour),
+    Direct(Flavour),
+    Fused,
+    Transfers,
+    Upload,
+    Signal,
     Probe,
 }
 
@@ -36,7 +42,8 @@ pub struct Kernels {
     gpu: Gpu,
     packets: Vec<usize>,
     staged: Vec<usize>,
-    probe: usize,
+    direct: Vec<usize>,
+    others: Vec<usize>,
     pub threads_per_block: usize,
     pub multiprocessors: usize,
     /// Ranks in this context, of any communicator, whose kernels wait for others in the same context.
@@ -75,7 +82,8 @@ impl Kernels {
             gpu,
             packets: family("packets").collect::<Result<_>>()?,
             staged: family("staged").collect::<Result<_>>()?,
-            probe: find("oxccl_probe".into())?,
+            direct: family("direct").collect::<Result<_>>()?,
+            others: OTHER_NAMES.iter().map(|name| find(format!("oxccl_{name}"))).collect::<Result<_>>()?,
             threads_per_block: gpu.attribute(table::ATTRIBUTE_MAX_THREADS_PER_BLOCK)?.min(MAX_THREADS),
             multiprocessors: gpu.attribute(table::ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             sharing_ranks: AtomicUsize::new(0),
@@ -83,30 +91,36 @@ impl Kernels {
     }
 
     /// # Safety
-    /// The context is current, `stream` is alive, and the addresses in `launch` stay valid until the kernel ends.
+    /// The context is current, `stream` is alive, and `argument` has the kernel's type. The addresses in it stay valid
+    /// until the kernel ends.
     #[inline]
-    pub unsafe fn launch(
+    pub unsafe fn launch<T>(
         &self,
         kernel: Kernel,
         (blocks, threads): (usize, usize),
-        mut launch: Launch,
+        argument: &T,
         stream: StreamHandle,
     ) -> Result<()> {
         let function = match kernel {
             Kernel::Packets(flavour) => self.packets[flavour as usize],
             Kernel::Staged(flavour) => self.staged[flavour as usize],
-            Kernel::Probe => self.probe,
+            Kernel::Direct(flavour) => self.direct[flavour as usize],
+            Kernel::Fused => self.others[0],
+            Kernel::Transfers => self.others[1],
+            Kernel::Upload => self.others[2],
+            Kernel::Signal => self.others[3],
+            Kernel::Probe => self.others[4],
         } as Handle;
-        let mut size = size_of::<Launch>();
-        let mut argument: [*mut c_void; 5] = [
+        let mut size = size_of::<T>();
+        let mut options: [*mut c_void; 5] = [
             table::LAUNCH_PARAM_BUFFER_POINTER as _,
-            (&raw mut launch).cast(),
+            ptr::from_ref(argument).cast_mut().cast(),
             table::LAUNCH_PARAM_BUFFER_SIZE as _,
             (&raw mut size).cast(),
             ptr::null_mut(),
         ];
-        let (blocks, threads, extra) = (blocks as u32, threads as u32, argument.as_mut_ptr());
-        // SAFETY: every kernel takes one `Launch`, which the driver copies. The rest is the caller's promise.
+        let (blocks, threads, extra) = (blocks as u32, threads as u32, options.as_mut_ptr());
+        // SAFETY: the driver only copies the argument. The rest is the caller's promise.
         unsafe {
             cuda!(
                 self.gpu.driver,

@@ -4,7 +4,9 @@
 //! flags and data through the inboxes. Kernels and the host talk through a *board* in host memory.
 
 mod buffer;
+mod collective;
 mod compile;
+mod copy_engines;
 mod device;
 mod driver;
 mod engine;
@@ -15,19 +17,26 @@ mod kernels;
 mod layout;
 mod memory;
 mod monitor;
+mod one_sided;
 mod order;
 mod pageable;
-mod pending;
 mod plan;
 mod pointer;
+mod rendezvous;
 mod resources;
+mod rings;
+mod shareable;
 mod stream;
+mod switchboard;
 mod topology;
+mod transfer;
+mod window;
 
 pub use buffer::DeviceBuffer;
 pub use device::Gpu;
 pub use engine::GpuEngine;
+pub use layout::MAX_FUSED;
 pub use memory::Allocation;
 pub use pageable::Residence;
-pub use pending::{MAX_FUSED, Rejoin};
 pub use stream::{Event, Graph, Stream};
+pub use transfer::Rejoin;

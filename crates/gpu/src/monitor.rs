@@ -4,23 +4,26 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Instant;
 
-use oxccl_core::{Error, ErrorKind, Exchange, Patience, Result, Signature, error, log};
+use oxccl_core::{Error, ErrorKind, Exchange, Patience, Result, Signature, Transfer, Windows, error, log};
 use oxccl_node::{RankSet, Roster, SharedMemory};
 
-use crate::layout::{Board, DOORBELL_OPEN, FAULT_LOST, FAULT_MISMATCH, FAULT_OVERLAP};
+use crate::layout::{self, Board, DOORBELL_OPEN};
+use crate::rendezvous::{self, Standstill};
 
 /// Every rank's [`Board`].
 #[derive(Clone, Debug)]
 pub struct Boards {
     memory: Arc<SharedMemory>,
-    rank: usize,
+    pub rank: usize,
+    pub size: usize,
 }
 
 impl Boards {
     /// Collective.
     pub fn open(exchange: &mut impl Exchange) -> Result<Self> {
         let bytes = (exchange.size() * size_of::<Board>()).next_multiple_of(rustix::param::page_size());
-        Ok(Self { memory: Arc::new(SharedMemory::open(exchange, bytes)?), rank: exchange.rank() })
+        let (rank, size) = (exchange.rank(), exchange.size());
+        Ok(Self { memory: Arc::new(SharedMemory::open(exchange, bytes)?), rank, size })
     }
 
     pub fn memory(&self) -> &Arc<SharedMemory> {
@@ -28,12 +31,18 @@ impl Boards {
     }
 
     pub fn own(&self) -> &Board {
+        self.of(self.rank)
+    }
+
+    pub fn of(&self, rank: usize) -> &Board {
+        assert!(rank < self.size);
         // SAFETY: the mapping has a board for each rank, and a board is all atomics.
-        unsafe { &*self.memory.as_ptr().cast::<Board>().add(self.rank) }
+        unsafe { &*self.memory.as_ptr().cast::<Board>().add(rank) }
     }
 
     /// Lets this rank's kernels and streams run to their end, whatever they wait for.
-    pub fn release(&self) {
+    pub fn release(&self, has_failed: bool) {
+        rendezvous::release(self, has_failed);
         self.own().release.store(1, Relaxed);
         self.open_doorbells();
     }
@@ -46,23 +55,28 @@ impl Boards {
     }
 }
 
+/// A stream can move on between the reads of one look, so only a sight that stays the same this often is believed.
+const SIGHTINGS: u32 = 5;
+
 /// A chore of the rank's lifeline.
 pub struct Monitor {
     boards: Boards,
     roster: Arc<Roster>,
     /// The last call that was seen waiting, and since when.
     waiting: Option<(u64, Instant, Patience)>,
+    /// What seemed to be wrong at the last looks, with which call, and at how many in a row.
+    suspicion: Option<(Error, u64, u32)>,
     printed: bool,
 }
 
 impl Monitor {
     pub fn new(boards: Boards, roster: Arc<Roster>) -> Self {
-        Self { boards, roster, waiting: None, printed: false }
+        Self { boards, roster, waiting: None, suspicion: None, printed: false }
     }
 
     pub fn tick(&mut self) {
         if self.roster.is_aborted() {
-            self.boards.release();
+            self.boards.release(true);
         }
         let outcome = self.roster.check().and_then(|()| self.look().map_err(|error| self.roster.fail(error)));
         // Some clients never ask for asynchronous errors, and would seem to hang.
@@ -87,14 +101,47 @@ impl Monitor {
         let missing = roster.peers().such_that(|peer| {
             board.awaited[peer].swap(0, Relaxed) != 0 || at_doorbells && board.doorbells[peer].load(Relaxed) == 0
         });
+        let (number, signature) = self.call();
+        let standstill = match rendezvous::standstill(&self.boards, roster) {
+            Some(standstill) => standstill,
+            // A slow kernel does not say at every tick that it still waits.
+            None if missing.is_empty() && self.suspicion.as_ref().is_some_and(|it| it.1 == number) => return Ok(()),
+            None => {
+                let mismatch = |peer| {
+                    let theirs = rendezvous::call_awaiting_us(&self.boards, peer)?;
+                    Some(self.disagreement(number, (peer, theirs)))
+                };
+                Standstill { number, call: label(signature, number), missing, trouble: { missing }.find_map(mismatch) }
+            }
+        };
+        self.judge(standstill)
+    }
+
+    fn judge(&mut self, Standstill { number, call, missing, trouble }: Standstill) -> Result<()> {
+        let before = self.suspicion.take().filter(|it| Some(&it.0) == trouble.as_ref() && it.1 == number);
+        self.suspicion = trouble.map(|error| (error, number, before.map_or(1, |it| it.2 + 1)));
+        if let Some((error, _, SIGHTINGS)) = &self.suspicion {
+            return Err(error.clone());
+        }
         if missing.is_empty() {
             return Ok(());
         }
-        let (number, call) = self.call();
         self.waiting.take_if(|waiting| waiting.0 != number);
         let (_, since, patience) =
-            self.waiting.get_or_insert((number, Instant::now(), Patience::new(roster.settings())));
-        patience.check(roster.rank(), since.elapsed(), || format!("{missing} in {}", call.label(number)))
+            self.waiting.get_or_insert((number, Instant::now(), Patience::new(self.roster.settings())));
+        patience.check(self.roster.rank(), since.elapsed(), || format!("{missing} in {call}"))
+    }
+
+    /// The error for this rank's waiting kernel and a peer's other call.
+    fn disagreement(&self, number: u64, (peer, theirs): (usize, Signature)) -> Error {
+        let (rank, (_, ours)) = (self.roster.rank(), self.call());
+        match other_call(ours) {
+            Some(call) => {
+                let theirs = theirs.label(self.boards.of(peer).copied_call[0].load(Relaxed));
+                error!(Mismatch, "ranks disagree: rank {rank} waits in {call}, but rank {peer} called {theirs}")
+            }
+            None => Signature::mismatch(number, (rank, ours), (peer, theirs)),
+        }
     }
 
     fn call(&self) -> (u64, Signature) {
@@ -108,20 +155,36 @@ impl Monitor {
         // Acquire: pairs with the fence in the kernel's `report`.
         let fault = board.fault.load(Acquire);
         let ((number, ours), rank, peer) = (self.call(), self.roster.rank(), board.peer.load(Relaxed) as usize);
+        let theirs = Signature { shape: board.peer_shape.load(Relaxed), count: board.peer_count.load(Relaxed) };
+        let call = || label(ours, number);
         Some(match fault {
             0 => return None,
-            FAULT_MISMATCH => {
-                let theirs = Signature { shape: board.peer_shape.load(Relaxed), count: board.peer_count.load(Relaxed) };
-                Signature::mismatch(number, (rank, ours), (peer, theirs))
-            }
-            FAULT_LOST => self.roster.loss(RankSet::from_iter([peer]), &ours.label(number)),
-            FAULT_OVERLAP => error!(
+            layout::FAULT_MISMATCH => self.disagreement(number, (peer, theirs)),
+            layout::FAULT_LENGTH => Transfer::mismatch((peer, theirs.count), (rank, theirs.shape)),
+            layout::FAULT_WINDOW => Windows::unknown_place(peer),
+            layout::FAULT_LOST => self.roster.loss(RankSet::from_iter([peer]), &call()),
+            layout::FAULT_OVERLAP => error!(
                 InvalidUsage,
                 "{} on rank {rank} started during another call of its communicator: order the stream that replays \
                  a graph with the other streams that use the communicator",
-                ours.label(number)
+                call()
             ),
+            layout::FAULT_SUSPENDED => {
+                error!(InvalidUsage, "a graph replayed {} on rank {rank} while its communicator was suspended", call())
+            }
             _ => error!(Internal, "a kernel of rank {rank} reported the unknown fault {fault}"),
         })
     }
+}
+
+fn other_call(signature: Signature) -> Option<&'static str> {
+    match signature.shape {
+        layout::TRANSFERS_SHAPE => Some("send/recv"),
+        layout::SIGNAL_SHAPE => Some(if signature.count == 0 { "put_signal" } else { "wait_signal" }),
+        _ => None,
+    }
+}
+
+fn label(signature: Signature, number: u64) -> String {
+    other_call(signature).map_or_else(|| signature.label(number), str::to_owned)
 }

@@ -6,7 +6,7 @@ use std::ptr;
 use oxccl_core::{Result, StreamHandle};
 
 use crate::driver::cuda;
-use crate::driver::table::Address;
+use crate::driver::table::{Address, MemOp};
 use crate::gate::LEGACY_STREAM;
 use crate::layout::State;
 use crate::{Event, Gpu};
@@ -50,16 +50,18 @@ impl Queue {
 pub struct Order {
     gpu: Gpu,
     ticket_address: Address,
-    /// The stream and the ticket of the last eager call.
-    last_eager: Option<(u64, u32)>,
+    /// The stream of the last eager call, and its ticket.
+    last_stream: Option<u64>,
+    last_ticket: u32,
     last_capture: Option<u64>,
     last_captured_call: Event,
 }
 
 impl Order {
-    pub fn new(gpu: Gpu, state: Address) -> Result<Self> {
+    pub fn new(gpu: Gpu, state: Address, last_ticket: u32) -> Result<Self> {
         let ticket_address = state + offset_of!(State, ticket) as u64;
-        Ok(Self { gpu, ticket_address, last_eager: None, last_capture: None, last_captured_call: Event::new(gpu)? })
+        let last_captured_call = Event::new(gpu)?;
+        Ok(Self { gpu, ticket_address, last_stream: None, last_ticket, last_capture: None, last_captured_call })
     }
 
     /// Whether graphs may run calls that the host does not know of.
@@ -71,7 +73,7 @@ impl Order {
     #[inline]
     pub fn next_ticket(&self, queue: Queue) -> u32 {
         match queue {
-            Queue::Eager(_) => self.last_eager.map_or(0, |(_, ticket)| ticket).wrapping_add(1).max(1),
+            Queue::Eager(_) => self.last_ticket.wrapping_add(1).max(1),
             Queue::Capture(_) => 0,
         }
     }
@@ -84,15 +86,27 @@ impl Order {
     pub unsafe fn before_call(&self, queue: Queue, stream: StreamHandle) -> Result<()> {
         // SAFETY: the caller's promise; the ticket and the event live as long as the communicator.
         unsafe {
-            match (queue, self.last_eager) {
-                (Queue::Eager(id), Some((last, ticket))) if id != last => {
-                    self.gpu.hold(stream, [self.ticket_address], ticket)
+            match (queue, self.last_stream) {
+                (Queue::Eager(id), Some(last)) if id != last => {
+                    self.gpu.operate(stream, &mut [MemOp::wait(self.ticket_address, self.last_ticket)])
                 }
-                (Queue::Capture(id), _) if Some(id) == self.last_capture => {
-                    cuda!(self.gpu.driver, cuStreamWaitEvent(stream, self.last_captured_call.as_raw(), 0))
-                }
+                (Queue::Capture(id), _) if Some(id) == self.last_capture => self.last_captured_call.precede_raw(stream),
                 _ => Ok(()),
             }
+        }
+    }
+
+    /// As [`Self::after_call`], for a call that has no kernel to leave its ticket.
+    ///
+    /// # Safety
+    /// As for [`Self::before_call`].
+    pub unsafe fn after_copies(&mut self, queue: Queue, stream: StreamHandle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Queue::Eager(_) = queue {
+                self.gpu.operate(stream, &mut [MemOp::write(self.ticket_address, self.next_ticket(queue))])?;
+            }
+            self.after_call(queue, stream)
         }
     }
 
@@ -103,7 +117,7 @@ impl Order {
     #[inline]
     pub unsafe fn after_call(&mut self, queue: Queue, stream: StreamHandle) -> Result<()> {
         match queue {
-            Queue::Eager(id) => self.last_eager = Some((id, self.next_ticket(queue))),
+            Queue::Eager(id) => (self.last_stream, self.last_ticket) = (Some(id), self.next_ticket(queue)),
             Queue::Capture(id) => {
                 self.last_capture = Some(id);
                 // SAFETY: the caller's promise.

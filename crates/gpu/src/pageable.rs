@@ -97,6 +97,18 @@ impl StandIn {
         unsafe { cuda!(gpu.driver, cuMemAllocAsync(&mut address, bytes, stream))? };
         Ok(Self { gpu, stream, address })
     }
+
+    /// One that holds a copy of the `bytes` at `source`.
+    ///
+    /// # Safety
+    /// As for [`Self::new`], and the source stays valid until the stream has got this far.
+    pub unsafe fn copy_of(gpu: Gpu, source: *const u8, bytes: usize, stream: StreamHandle) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let stand_in = Self::new(gpu, bytes, stream)?;
+            gpu.copy(stand_in.address, source as Address, bytes, stream).map(|()| stand_in)
+        }
+    }
 }
 
 impl Drop for StandIn {

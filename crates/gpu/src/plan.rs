@@ -1,13 +1,13 @@
 //! From a call to a kernel and its argument. All that peers must agree on follows from facts that they share.
 
-use oxccl_core::{Call, DataType, MAX_LOCAL_RANKS, ReduceOp, Shards, Signature};
+use oxccl_core::{Call, Collective, DataType, MAX_LOCAL_RANKS, Place, Places, ReduceOp, Scalar, Shards, Signature};
 
 use crate::kernels::{Flavour, Kernel};
-use crate::layout::{Launch, PAYLOAD_BYTES, UNROLLED_RANKS, VECTOR_BYTES};
+use crate::layout::{Launch, PAYLOAD_BYTES, SCALE_AT_ADDRESS, SCALE_BY_VALUE, UNROLLED_RANKS, UNSCALED, VECTOR_BYTES};
 use crate::topology::Topology;
 
 /// Shards and pieces start on cache lines.
-const LINE_BYTES: usize = 128;
+pub const LINE_BYTES: usize = 128;
 
 /// The bytes that a rank sends to all its peers together, up to which packets beat staging.
 const PACKET_TRAFFIC: usize = 768 << 10;
@@ -16,6 +16,8 @@ const ROUND_BYTES: usize = 16 << 20;
 /// Smaller pieces, or fewer threads a block, cost more in flags and blocks than they gain by spreading out.
 const LEAST_PIECE: usize = 2 << 10;
 const LEAST_PACKET_THREADS: usize = 256;
+/// Up to this size one block does a call in less time than a launch takes.
+const FUSED_BYTES: usize = 4 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
@@ -33,8 +35,7 @@ pub struct Planner {
     threads_per_block: usize,
     /// Calls in which a rank sends at most this much to each peer go as packets.
     packet_limit: usize,
-    /// The bounds on what one channel moves to one peer in one step.
-    least_piece: usize,
+    /// The most that one channel moves to one peer in one step.
     most_piece: usize,
 }
 
@@ -48,33 +49,78 @@ impl Planner {
         } else {
             (PACKET_TRAFFIC, ROUND_BYTES / topology.most_in_context)
         };
+        let channels = channels.min(room / size / LINE_BYTES);
         let most_piece = (round_bytes.min(room) / size / channels / LINE_BYTES * LINE_BYTES).max(LINE_BYTES);
         Self {
             template,
             channels,
             threads_per_block,
-            packet_limit: (packet_traffic / (size - 1)).min(template.packets_per_source as usize * PAYLOAD_BYTES),
-            least_piece: LEAST_PIECE.min(most_piece),
+            packet_limit: (packet_traffic / (size - 1).max(1))
+                .min(template.packets_per_source as usize * PAYLOAD_BYTES),
             most_piece,
         }
     }
 
+    /// Whether the call is too large for packets, and so gains from windows.
     #[inline]
-    pub fn plan(&self, call: &Call) -> Plan {
+    pub fn is_large(&self, call: &Call) -> bool {
+        call.bytes() > self.packet_limit
+    }
+
+    /// Whether it can share a launch. Where each step needs its own, none can.
+    #[inline]
+    pub fn can_fuse(&self, call: &Call) -> bool {
+        self.template.rings_doorbells == 0 && !call.zero_ctas && call.bytes() <= FUSED_BYTES.min(self.packet_limit)
+    }
+
+    /// `places` only matter for a large call.
+    #[inline]
+    pub fn plan(&self, call: &Call, places: Places) -> Plan {
+        let launch = self.describe(call);
+        let mut plan = match self.is_large(call) {
+            false => self.packets(call, launch),
+            true if places.allow_direct(call.collective) => self.direct(call, places, launch),
+            true => self.staged(call, launch, self.most_piece),
+        };
+        plan.blocks = plan.blocks.min(call.max_blocks.max(1).into());
+        plan
+    }
+
+    /// A staged call whose data the copy engines move, through the two halves of `staging`, an offset and a size.
+    pub fn adds(&self, call: &Call, (offset, bytes): (usize, usize)) -> Plan {
+        let (staging_offset, staging_half_bytes) = (offset as u32, (bytes / 2) as u32);
+        let launch = Launch { staging_offset, staging_half_bytes, adds_only: 1, ..self.describe(call) };
+        let lines = bytes / 2 / self.template.size as usize / LINE_BYTES;
+        let planner = Self { channels: self.channels.min(lines), ..*self };
+        let mut plan = planner.staged(call, launch, lines / planner.channels * LINE_BYTES);
+        plan.blocks = plan.blocks.min(call.max_blocks.max(1).into());
+        plan
+    }
+
+    #[inline]
+    fn describe(&self, call: &Call) -> Launch {
         let (rank, size) = (self.template.rank as usize, self.template.size as usize);
         let Signature { shape, count } = Signature::of(call);
-        let launch = Launch {
+        let (scale, scalar) = match call.scale {
+            Some(Scalar::Value(bytes)) => (SCALE_BY_VALUE, u64::from_le_bytes(bytes)),
+            Some(Scalar::At(address)) => (SCALE_AT_ADDRESS, address as u64),
+            _ => (UNSCALED, 0),
+        };
+        Launch {
             send: if call.send_bytes(rank, size) > 0 { call.send as u64 } else { 0 },
             recv: if call.recv_bytes(rank, size) > 0 { call.recv as u64 } else { 0 },
+            bias: call.bias as u64,
+            extras: [scalar, 0],
             shape,
             count,
             collective: call.collective as u32,
             dtype: call.dtype as u32,
             op: call.op as u32,
             root: call.root as u32,
+            element_bytes: call.dtype.size() as u32,
+            scale,
             ..self.template
-        };
-        if call.bytes() <= self.packet_limit { self.packets(call, launch) } else { self.staged(call, launch) }
+        }
     }
 
     fn packets(&self, call: &Call, launch: Launch) -> Plan {
@@ -90,14 +136,44 @@ impl Planner {
         }
     }
 
-    fn staged(&self, call: &Call, launch: Launch) -> Plan {
+    fn direct(&self, call: &Call, Places { send, recv }: Places, launch: Launch) -> Plan {
         let shards = Shards::of(call, launch.size as usize, LINE_BYTES);
-        let rounds = shards.stride.div_ceil(self.channels * self.most_piece);
-        let piece = shards.stride.div_ceil(rounds * self.channels).next_multiple_of(LINE_BYTES).max(self.least_piece);
-        let channels = shards.stride.div_ceil(piece).min(self.channels);
-        let stages = if shards.total == call.bytes() { 3 } else { 2 };
+        let channels = shards.stride.div_ceil(self.threads_per_block * VECTOR_BYTES).min(self.channels);
+        // A peer is told only of what it may use, since it may have deregistered any other window.
+        let (send, recv) = match call.collective {
+            Collective::AllGather | Collective::Scatter => (Place::default(), recv),
+            Collective::ReduceScatter | Collective::AllToAll | Collective::Gather => (send, Place::default()),
+            _ => (send, recv),
+        };
         let launch = Launch {
+            extras: [send.0, recv.0],
+            shape: Signature::of(call).with_route(true, false).shape,
             shard_stride: shards.stride as u64,
+            total_bytes: shards.total as u64,
+            channels: channels as u32,
+            steps: 3,
+            ..launch
+        };
+        let kernel = Kernel::Direct(flavour(call, launch.size));
+        Plan { kernel, blocks: channels, threads: self.threads_per_block, launch }
+    }
+
+    fn staged(&self, call: &Call, launch: Launch, most_piece: usize) -> Plan {
+        // Each rank adds its own bias before rounding, so it needs the whole sum unrounded, and works that out itself.
+        let (whole, has_bias) = (call.bytes(), !call.bias.is_null());
+        let shards = if has_bias {
+            Shards { stride: whole, total: whole }
+        } else {
+            Shards::of(call, launch.size as usize, LINE_BYTES)
+        };
+        let rounds = shards.stride.div_ceil(self.channels * most_piece);
+        let piece = shards.stride.div_ceil(rounds * self.channels).next_multiple_of(LINE_BYTES);
+        let piece = piece.max(LEAST_PIECE.min(most_piece));
+        let channels = shards.stride.div_ceil(piece).min(self.channels);
+        let stages = if has_bias || call.collective.has_parts() { 2 } else { 3 };
+        let launch = Launch {
+            shard_stride: if has_bias { 0 } else { shards.stride as u64 },
+            shard_bytes: shards.stride as u64,
             total_bytes: shards.total as u64,
             channels: channels as u32,
             piece_bytes: piece as u32,
@@ -116,7 +192,7 @@ impl Planner {
 }
 
 fn flavour(call: &Call, size: u32) -> Flavour {
-    let sums = call.collective.reduces() && matches!(call.op, ReduceOp::Sum | ReduceOp::Avg);
+    let sums = call.collective.reduces() && call.is_plain() && matches!(call.op, ReduceOp::Sum | ReduceOp::Avg);
     match call.dtype {
         _ if !sums || size as usize > UNROLLED_RANKS => Flavour::Any,
         DataType::F32 => Flavour::F32,

@@ -1,14 +1,16 @@
 //! All that one rank holds on its GPU: setting it up, and giving it back.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use oxccl_core::{Exchange, Result, Settings, error, log};
 
 use crate::driver::cuda;
+use crate::driver::table::Address;
 use crate::inbox::Inboxes;
 use crate::kernels::{Kernel, Kernels};
-use crate::layout::{Launch, State};
+use crate::layout::{HALT_SUSPENDED, Launch, State};
 use crate::memory::{Allocation, Registered};
 use crate::monitor::Boards;
 use crate::topology::Topology;
@@ -18,11 +20,13 @@ use crate::{Gpu, Stream};
 pub struct Resources {
     /// For work that is on no stream of the caller's.
     pub stream: Stream,
+    /// The same within a capture, which keeps the stream until it ends.
+    pub captured_stream: Stream,
     /// The part of the kernels' argument that no call changes.
     pub launch: Launch,
     _state: Allocation,
     _boards: Registered,
-    _inboxes: Inboxes,
+    pub inboxes: Inboxes,
 }
 
 impl Resources {
@@ -34,11 +38,15 @@ impl Resources {
         topology: &Topology,
         boards: &Boards,
         settings: &Settings,
+        first_count: u64,
     ) -> Result<Self> {
         let stream = Stream::new(gpu)?;
         let state = Allocation::private(gpu, size_of::<State>())?;
-        // SAFETY: it has just been allocated.
-        unsafe { stream.fill(state.address, size_of::<State>(), 0)? };
+        let (calls, short_count) = (first_count, first_count as u32);
+        let first = State { calls, steps: calls, rings: short_count, ticket: short_count, ..State::default() };
+        // SAFETY: both have that size, and `first` outlives the wait.
+        unsafe { gpu.copy(state.address, (&raw const first) as Address, size_of::<State>(), stream.as_raw())? };
+        stream.synchronize()?;
         let registered = Registered::new(gpu, Arc::clone(boards.memory()))?;
         let launch = Launch {
             state: state.address,
@@ -52,7 +60,7 @@ impl Resources {
         let mut on_devices = if topology.p2p_disable {
             Err(error!(InvalidUsage, "NCCL_P2P_DISABLE is set"))
         } else {
-            let inboxes = Inboxes::on_devices(exchange, &stream)?;
+            let inboxes = Inboxes::on_devices(exchange, &stream, calls)?;
             unanimous(exchange, inboxes)?
         };
         if let (Ok(inboxes), false) = (&on_devices, topology.one_gpu) {
@@ -61,9 +69,30 @@ impl Resources {
         }
         let inboxes = on_devices.or_else(|cause| {
             log::info(settings, format_args!("rank {} stages through host memory: {cause}", launch.rank));
-            Inboxes::on_host(exchange, gpu)
+            Inboxes::on_host(exchange, &stream, calls)
         })?;
-        Ok(Self { launch: inboxes.describe(launch), stream, _state: state, _boards: registered, _inboxes: inboxes })
+        let (launch, captured_stream) = (inboxes.describe(launch), Stream::new(gpu)?);
+        Ok(Self { launch, stream, captured_stream, _state: state, _boards: registered, inboxes })
+    }
+
+    /// Frees the scratch memory. No rank's kernels may be running.
+    pub fn suspend(&mut self) -> Result<()> {
+        self.set_halt(HALT_SUSPENDED).map(|()| self.inboxes.suspend())
+    }
+
+    /// Collective. The context must be current.
+    pub fn resume(&mut self, exchange: &mut impl Exchange) -> Result<()> {
+        let (mut calls, at) = (0u64, self.launch.state + offset_of!(State, calls) as u64);
+        // SAFETY: both have that size, and `calls` outlives the wait.
+        unsafe { self.stream.gpu.copy((&raw mut calls) as Address, at, size_of::<u64>(), self.stream.as_raw())? };
+        self.stream.synchronize()?;
+        self.inboxes.resume(exchange, &self.stream, calls)?;
+        self.set_halt(0)
+    }
+
+    fn set_halt(&self, halt: u32) -> Result<()> {
+        // SAFETY: the word is ours.
+        unsafe { self.stream.fill(self.launch.state + offset_of!(State, halt) as u64, size_of::<u32>(), halt) }
     }
 
     /// Frees everything once all the context's work is done, which it reports through `idle`. Other communicators'
@@ -92,7 +121,7 @@ fn probe(
 ) -> Result<Result<()>> {
     for first_step in 0..2 {
         // SAFETY: the stream is alive, and so is the memory until the wait below has ended.
-        unsafe { kernels.launch(Kernel::Probe, (1, 1), Launch { first_step, ..launch }, stream.as_raw())? };
+        unsafe { kernels.launch(Kernel::Probe, (1, 1), &Launch { first_step, ..launch }, stream.as_raw())? };
         stream.synchronize()?;
         exchange.barrier()?;
     }

@@ -1,5 +1,6 @@
 //! Streams, events and graphs.
 
+use std::ffi::{c_int, c_uint};
 use std::ptr;
 use std::time::Duration;
 
@@ -95,24 +96,45 @@ impl Gpu {
 
     /// Queues a copy between any two kinds of memory. Both ranges must stay valid until it is done.
     pub(crate) unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: StreamHandle) -> Result<()> {
+        if bytes == 0 || to == from {
+            return Ok(());
+        }
         let _context = self.enter()?;
         // SAFETY: the caller's promise.
         unsafe { cuda!(self.driver, cuMemcpyAsync(to, from, bytes, stream)) }
     }
 
-    /// Holds `stream` until the word at each address has reached `value`, without using any compute unit.
-    /// The context must be current.
-    pub(crate) unsafe fn hold(
-        &self,
-        stream: StreamHandle,
-        addresses: impl IntoIterator<Item = Address>,
-        value: u32,
-    ) -> Result<()> {
-        let (operation, flags) = (table::MEM_OP_WAIT_VALUE_32, table::WAIT_VALUE_GEQ);
-        let wait = |address| MemOp { operation, address, value: value.into(), flags, reserved: [0; 2] };
-        let mut waits: Vec<_> = addresses.into_iter().map(wait).collect();
-        // SAFETY: the caller's promise, and the driver copies the list.
-        unsafe { cuda!(self.driver, cuStreamBatchMemOp_v2(stream, waits.len() as u32, waits.as_mut_ptr(), 0)) }
+    /// Queues waits and writes, which use no compute unit. The context must be current.
+    pub(crate) unsafe fn operate(&self, stream: StreamHandle, operations: &mut [MemOp]) -> Result<()> {
+        const MOST_IN_A_BATCH: usize = 255;
+        operations.chunks_mut(MOST_IN_A_BATCH).try_for_each(|batch| {
+            // SAFETY: the caller's promise, and the driver copies the list.
+            unsafe { cuda!(self.driver, cuStreamBatchMemOp_v2(stream, batch.len() as u32, batch.as_mut_ptr(), 0)) }
+        })
+    }
+}
+
+impl MemOp {
+    /// Holds the stream until the word has reached `value`.
+    pub(crate) fn wait(address: Address, value: u32) -> Self {
+        Self { flags: table::WAIT_VALUE_GEQ, ..Self::new(table::MEM_OP_WAIT_VALUE_32, address, value.into()) }
+    }
+
+    pub(crate) fn wait_64(address: Address, value: u64) -> Self {
+        Self { flags: table::WAIT_VALUE_GEQ, ..Self::new(table::MEM_OP_WAIT_VALUE_64, address, value) }
+    }
+
+    /// Writes the word once all the stream's earlier work is visible.
+    pub(crate) fn write(address: Address, value: u32) -> Self {
+        Self::new(table::MEM_OP_WRITE_VALUE_32, address, value.into())
+    }
+
+    pub(crate) fn write_64(address: Address, value: u64) -> Self {
+        Self::new(table::MEM_OP_WRITE_VALUE_64, address, value)
+    }
+
+    fn new(operation: c_int, address: Address, value: u64) -> Self {
+        Self { operation, address, value, flags: 0, reserved: [0; 2] }
     }
 }
 
@@ -126,10 +148,21 @@ pub struct Event {
 impl Event {
     /// An event that notes the time.
     pub fn new(gpu: Gpu) -> Result<Self> {
+        Self::with_flags(gpu, 0)
+    }
+
+    /// The present end of `stream`, which must be a live stream of `gpu`.
+    pub(crate) unsafe fn at_end_of(gpu: Gpu, stream: StreamHandle) -> Result<Self> {
+        let (_context, event) = (gpu.enter()?, Self::with_flags(gpu, table::EVENT_DISABLE_TIMING)?);
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(gpu.driver, cuEventRecord(event.as_raw(), stream)) }.map(|()| event)
+    }
+
+    fn with_flags(gpu: Gpu, flags: c_uint) -> Result<Self> {
         let _context = gpu.enter()?;
         let mut handle = ptr::null_mut();
         // SAFETY: the pointer is to a live local.
-        unsafe { cuda!(gpu.driver, cuEventCreate(&mut handle, 0))? };
+        unsafe { cuda!(gpu.driver, cuEventCreate(&mut handle, flags))? };
         Ok(Self { gpu, handle: handle as usize })
     }
 
@@ -142,9 +175,15 @@ impl Event {
 
     /// Makes later work on `stream` wait for the marked point.
     pub fn precede(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { self.precede_raw(stream.as_raw()) }
+    }
+
+    /// `stream` must be a live stream of the same GPU.
+    pub(crate) unsafe fn precede_raw(&self, stream: StreamHandle) -> Result<()> {
         let _context = self.gpu.enter()?;
-        // SAFETY: both are alive.
-        unsafe { cuda!(self.gpu.driver, cuStreamWaitEvent(stream.as_raw(), self.as_raw(), 0)) }
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(self.gpu.driver, cuStreamWaitEvent(stream, self.as_raw(), 0)) }
     }
 
     /// The time from `start` to this event. Both must have been reached.

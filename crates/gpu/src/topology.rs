@@ -21,6 +21,7 @@ struct Place {
     multiprocessors: usize,
     max_blocks: Option<usize>,
     p2p_disable: bool,
+    zero_ctas: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +34,8 @@ pub struct Topology {
     pub time_sliced: bool,
     pub one_gpu: bool,
     pub p2p_disable: bool,
+    /// The copy engines run every collective.
+    pub zero_ctas: bool,
     /// The most channels that a call may use.
     pub channels: usize,
 }
@@ -46,6 +49,7 @@ impl Topology {
             multiprocessors: kernels.multiprocessors,
             max_blocks: settings.max_blocks,
             p2p_disable: settings.p2p_disable,
+            zero_ctas: settings.zero_ctas,
         })?;
         let shares = |rank: &usize| places.iter().filter(|other| other.gpu == places[*rank].gpu).count() > 1;
         let sharers: Vec<_> = (0..places.len()).filter(shares).collect();
@@ -71,6 +75,7 @@ impl Topology {
             time_sliced: places.iter().any(|a| places.iter().any(|b| a.gpu == b.gpu && a.context != b.context)),
             one_gpu: places.iter().all(|place| place.gpu == places[0].gpu),
             p2p_disable: places.iter().any(|place| place.p2p_disable),
+            zero_ctas: places.iter().any(|place| place.zero_ctas),
             channels: places.iter().map(channels).min().unwrap_or(1).clamp(1, MAX_CHANNELS),
         }
     }
@@ -87,6 +92,7 @@ mod tests {
             multiprocessors: 132,
             max_blocks: None,
             p2p_disable: false,
+            zero_ctas: false,
         };
         Topology::of(&gpus_and_processes.iter().map(place).collect::<Vec<_>>(), 0)
     }

@@ -63,7 +63,7 @@ pub fn block_on<T>(operation: impl Future<Output = T>) -> T {
 }
 
 /// Where ranks that wait for the same event sleep. It lives in shared memory, and starts as zeros.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 #[repr(C, align(128))]
 pub struct Bell {
     /// A count of rings, times two; odd while a rank may be asleep.

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::atomic::Ordering;
 use std::{ptr, slice};
 
-use oxccl_core::{Call, Collective, Put, Result, StreamHandle, Transfer, Wait, ensure};
+use oxccl_core::{Call, Collective, Put, Result, StreamHandle, Transfer, Wait, ensure, log};
 use oxccl_gpu::Residence;
 use oxccl_node::{Pace, block_on};
 
@@ -96,6 +96,7 @@ impl Communicator {
             Device::Gpu(gpu) => Residence::of(gpu, call, self.rank(), self.size())?,
             Device::Cpu => Residence::HOST,
         };
+        log!(Coll, "{self:?}: {call:?}");
         Ok(Checked { call: *call, residence })
     }
 
@@ -108,6 +109,7 @@ impl Communicator {
         if let (Device::Gpu(gpu), false) = (self.device(), transfer.blocks || transfer.count == 0) {
             checked.blocks = gpu.is_pageable(name, transfer.buffer_name(), transfer.buffer, transfer.stream)?;
         }
+        log!(P2p, "{self:?}: {transfer:?}");
         Ok(checked)
     }
 
@@ -117,11 +119,13 @@ impl Communicator {
         if let (Device::Gpu(gpu), true) = (self.device(), put.count > 0) {
             gpu.is_pageable("put_signal", "localbuff", put.source, put.stream)?;
         }
+        log!(P2p, "{self:?}: {put:?}");
         self.engine()?.windows.destination(put).map(drop)
     }
 
     pub(crate) fn check_wait(&self, wait: &Wait) -> Result<()> {
         self.check_use("wait_signal", wait.stream)?;
+        log!(P2p, "{self:?}: {wait:?}");
         wait.validate(self.size())
     }
 

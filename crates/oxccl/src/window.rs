@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::ops::Range;
 
-use oxccl_core::{Element, Exchange, MAX_WINDOWS, Mapping, Place, Result, Window, ensure, error};
+use oxccl_core::{Element, Exchange, MAX_WINDOWS, Mapping, Place, Result, Window, ensure, error, log};
 use oxccl_gpu::DeviceBuffer;
 
 use crate::{Communicator, HostBuffer, OnStream};
@@ -75,6 +75,7 @@ impl Communicator {
                 )));
             };
             let Mapping { views, owner } = engine.map_window(session, &buffer, slot)?;
+            log!(Reg, "{self:?}: window {slot} is {bytes} bytes at {start:#x}, symmetric: {symmetric}");
             let mapping = Mapping { views, owner: Box::new((owner, keep)) };
             Ok(Ok(engine.windows.insert(slot, buffer, symmetric, mapping)))
         })?

@@ -1,23 +1,53 @@
-//! Stream operations on memory: copies, fills and waits for a value.
+//! Stream operations on memory: copies, fills, and writes of a value and waits for one.
 
 use std::ffi::{c_int, c_uint};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use crate::abi::{Address, Handle, Result, array, require};
 use crate::memory::{MemoryType, type_of};
 use crate::stream::{self, Streams};
 use crate::threads::back_off;
 
-/// `CUstreamBatchMemOpParams`, as a wait.
+/// `CUstreamBatchMemOpParams`, as a wait or a write.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct MemOp {
     operation: c_int,
     address: Address,
-    value: u32,
-    _high_half: u32,
+    value: u64,
     flags: c_uint,
     _reserved: [u64; 2],
+}
+
+const WAIT_VALUE_32: c_int = 1;
+const WRITE_VALUE_32: c_int = 2;
+const WAIT_VALUE_64: c_int = 4;
+const WRITE_VALUE_64: c_int = 5;
+
+impl MemOp {
+    /// The only flags taken are zero: a wait for at least the value, and a write after all earlier ones.
+    fn check(&self) -> Result {
+        let is_wide = matches!(self.operation, WAIT_VALUE_64 | WRITE_VALUE_64);
+        let is_narrow = matches!(self.operation, WAIT_VALUE_32 | WRITE_VALUE_32);
+        require(self.flags == 0 && (is_narrow || is_wide && self.address.is_multiple_of(8)))?;
+        require_words(self.address, 1 + usize::from(is_wide))
+    }
+
+    /// # Safety
+    /// It has been checked, and its word is still there.
+    unsafe fn run(&self) {
+        // SAFETY: the caller's promise.
+        let narrow = || unsafe { AtomicU32::from_ptr(self.address as _) };
+        // SAFETY: the caller's promise.
+        let wide = || unsafe { AtomicU64::from_ptr(self.address as _) };
+        let wait = |is_behind: &dyn Fn() -> bool| (0..).take_while(|_| is_behind()).for_each(|turn| back_off(turn));
+        match self.operation {
+            WAIT_VALUE_32 => wait(&|| (narrow().load(Ordering::Acquire).wrapping_sub(self.value as u32) as i32) < 0),
+            WAIT_VALUE_64 => wait(&|| (wide().load(Ordering::Acquire).wrapping_sub(self.value) as i64) < 0),
+            WRITE_VALUE_32 => narrow().store(self.value as u32, Ordering::Release),
+            _ => wide().store(self.value, Ordering::Release),
+        }
+    }
 }
 
 fn require_words(start: Address, count: usize) -> Result {
@@ -70,23 +100,10 @@ unsafe extern "C" fn cuStreamBatchMemOp_v2(
     first: *const MemOp,
     flags: c_uint,
 ) -> Result {
-    const WAIT_VALUE_32: c_int = 1;
-    const GEQ: c_uint = 0;
-
     require(flags == 0 && (1..256).contains(&count))?;
     // SAFETY: the caller passes `count` operations.
-    let waits = unsafe { array(first, count as usize) }.to_vec();
-    for wait in &waits {
-        require(wait.operation == WAIT_VALUE_32 && wait.flags == GEQ)?;
-        require_words(wait.address, 1)?;
-    }
-    let wait_for_all = move || {
-        for wait in &waits {
-            // SAFETY: the word is aligned and known to the driver, and the caller keeps it until the wait has ended.
-            let word = unsafe { AtomicU32::from_ptr(wait.address as *mut u32) };
-            let behind = || (word.load(Ordering::Acquire).wrapping_sub(wait.value) as i32) < 0;
-            (0..).take_while(|_| behind()).for_each(|turn| back_off(turn));
-        }
-    };
-    stream::submit(stream, wait_for_all).map(drop)
+    let operations = unsafe { array(first, count as usize) }.to_vec();
+    operations.iter().try_for_each(MemOp::check)?;
+    // SAFETY: they have been checked, and the caller keeps their words until they have run.
+    stream::submit(stream, move || operations.iter().for_each(|operation| unsafe { operation.run() })).map(drop)
 }

@@ -103,6 +103,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, ordinal:
     const MULTIPROCESSOR_COUNT: c_int = 16;
     const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
     const COMPUTE_CAPABILITY_MINOR: c_int = 76;
+    const CAN_USE_64_BIT_STREAM_MEM_OPS: c_int = 122;
 
     gpu(ordinal)?;
     let machine = Machine::get()?;
@@ -112,6 +113,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, ordinal:
         // No real GPU has this capability, so no kernel cache mixes the two up.
         COMPUTE_CAPABILITY_MAJOR => 0,
         COMPUTE_CAPABILITY_MINOR | WARP_SIZE => machine.wave,
+        CAN_USE_64_BIT_STREAM_MEM_OPS => 1,
         _ => return Err(Error::INVALID_VALUE),
     })
 }

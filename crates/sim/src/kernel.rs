@@ -1,5 +1,6 @@
 //! Launches. Each block gets an OS thread, on which the module's copy of `shim/block.cpp` runs its threads as fibers.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_uint};
 use std::sync::{Arc, mpsc};
 
@@ -48,6 +49,13 @@ struct Launch {
 
 thread_local! {
     static STACKS: Pages = new_stacks().expect("there is address space for a block's stacks");
+    static LAUNCHES: Cell<u64> = const { Cell::new(0) };
+}
+
+/// For tests: the kernels that this thread has launched or captured.
+#[unsafe(no_mangle)]
+extern "C" fn oxccl_sim_launches() -> u64 {
+    LAUNCHES.get()
 }
 
 impl Launch {
@@ -145,5 +153,6 @@ unsafe extern "C" fn cuLaunchKernel(
     require(blocks > 0 && (1..=Machine::get()?.max_threads() as c_uint).contains(&threads))?;
     // SAFETY: the caller passes such a list.
     let launch = Arc::new(Launch { function, parameters: unsafe { parameters(extra) }?, blocks, threads });
+    LAUNCHES.set(LAUNCHES.get() + 1);
     stream::submit(stream, move || launch.run()).map(drop)
 }

@@ -1,6 +1,7 @@
 //! The virtual memory calls: memory that is created, shared by descriptor, and mapped into reserved ranges.
 //!
-//! The memory is a `memfd` with one more byte at its end, which names its GPU. Only a handle holds a descriptor.
+//! The memory is a `memfd` with one more byte at its end, which names its GPU. Only its creator keeps a descriptor
+//! while it is mapped.
 //! Access is per process, not per GPU: once any GPU may use a mapping, all can.
 
 use std::collections::BTreeMap;
@@ -47,14 +48,15 @@ struct Memory {
     gpu: Gpu,
     exportable: bool,
     /// Imported memory counts against its creator only.
-    charge: Option<Arc<Charge>>,
+    charge: Option<Charge>,
 }
 
 pub struct Mapping {
     reservation: Arc<Pages>,
     gpu: Gpu,
     open: bool,
-    _charge: Option<Arc<Charge>>,
+    /// Unless it was imported.
+    created: Option<Arc<Memory>>,
 }
 
 static HANDLES: Mutex<BTreeMap<Handle, Arc<Memory>>> = Mutex::new(BTreeMap::new());
@@ -72,9 +74,9 @@ impl Memory {
         lock(&HANDLES).get(&handle).cloned().ok_or(Error::INVALID_VALUE)
     }
 
-    fn into_handle(self) -> Handle {
+    fn into_handle(self: Arc<Self>) -> Handle {
         let handle = new_handle();
-        lock(&HANDLES).insert(handle, Arc::new(self));
+        lock(&HANDLES).insert(handle, self);
         handle
     }
 }
@@ -107,7 +109,7 @@ extern "C" fn cuMemCreate(handle: Out<Handle>, bytes: usize, properties: Option<
     let properties = properties.filter(|given| given.kind == ALLOCATION_PINNED).ok_or(Error::INVALID_VALUE)?;
     let gpu = properties.location.gpu()?;
     require_granules(0, bytes)?;
-    let charge = Some(Arc::new(Charge::new(gpu, bytes)?));
+    let charge = Some(Charge::new(gpu, bytes)?);
 
     // SAFETY: the name is a C string.
     let descriptor = unsafe { libc::memfd_create(c"oxccl-sim".as_ptr(), libc::MFD_CLOEXEC) };
@@ -122,7 +124,16 @@ extern "C" fn cuMemCreate(handle: Out<Handle>, bytes: usize, properties: Option<
     view.replace(view.start, bytes, Some(&file))?;
     view.open_dirty(view.start, bytes)?;
     let exportable = properties.handle_types & HANDLE_TYPE_POSIX_FD != 0;
-    handle.set(Memory { file, bytes, gpu, exportable, charge }.into_handle())
+    handle.set(Arc::new(Memory { file, bytes, gpu, exportable, charge }).into_handle())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemRetainAllocationHandle(handle: Out<Handle>, address: Address) -> Result {
+    let memory = match Regions::lock().overlap(address, 1) {
+        Some((Region { backing: Backing::Mapped(mapping), .. }, _)) => mapping.created.clone(),
+        _ => None,
+    };
+    handle.set(memory.ok_or(Error::INVALID_VALUE)?.into_handle())
 }
 
 #[unsafe(no_mangle)]
@@ -148,7 +159,7 @@ unsafe extern "C" fn cuMemImportFromShareableHandle(handle: Out<Handle>, descrip
     let mut ordinal = [0];
     file.read_exact_at(&mut ordinal, bytes as u64).map_err(|_| Error::INVALID_VALUE)?;
     let gpu = device::gpu(ordinal[0].into())?;
-    handle.set(Memory { file, bytes, gpu, exportable: true, charge: None }.into_handle())
+    handle.set(Arc::new(Memory { file, bytes, gpu, exportable: true, charge: None }).into_handle())
 }
 
 #[unsafe(no_mangle)]
@@ -183,7 +194,8 @@ extern "C" fn cuMemMap(start: Address, bytes: usize, offset: usize, handle: Hand
     let mut regions = Regions::lock();
     require(regions.overlap(start, bytes).is_none())?;
     reservation.replace(start, bytes, Some(&memory.file))?;
-    let mapping = Mapping { reservation, gpu: memory.gpu, open: false, _charge: memory.charge.clone() };
+    let mapping =
+        Mapping { reservation, gpu: memory.gpu, open: false, created: Some(memory).filter(|it| it.charge.is_some()) };
     regions.0.insert(start, Region { bytes, backing: Backing::Mapped(mapping) });
     Ok(())
 }

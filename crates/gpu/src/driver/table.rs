@@ -18,6 +18,7 @@ pub const ATTRIBUTE_MAX_THREADS_PER_BLOCK: c_int = 1;
 pub const ATTRIBUTE_MULTIPROCESSOR_COUNT: c_int = 16;
 pub const ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 pub const ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
+pub const ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS: c_int = 122;
 
 pub const POINTER_MEMORY_TYPE: c_int = 2;
 pub const MEMORY_TYPE_DEVICE: c_uint = 2;
@@ -29,8 +30,12 @@ pub const LOCATION_DEVICE: c_int = 1;
 pub const ACCESS_READ_WRITE: c_int = 3;
 pub const CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
 pub const CAPTURE_MODE_RELAXED: c_int = 2;
+pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const MEM_OP_WAIT_VALUE_32: c_int = 1;
-/// Waits until `(int32)(*address - value) >= 0`.
+pub const MEM_OP_WRITE_VALUE_32: c_int = 2;
+pub const MEM_OP_WAIT_VALUE_64: c_int = 4;
+pub const MEM_OP_WRITE_VALUE_64: c_int = 5;
+/// Waits until `*address - value`, as a signed number, is not negative.
 pub const WAIT_VALUE_GEQ: c_uint = 0;
 pub const LAUNCH_PARAM_BUFFER_POINTER: usize = 1;
 pub const LAUNCH_PARAM_BUFFER_SIZE: usize = 2;
@@ -59,7 +64,8 @@ pub struct Access {
     pub flags: c_int,
 }
 
-/// `CUstreamBatchMemOpParams`, as a wait.
+/// `CUstreamBatchMemOpParams`, as a wait or a write.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct MemOp {
     pub operation: c_int,
@@ -131,6 +137,7 @@ function_table!(Cuda {
 
     cuMemGetAllocationGranularity(*mut usize, *const AllocationProperties, c_int);
     cuMemCreate(*mut u64, usize, *const AllocationProperties, u64);
+    cuMemRetainAllocationHandle(*mut u64, *mut c_void);
     cuMemRelease(u64);
     cuMemExportToShareableHandle(*mut c_void, u64, c_int, u64);
     cuMemImportFromShareableHandle(*mut u64, *mut c_void, c_int);

@@ -42,6 +42,11 @@ fn facts() -> Vec<(usize, &'static str)> {
         CAPTURE_MODE_THREAD_LOCAL => "CU_STREAM_CAPTURE_MODE_THREAD_LOCAL",
         CAPTURE_MODE_RELAXED => "CU_STREAM_CAPTURE_MODE_RELAXED",
         MEM_OP_WAIT_VALUE_32 => "CU_STREAM_MEM_OP_WAIT_VALUE_32",
+        MEM_OP_WRITE_VALUE_32 => "CU_STREAM_MEM_OP_WRITE_VALUE_32",
+        MEM_OP_WAIT_VALUE_64 => "CU_STREAM_MEM_OP_WAIT_VALUE_64",
+        MEM_OP_WRITE_VALUE_64 => "CU_STREAM_MEM_OP_WRITE_VALUE_64",
+        EVENT_DISABLE_TIMING => "CU_EVENT_DISABLE_TIMING",
+        ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS => "CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS",
         WAIT_VALUE_GEQ => "CU_STREAM_WAIT_VALUE_GEQ",
         LAUNCH_PARAM_BUFFER_POINTER => "CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT",
         LAUNCH_PARAM_BUFFER_SIZE => "CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT",
@@ -56,6 +61,9 @@ fn facts() -> Vec<(usize, &'static str)> {
         offset_of!(MemOp, address) => "offsetof(CUstreamBatchMemOpParams, waitValue.address)",
         offset_of!(MemOp, value) => "offsetof(CUstreamBatchMemOpParams, waitValue.value)",
         offset_of!(MemOp, flags) => "offsetof(CUstreamBatchMemOpParams, waitValue.flags)",
+        offset_of!(MemOp, address) => "offsetof(CUstreamBatchMemOpParams, writeValue.address)",
+        offset_of!(MemOp, value) => "offsetof(CUstreamBatchMemOpParams, writeValue.value64)",
+        offset_of!(MemOp, flags) => "offsetof(CUstreamBatchMemOpParams, writeValue.flags)",
     }
 }
 

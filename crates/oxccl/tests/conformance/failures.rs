@@ -3,20 +3,21 @@
 use std::time::{Duration, Instant};
 use std::{process, ptr, thread};
 
-use oxccl::raw::Collective::{AllGather, AllReduce, Broadcast, Reduce};
-use oxccl::raw::{Call, Collective};
+use oxccl::raw::Collective::{AllGather, AllReduce, AllToAll, Broadcast, Reduce};
+use oxccl::raw::{Call, Collective, Scalar};
 use oxccl::{Communicator, Config, DataType, Error, ErrorKind, ReduceOp};
 
+use crate::case::Case;
 use crate::platform::Platform;
-use crate::rank::{Case, Rank};
+use crate::rank::Rank;
 use crate::scenario::{Scenario, scenario};
 
 /// The contract is one second, but a test on a loaded machine can only tell "soon" from "never".
 const SOON: Duration = Duration::from_secs(20);
-const A_WHILE: Duration = Duration::from_millis(200);
+pub const A_WHILE: Duration = Duration::from_millis(200);
 /// Elements of f32 that take a back end's algorithm for small messages, and the one for large.
-const SMALL: usize = 16;
-const LARGE: usize = 1 << 20;
+pub const SMALL: usize = 16;
+pub const LARGE: usize = 1 << 20;
 
 pub fn all() -> Vec<Scenario> {
     let processes = Platform::has_processes;
@@ -39,7 +40,7 @@ pub fn all() -> Vec<Scenario> {
 }
 
 /// Makes a call that must fail soon, and lets its kernel go before its buffer does.
-fn failure(rank: &Rank, comm: &Communicator, call: impl Fn(*mut u8) -> Call) -> Error {
+pub fn failure(rank: &Rank, comm: &Communicator, call: impl Fn(*mut u8) -> Call) -> Error {
     let buffer = rank.buffer(&vec![1; 8 * LARGE * rank.size], 0);
     let start = Instant::now();
     let error = rank.complete(comm, call(buffer.as_ptr())).unwrap_err();
@@ -51,12 +52,12 @@ fn failure(rank: &Rank, comm: &Communicator, call: impl Fn(*mut u8) -> Call) -> 
     error
 }
 
-fn in_place(collective: Collective, count: usize) -> impl Fn(*mut u8) -> Call {
+pub fn in_place(collective: Collective, count: usize) -> impl Fn(*mut u8) -> Call {
     move |data| Call::new(collective, data, data, count, DataType::F32)
 }
 
 #[track_caller]
-fn assert_says(error: &Error, kind: ErrorKind, texts: &[&str]) {
+pub fn assert_says(error: &Error, kind: ErrorKind, texts: &[&str]) {
     assert!(error.kind() == kind && texts.iter().all(|text| error.message().contains(text)), "{error:?}");
 }
 
@@ -93,7 +94,7 @@ fn bad_input_leaves_the_communicator_usable(rank: &Rank) {
 fn every_disagreement_is_named(rank: &Rank) {
     let typed = |dtype| move |data: *mut u8| Call::new(AllReduce, data, data, SMALL, dtype);
     type Make<'a> = &'a dyn Fn(*mut u8) -> Call;
-    let cases: [(Make, Make, [&str; 2]); 9] = [
+    let cases: [(Make, Make, [&str; 2]); 12] = [
         (&in_place(AllReduce, SMALL), &in_place(AllReduce, SMALL + 1), ["count 16", "count 17"]),
         (&in_place(AllReduce, SMALL), &in_place(AllReduce, LARGE), ["count 16", "count 1048576"]),
         (&in_place(AllReduce, LARGE), &in_place(AllReduce, 2 * LARGE), ["count 1048576", "count 2097152"]),
@@ -103,6 +104,13 @@ fn every_disagreement_is_named(rank: &Rank) {
         (&in_place(Broadcast, SMALL), &|data| in_place(Broadcast, SMALL)(data).with_root(1), ["root 0", "root 1"]),
         (&in_place(Reduce, LARGE), &in_place(Broadcast, LARGE), ["reduce", "broadcast"]),
         (&in_place(AllReduce, SMALL), &|_| Call::barrier(), ["all_reduce", "barrier"]),
+        (&in_place(AllToAll, SMALL), &in_place(AllGather, SMALL), ["all_to_all", "all_gather"]),
+        (&typed(DataType::F32), &|data| typed(DataType::F32)(data).with_bias(data), ["no bias", "a bias"]),
+        (
+            &|data| typed(DataType::U8)(data).with_scale(Scalar::of(2u8)),
+            &typed(DataType::U8),
+            ["pre-multiplied", "r sum"],
+        ),
     ];
     for (usual, odd, values) in cases {
         let comm = rank.join();
@@ -124,7 +132,7 @@ fn equal_bytes_of_different_types_agree(rank: &Rank) {
     }
 }
 
-fn die() -> ! {
+pub fn die() -> ! {
     // SAFETY: it takes no pointers.
     unsafe { libc::raise(libc::SIGKILL) };
     unreachable!()

@@ -3,13 +3,19 @@
 //! A test is named `platform::scenario::ranks`. It starts this same program again as its ranks, so that it can set
 //! their environment, read what they print, kill one, and end them all if they hang.
 
+mod buffer;
+mod case;
+mod copy_engines;
 mod failures;
 mod launch;
+mod lifecycle;
 mod numerics;
 mod platform;
 mod rank;
 mod scenario;
 mod streams;
+mod transfers;
+mod windows;
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -17,7 +23,10 @@ use crate::platform::{Backend, PLATFORMS};
 use crate::scenario::Scenario;
 
 fn main() {
-    let scenarios: Vec<Scenario> = [numerics::all(), failures::all(), streams::all()].concat();
+    let scenarios: Vec<Scenario> =
+        [numerics::all, failures::all, streams::all, transfers::all, windows::all, copy_engines::all, lifecycle::all]
+            .map(|all| all())
+            .concat();
     if launch::run_as_ranks(&scenarios) {
         return;
     }

@@ -1,22 +1,27 @@
 //! Results, bit for bit.
 
 use oxccl::gpu::DeviceBuffer;
-use oxccl::raw::Collective::{AllGather, AllReduce, Broadcast, Reduce, ReduceScatter};
+use oxccl::raw::Collective::{AllGather, AllReduce, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scatter};
 use oxccl::raw::{Call, Collective};
 use oxccl::{DataType, ReduceOp};
 use oxccl_reference::{Data, encode};
 
+use crate::buffer::POISON;
+use crate::case::{Case, Scale};
 use crate::platform::{Backend, Platform};
-use crate::rank::{Case, POISON, Rank};
+use crate::rank::Rank;
 use crate::scenario::{Scenario, scenario};
 
-pub const DATA_COLLECTIVES: [Collective; 5] = [AllReduce, ReduceScatter, AllGather, Broadcast, Reduce];
+pub const DATA_COLLECTIVES: [Collective; 8] =
+    [AllReduce, ReduceScatter, AllGather, Broadcast, Reduce, AllToAll, Gather, Scatter];
 
 pub fn all() -> Vec<Scenario> {
     let main = |platform: &Platform| platform.name.ends_with("_threads") || platform.name.ends_with("_processes");
     vec![
         scenario!(every_size_and_alignment, [1, 2, 3]),
-        scenario!(every_type_and_operator, [2, 6], applies: |platform| platform.name.ends_with("_threads")),
+        scenario!(every_type_and_operator, [2, 6], applies: Platform::is_first_of_its_kind),
+        scenario!(scales_and_biases_of_every_type, [1, 3], applies: Platform::is_first_of_its_kind),
+        scenario!(scales_and_biases_of_every_size, [2]),
         scenario!(any_number_of_ranks, [4, 5, 7, 8, 9, 17, 64]),
         scenario!(many_rounds, [2, 3]),
         scenario!(known_values, [2]),
@@ -66,6 +71,32 @@ fn every_type_and_operator(rank: &Rank) {
     }
 }
 
+fn scales_and_biases_of_every_type(rank: &Rank) {
+    let comm = rank.join();
+    for &dtype in DataType::ALL {
+        let case = Case { dtype, data: Data::Hostile, misaligned: true, ..Case::new(AllReduce, 1021) };
+        for scale in [Scale::Value, Scale::InMemory] {
+            rank.verify(&comm, Case { scale, ..case });
+        }
+        rank.verify(&comm, Case { scale: Scale::Value, bias: true, count: 500_003 / dtype.size(), ..case });
+        for &op in ReduceOp::ALL {
+            rank.verify(&comm, Case { op, bias: true, ..case });
+        }
+    }
+}
+
+fn scales_and_biases_of_every_size(rank: &Rank) {
+    let comm = rank.join();
+    for (count, in_place) in [(1, false), (9001, true), (1_100_003, false), (4_500_001, true)] {
+        let case = Case { dtype: DataType::Bf16, root: 1, in_place, ..Case::new(AllReduce, count) };
+        rank.verify(&comm, Case { bias: true, ..case });
+        for (collective, scale) in [(AllReduce, Scale::InMemory), (ReduceScatter, Scale::Value), (Reduce, Scale::Value)]
+        {
+            rank.verify(&comm, Case { collective, scale, count: count.min(1_100_003), ..case });
+        }
+    }
+}
+
 fn any_number_of_ranks(rank: &Rank) {
     let comm = rank.join();
     for collective in DATA_COLLECTIVES {
@@ -81,7 +112,7 @@ fn any_number_of_ranks(rank: &Rank) {
 fn many_rounds(rank: &Rank) {
     let comm = rank.join();
     for collective in DATA_COLLECTIVES {
-        let count = if matches!(collective, AllGather | ReduceScatter) { 13_000_003 / rank.size } else { 13_000_003 };
+        let count = if collective.has_parts() { 13_000_003 / rank.size } else { 13_000_003 };
         rank.verify(&comm, Case { dtype: DataType::U32, root: 1, in_place: true, ..Case::new(collective, count) });
     }
 }

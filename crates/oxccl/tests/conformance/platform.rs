@@ -63,6 +63,16 @@ impl Platform {
         self.ranks_per_process == THREADS
     }
 
+    /// One platform of each back end, for what does not depend on where the ranks are.
+    pub fn is_first_of_its_kind(&self) -> bool {
+        self.name.ends_with("_threads")
+    }
+
+    /// Whether ranks can map each other's windows.
+    pub fn reaches_peers(&self) -> bool {
+        self.logs.is_none()
+    }
+
     pub fn configure(&self, command: &mut Command) {
         command.env("OXCCL_DEVICE", if self.has_gpu() { "cuda" } else { "cpu" }).envs(self.env.iter().copied());
         if self.logs.is_some() {

@@ -6,12 +6,14 @@ use std::time::Duration;
 use oxccl::gpu::{DeviceBuffer, Stream};
 use oxccl::raw::Collective::AllReduce;
 use oxccl::raw::{Call, Group};
-use oxccl::{Communicator, Config, DataType, ErrorKind, ReduceOp};
+use oxccl::{Communicator, Config, DataType, ErrorKind, PreMulSum, ReduceOp};
 use oxccl_gpu::{Event, Graph};
 
+use crate::buffer::Buffer;
+use crate::case::{Case, Prepared};
 use crate::numerics::DATA_COLLECTIVES;
 use crate::platform::{Backend, Platform};
-use crate::rank::{Buffer, Case, Prepared, Rank};
+use crate::rank::{Rank, raw};
 use crate::scenario::{Scenario, scenario};
 
 /// Elements that go as packets, and elements that are staged.
@@ -23,8 +25,9 @@ pub fn all() -> Vec<Scenario> {
     let gpu_threads = |platform: &Platform| platform.has_gpu() && platform.name.ends_with("_threads");
     vec![
         scenario!(slices_work_on_any_device, [1, 3]),
-        scenario!(one_thread_drives_every_rank_in_a_group, [1], applies: |platform| platform.name.ends_with("_threads")),
+        scenario!(one_thread_drives_every_rank_in_a_group, [1], applies: Platform::is_first_of_its_kind),
         scenario!(a_group_takes_communicators_in_any_order, [2]),
+        scenario!(small_calls_of_a_group_share_a_launch, [3]),
         scenario!(device_buffers_have_every_collective, [2], applies: gpu),
         scenario!(a_graph_replays_with_new_input_while_a_rank_lags, [2, 4, 8], applies: gpu),
         scenario!(ten_thousand_calls_are_queued_without_a_wait, [8], applies: gpu_threads),
@@ -72,12 +75,22 @@ fn slices_work_on_any_device(rank: &Rank) {
     assert_eq!(recv, vec![n; rank.size]);
     comm.reduce_in_place(&mut recv, ReduceOp::Sum, 0).unwrap();
     assert_eq!(recv, vec![if me == 0 { n * n } else { n }; rank.size]);
+    comm.all_to_all(&(0..n).map(|to| 10 * me + to).collect::<Vec<_>>(), &mut recv).unwrap();
+    assert!(recv.iter().copied().eq((0..n).map(|from| 10 * from + me)));
+    comm.scatter((me == 0).then_some(&recv), &mut own, 0).unwrap();
+    assert_eq!(own, [10 * me]);
+    comm.gather(&[7 * me], (me == 0).then_some(&mut recv), 0).unwrap();
+    assert!(me > 0 || recv.iter().copied().eq((0..n).map(|from| 7 * from)));
+    comm.all_reduce_with_bias(&[me + 1], &mut own, &[100 * me], ReduceOp::Sum).unwrap();
+    assert_eq!(own, [total + 100 * me]);
+    comm.all_reduce(&[2], &mut own, PreMulSum(me + 1)).unwrap();
+    assert_eq!(own, [2 * total]);
     comm.barrier().unwrap();
 }
 
 fn one_thread_drives_every_rank_in_a_group(rank: &Rank) {
     let comms = [(); 2].map(|()| Communicator::local(3, &Config::new()).unwrap());
-    let streams = [(); 3].map(|()| rank.stream.as_ref().map(|stream| Stream::new(stream.gpu()).unwrap()));
+    let streams = [(); 3].map(|()| rank.new_stream());
     for one_stream in [false, true] {
         let (mut group, mut prepared) = (Group::new(), Vec::new());
         for member in 0..3 {
@@ -97,17 +110,41 @@ fn one_thread_drives_every_rank_in_a_group(rank: &Rank) {
 
 fn a_group_takes_communicators_in_any_order(rank: &Rank) {
     let comms = [rank.join(), rank.join()];
-    let streams = [(); 2].map(|()| rank.stream.as_ref().map(|stream| Stream::new(stream.gpu()).unwrap()));
+    let streams = [(); 2].map(|()| rank.new_stream());
     let prepare =
         |which: usize| Prepared::new(streams[which].as_ref(), &comms[which], Case::new(AllReduce, COUNTS[which]));
     let (prepared, mut group) = ([0, 1].map(prepare), Group::new());
     for which in [rank.rank, 1 - rank.rank] {
-        let stream = streams[which].as_ref().map_or(std::ptr::null_mut(), Stream::as_raw);
+        let stream = raw(streams[which].as_ref());
         group.push(&comms[which], &prepared[which].call.with_stream(stream)).unwrap();
     }
     // SAFETY: the buffers live until they have been read, on the streams of their calls.
     unsafe { group.submit().unwrap() };
     prepared.iter().for_each(|one| drop(one.verify()));
+}
+
+/// Rank 0 makes them one by one in the second pass, which its peers must not notice.
+fn small_calls_of_a_group_share_a_launch(rank: &Rank) {
+    let comm = rank.join();
+    for all_in_groups in [true, false] {
+        let case = |nth: usize| Case { root: nth % 3, ..Case::new(DATA_COLLECTIVES[nth % 8], 1 + nth * 7) };
+        let prepared: Vec<_> = (0..20).map(|nth| Prepared::new(rank.stream.as_ref(), &comm, case(nth))).collect();
+        let launches = rank.count_launches(|| {
+            for some in prepared.chunks(if all_in_groups || rank.rank > 0 { 20 } else { 1 }) {
+                let mut group = Group::new();
+                some.iter().for_each(|one| group.push(&comm, &one.call.with_stream(rank.raw_stream())).unwrap());
+                // SAFETY: the buffers outlive the wait below.
+                unsafe { group.submit().unwrap() };
+            }
+        });
+        rank.settle(&comm).unwrap();
+        prepared.iter().for_each(|one| drop(one.verify()));
+        if let (Some(launches), true) = (launches, all_in_groups) {
+            // Processes that take turns on a GPU need a launch for each step.
+            let takes_turns = rank.count_launches(|| rank.complete(&comm, Call::barrier()).unwrap()) == Some(2);
+            assert_eq!(launches, if takes_turns { 40 } else { 2 });
+        }
+    }
 }
 
 fn device_buffers_have_every_collective(rank: &Rank) {
@@ -123,6 +160,10 @@ fn device_buffers_have_every_collective(rank: &Rank) {
     on.broadcast(&mut one, 1).unwrap();
     comm.flush().unwrap();
     assert_eq!((other.to_vec(stream).unwrap(), one.to_vec(stream).unwrap()), (vec![2, 4], vec![4 + 16]));
+    on.all_to_all(&other, &mut two).unwrap();
+    on.all_reduce_in_place(&mut two, PreMulSum(&one)).unwrap();
+    comm.flush().unwrap();
+    assert_eq!(two.to_vec(stream).unwrap(), [20 * (2 + 4); 2]);
     assert_eq!(on.all_reduce(&one, &mut two, ReduceOp::Sum).unwrap_err().kind(), ErrorKind::InvalidArgument);
     assert_eq!(one.write(stream, 1, &[0]).unwrap_err().kind(), ErrorKind::InvalidArgument);
 }
@@ -289,10 +330,7 @@ fn sharing_a_gpu_is_reported_once(rank: &Rank) {
 }
 
 fn device_memory_is_bounded_and_given_back(rank: &Rank) {
-    let free = || {
-        rank.meet();
-        (rank.gpu_stream().gpu().free_memory().unwrap(), rank.meet()).0
-    };
+    let free = || rank.free_gpu_memory();
     let before = free();
     let comm = rank.join();
     let used = (before - free()) / rank.size;

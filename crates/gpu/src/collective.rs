@@ -1,0 +1,208 @@
+//! From a collective to its launches.
+
+use std::iter;
+use std::mem::offset_of;
+
+use oxccl_core::{Algorithm, Call, Places, Result, Scalar, StreamHandle, Windows};
+use oxccl_node::Pace;
+
+use crate::GpuEngine;
+use crate::driver::table::{Address, MemOp};
+use crate::kernels::Kernel;
+use crate::layout::{Board, Fused, Launch, MAX_FUSED};
+use crate::order::Queue;
+use crate::pageable::{Residence, StandIn};
+use crate::plan::Plan;
+
+impl GpuEngine {
+    /// Queues `call`, and as many of those that follow it on its stream as can share its launch. Returns how many it
+    /// queued. The future must be polled to its end.
+    ///
+    /// # Safety
+    /// The calls have passed [`Call::validate`], and kernels can reach their buffers. Those and the stream live until
+    /// the calls are done.
+    #[inline]
+    pub async unsafe fn queue<'c>(
+        &mut self,
+        call: &'c Call,
+        following: impl Iterator<Item = &'c Call> + Clone,
+        windows: &Windows,
+        pace: Pace<'_>,
+    ) -> Result<usize> {
+        // SAFETY: the caller's promise.
+        let queue = unsafe { Queue::of(self.gpu, call.stream)? };
+        let is_copied = self.topology.zero_ctas || call.zero_ctas;
+        let calls = iter::once(call).chain(following).take(MAX_FUSED);
+        let mut together = calls.clone().take_while(|call| !is_copied && self.planner.can_fuse(call)).count().max(1);
+        let name = call.collective.name();
+        if let (Some(gate), Queue::Eager(stream)) = (&mut self.gate, queue) {
+            together = gate.enter((stream, together), &self.roster, pace, name).await?;
+        }
+        self.calls += together.max(1) as u64;
+
+        // SAFETY: the caller's promise.
+        unsafe {
+            if is_copied {
+                return self.queue_copies(call, queue, windows, pace).await.map(|()| 1);
+            }
+            if together > 1 {
+                self.launch_fused(calls.take(together), queue, call.stream)?;
+                return self.meet_siblings(queue, pace, name).await.map(|()| together);
+            }
+        }
+        let mut plan = self.plan(call, windows);
+        plan.launch.ticket = self.order.next_ticket(queue);
+        let steps = plan.launch.steps;
+        let steps_per_launch = if together == 1 && plan.launch.rings_doorbells == 0 { steps } else { 1 };
+        for first_step in (0..steps).step_by(steps_per_launch as usize) {
+            (plan.launch.first_step, plan.launch.end_step) = (first_step, first_step + steps_per_launch);
+            // SAFETY: the caller's promise.
+            unsafe { self.launch(&plan, queue, call.stream)? };
+            self.meet_siblings(queue, pace, name).await?;
+        }
+        Ok(1)
+    }
+
+    /// Does `call` and waits for it. Unless it uses memory that the driver knows, no stream of the caller's is involved.
+    ///
+    /// # Safety
+    /// `call` has passed [`Call::validate`], `residence` is its own, and its stream is null.
+    pub async unsafe fn run_to_end(
+        &mut self,
+        call: &Call,
+        residence: Residence,
+        windows: &Windows,
+        pace: Pace<'_>,
+    ) -> Result<()> {
+        let (gpu, rank, size) = (self.gpu, self.roster.rank(), self.roster.size());
+        let (send_bytes, recv_bytes) = (call.send_bytes(rank, size), call.recv_bytes(rank, size));
+        let stream = if residence.any_known { call.stream } else { self.resources().stream.as_raw() };
+        // SAFETY: the caller's promise. The stand-ins have the buffers' sizes, and outlive the work on the stream.
+        unsafe {
+            let input = |is_pageable: bool, source: *const u8, bytes| {
+                let is_needed = is_pageable && !source.is_null() && bytes > 0;
+                is_needed.then(|| StandIn::copy_of(gpu, source, bytes, stream)).transpose()
+            };
+            let send = input(residence.send_pageable, call.send, send_bytes)?;
+            let bias = input(residence.bias_pageable, call.bias, call.bytes())?;
+            let recv = (residence.recv_pageable && recv_bytes > 0).then(|| StandIn::new(gpu, recv_bytes, stream));
+            let recv = recv.transpose()?;
+
+            let mut on_device = call.with_stream(stream);
+            on_device.send = send.as_ref().map_or(call.send, |send| send.address as _);
+            on_device.bias = bias.as_ref().map_or(call.bias, |bias| bias.address as _);
+            on_device.recv = recv.as_ref().map_or(call.recv, |recv| recv.address as _);
+            if residence.scalar_pageable {
+                on_device.scale = call.scale.map(|scalar| Scalar::Value(scalar.read(call.dtype)));
+            }
+            self.queue(&on_device, iter::empty(), windows, pace).await?;
+            // A copy to pageable memory would wait in the driver, where no failure can end the wait.
+            self.finish(stream, pace).await?;
+            let Some(recv) = recv else { return Ok(()) };
+            gpu.copy(call.recv as Address, recv.address, recv_bytes, stream)?;
+            // Pinned memory is copied later. Nothing on our own stream can hold that up.
+            if residence.any_known { Ok(()) } else { self.resources().stream.synchronize() }
+        }
+    }
+
+    /// The algorithm that `call` would take, and the blocks in its kernel.
+    pub fn route(&self, call: &Call, windows: &Windows) -> (Algorithm, usize) {
+        if self.topology.zero_ctas || call.zero_ctas {
+            return (Algorithm::CopyEngines, if call.collective.reduces() { self.plan_adds(call).blocks } else { 0 });
+        }
+        let plan = self.plan(call, windows);
+        let algorithm = match plan.kernel {
+            Kernel::Packets(_) => Algorithm::Packets,
+            Kernel::Direct(_) => Algorithm::Direct,
+            _ => Algorithm::Staged,
+        };
+        (algorithm, plan.blocks)
+    }
+
+    /// After each launch, and after each write that a sibling's stream is about to wait for.
+    #[inline]
+    pub(crate) async fn meet_siblings(&mut self, queue: Queue, pace: Pace<'_>, call: &str) -> Result<()> {
+        match (&mut self.gate, queue) {
+            (Some(gate), Queue::Eager(_)) => gate.meet(&self.roster, pace, call).await,
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn plan(&self, call: &Call, windows: &Windows) -> Plan {
+        let (rank, size) = (self.roster.rank(), self.roster.size());
+        let places = if self.planner.is_large(call) { windows.places(call, rank, size) } else { Places::default() };
+        let mut plan = self.planner.plan(call, places);
+        plan.blocks = self.resident_blocks(plan.blocks);
+        plan.launch.uncounted_calls = self.copied_calls;
+        plan
+    }
+
+    /// # Safety
+    /// `stream` is alive and has `queue`, and the plan's buffers live until its kernel ends.
+    #[inline]
+    unsafe fn launch(&mut self, plan: &Plan, queue: Queue, stream: StreamHandle) -> Result<()> {
+        let (_context, launch) = (self.gpu.enter()?, &plan.launch);
+        // SAFETY: the caller's promise, and the drop keeps our own memory until the context is idle.
+        unsafe {
+            if launch.first_step == 0 {
+                self.order.before_call(queue, stream)?;
+            } else if launch.rings_doorbells != 0 {
+                let doorbells = launch.board(self.roster.rank()) + offset_of!(Board, doorbells) as u64;
+                let wait = |peer| MemOp::wait(doorbells + (peer * size_of::<u32>()) as u64, 1);
+                self.gpu.operate(stream, &mut self.roster.peers().map(wait).collect::<Vec<_>>())?;
+            }
+            self.kernels.launch(plan.kernel, (plan.blocks, plan.threads), launch, stream)?;
+            if launch.end_step == launch.steps {
+                self.order.after_call(queue, stream)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Self::launch`], and the planner can fuse the calls.
+    unsafe fn launch_fused<'c>(
+        &mut self,
+        calls: impl Iterator<Item = &'c Call>,
+        queue: Queue,
+        stream: StreamHandle,
+    ) -> Result<()> {
+        let mut fused = Fused { count: 0, launches: [Launch::default(); MAX_FUSED] };
+        for (launch, call) in fused.launches.iter_mut().zip(calls) {
+            let whole = self.plan(call, &Windows::default()).launch;
+            *launch = Launch { end_step: whole.steps, ..whole };
+            fused.count += 1;
+        }
+        fused.launches[fused.count as usize - 1].ticket = self.order.next_ticket(queue);
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_whole(Kernel::Fused, 1, &fused, queue, stream) }
+    }
+
+    /// Queues the one kernel of a call, in its turn.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], and `argument` has the kernel's type and the call's ticket.
+    pub(crate) unsafe fn launch_whole<T>(
+        &mut self,
+        kernel: Kernel,
+        blocks: usize,
+        argument: &T,
+        queue: Queue,
+        stream: StreamHandle,
+    ) -> Result<()> {
+        let _context = self.gpu.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.order.before_call(queue, stream)?;
+            self.kernels.launch(kernel, (blocks, self.kernels.threads_per_block), argument, stream)?;
+            self.order.after_call(queue, stream)
+        }
+    }
+
+    /// The argument for a call that is not a collective.
+    pub(crate) fn other_call(&self, shape: u64, queue: Queue) -> Launch {
+        let (launch, ticket) = (self.resources().launch, self.order.next_ticket(queue));
+        Launch { shape, ticket, steps: 1, end_step: 1, rings_doorbells: 0, ..launch }
+    }
+}
