@@ -67,6 +67,9 @@ impl Places {
     }
 }
 
+/// The serial of a window that has been deregistered, which no handle has.
+const RETIRED: u64 = 0;
+
 struct Entry {
     serial: u64,
     /// The buffer, at the addresses that the user knows.
@@ -103,10 +106,21 @@ impl Windows {
         Window { slot, serial }
     }
 
-    /// Takes a window out, and returns its slot with its mapping.
-    pub fn remove(&mut self, window: Window) -> Result<(usize, Mapping)> {
+    /// Hides a window from later calls. It keeps its slot and its mapping, for those that are queued.
+    pub fn retire(&mut self, window: Window) -> Result<()> {
         self.entry(window)?;
-        Ok((window.slot, self.entries.remove(&window.slot).expect("it was just found").mapping))
+        self.entries.entry(window.slot).and_modify(|entry| (entry.serial, entry.symmetric) = (RETIRED, false));
+        Ok(())
+    }
+
+    /// The slots of the retired windows.
+    pub fn retired(&self) -> Vec<usize> {
+        self.entries.iter().filter(|(_, entry)| entry.serial == RETIRED).map(|(slot, _)| *slot).collect()
+    }
+
+    /// Frees a slot, and unmaps its window.
+    pub fn remove(&mut self, slot: usize) {
+        self.entries.remove(&slot);
     }
 
     /// The addresses that this rank registered.

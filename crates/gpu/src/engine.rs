@@ -114,6 +114,19 @@ impl GpuEngine {
         }
     }
 
+    /// Whether the eager calls queued so far are done. It does not wait for them.
+    pub fn is_idle(&self) -> Result<bool> {
+        let (_context, stream) = (self.gpu.enter_relaxed()?, self.resources().stream.as_raw());
+        let ((address, last), mut reached) = (self.order.last_ticket(), 0u32);
+        // SAFETY: the stream is ours, and a copy to pageable memory has finished when it returns.
+        unsafe {
+            block_on(self.finish(stream, Pace::Block))?;
+            self.gpu.copy((&raw mut reached).expose_provenance() as u64, address, size_of::<u32>(), stream)?;
+            block_on(self.finish(stream, Pace::Block))?;
+        }
+        Ok(reached == last)
+    }
+
     /// Waits until `stream` has done its work, or the communicator fails.
     ///
     /// # Safety

@@ -69,6 +69,11 @@ impl Order {
         self.last_capture.is_some()
     }
 
+    /// Where the last eager call leaves its ticket, and that ticket.
+    pub fn last_ticket(&self) -> (Address, u32) {
+        (self.ticket_address, self.last_ticket)
+    }
+
     /// The ticket for the next call on `queue`.
     #[inline]
     pub fn next_ticket(&self, queue: Queue) -> u32 {

@@ -112,8 +112,11 @@ impl Engine {
         self.settle(outcome)
     }
 
-    pub fn flush(&self) -> Result<()> {
-        if let Backend::Gpu(gpu) = &self.backend { gpu.flush() } else { Ok(()) }
+    pub fn flush(&mut self) -> Result<()> {
+        if let Backend::Gpu(gpu) = &self.backend {
+            gpu.flush()?;
+        }
+        self.release_retired_windows()
     }
 
     /// The algorithm that a checked call would take, and the blocks in its kernel.
@@ -143,9 +146,18 @@ impl Engine {
         }
     }
 
-    /// No call may still use the window.
-    pub fn forget_window(&mut self, slot: usize) -> Result<()> {
-        if let Backend::Gpu(gpu) = &self.backend { self.settle(gpu.forget_window(slot)) } else { Ok(()) }
+    /// Unmaps the windows that have been deregistered, unless queued calls may still use them.
+    pub fn release_retired_windows(&mut self) -> Result<()> {
+        for slot in self.windows.retired() {
+            if let Backend::Gpu(gpu) = &self.backend {
+                if !self.settle(gpu.is_idle())? {
+                    break;
+                }
+                self.settle(gpu.forget_window(slot))?;
+            }
+            self.windows.remove(slot);
+        }
+        Ok(())
     }
 
     /// No rank may be in a call.

@@ -25,12 +25,13 @@ impl Communicator {
         self.register(start.addr(), bytes, symmetric, Box::new(()))
     }
 
-    /// Ends this rank's use of a window, after its queued calls. It does not wait for other ranks.
+    /// Ends this rank's use of a window. It waits for nothing: if calls are still queued, the memory stays mapped until
+    /// a flush, registration or deregistration that comes after them.
     pub fn deregister_window(&self, window: Window) -> Result<()> {
-        self.flush()?;
+        self.check()?;
         let mut engine = self.engine()?;
-        let (slot, _mapping) = engine.windows.remove(window)?;
-        engine.forget_window(slot)
+        engine.windows.retire(window)?;
+        engine.release_retired_windows()
     }
 
     /// The addresses of this rank's part of a window.
@@ -62,6 +63,7 @@ impl Communicator {
         // The inner error is the same on every rank, and leaves the communicator usable.
         self.meet("register_window", &self.config, |session, _| {
             let mut engine = self.engine()?;
+            engine.release_retired_windows()?;
             let offers = session.all_gather(&(engine.windows.slots(), symmetric))?;
             if let Some(rank) = offers.iter().position(|offer| offer.1 != offers[0].1) {
                 let only = "ranks disagree on the flags of a window: it is symmetric on only one of rank 0 and rank";

@@ -117,8 +117,24 @@ static void windows(void) {
   OK(ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, 2, 31, 3}, comms[1], gpus[1].stream));
   OK(ncclPutSignal(gpus[2].values, COUNT, ncclFloat, 1, windows[2], 0, 31, 3, 0, comms[2], gpus[2].stream));
   check_line(1, buffers[1], 1, 2);
-  for (int rank = 0; rank < RANKS; rank++) OK(ncclCommWindowDeregister(comms[rank], windows[rank]));
+
+  /* PyTorch deregisters before it aborts a call that is stuck, so that must not wait. The call keeps its window. */
+  OK(ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, 1, 0, 0}, comms[0], gpus[0].stream));
+  OK(ncclPutSignal(gpus[0].values, COUNT, ncclFloat, 1, windows[0], 0, 0, 0, 0, comms[0], gpus[0].stream));
+  OK(ncclCommWindowDeregister(comms[0], windows[0]));
+  OK(ncclSignal(0, 0, 0, 0, comms[1], gpus[1].stream));
+  OK(ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, 0, 0, 0}, comms[1], gpus[1].stream));
+  check_line(1, buffers[1], 1, 0);
+
+  /* Once nothing is queued, the memory goes with the last window that maps it. */
+  size_t before, after, total;
+  enter(&gpus[1]);
+  CUDA(cuMemGetInfo_v2, (size_t*, size_t*), &before, &total);
+  OK(ncclCommFinalize(comms[0]));
+  for (int rank = 1; rank < RANKS; rank++) OK(ncclCommWindowDeregister(comms[rank], windows[rank]));
   for (int rank = 0; rank < RANKS; rank++) OK(ncclMemFree(buffers[rank]));
+  CUDA(cuMemGetInfo_v2, (size_t*, size_t*), &after, &total);
+  CHECK(after > before);
 }
 
 /* The algorithm of a large all-gather, and the blocks in its kernel. */
