@@ -13,8 +13,8 @@ use crate::scenario::Scenario;
 
 /// "scenario id size first-rank ranks", in the processes that hold ranks.
 const ROLE: &str = "CONFORMANCE_ROLE";
-/// Far more than any scenario needs: it only turns a hang into a failure.
-const HANG: Duration = Duration::from_secs(300);
+/// Far more than any scenario needs: it only turns a hang into a failure. `CONFORMANCE_SECONDS` replaces it.
+const HANG_SECONDS: u64 = 300;
 
 /// Runs the ranks that this process was started for. False if it was not.
 pub fn run_as_ranks(scenarios: &[Scenario]) -> bool {
@@ -69,7 +69,8 @@ pub fn run(platform: &Platform, scenario: &Scenario, size: usize) -> Result<(), 
 }
 
 fn supervise(children: &mut [(usize, Child)], victim: Option<usize>) -> Result<(), String> {
-    let deadline = Instant::now() + HANG;
+    let seconds = env::var("CONFORMANCE_SECONDS").map_or(HANG_SECONDS, |text| text.parse().unwrap());
+    let deadline = Instant::now() + Duration::from_secs(seconds);
     while Instant::now() < deadline {
         let mut running = false;
         for (rank, child) in children.iter_mut() {
