@@ -4,7 +4,7 @@
 //! by step. A rank writes for step s only after all have posted s-1, by when they have finished with the mailboxes of
 //! s-2, and with the slots of s-3: the two-shot reads a slot during the two steps after it was filled.
 //!
-//! For calls between two ranks, each rank has a bell of its own, and each ordered pair has signals and a ring.
+//! For calls between two ranks, each rank has a bell of its own, and each pair has signals and rings.
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::AtomicU64;
@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicU64;
 use oxccl_core::{Exchange, MemoryStats, Result, SIGNALS, Signature};
 use oxccl_node::{Bell, SharedMemory};
 
-use crate::ring::Ring;
+use crate::ring::Pair;
 
 /// The most that a rank can share in one step.
 pub const SLOT_BYTES: usize = 2 << 20;
@@ -40,7 +40,7 @@ type Signals = [AtomicU64; SIGNALS];
 pub struct Area {
     memory: SharedMemory,
     size: usize,
-    /// The most that one cell of a ring holds.
+    /// The most that a ring moves at once.
     fragment: usize,
     own_bells_offset: usize,
     signals_offset: usize,
@@ -54,7 +54,7 @@ impl Area {
         let own_bells_offset = size_of::<Bell>() + size * MAILBOXES * size_of::<Mailbox>();
         let signals_offset = own_bells_offset + size * size_of::<Bell>();
         let rings_offset = signals_offset + size * size * size_of::<Signals>();
-        let slots_offset = (rings_offset + size * size * Ring::bytes(fragment)).next_multiple_of(PAGE_BYTES);
+        let slots_offset = (rings_offset + pairs_among(size) * Pair::bytes(fragment)).next_multiple_of(PAGE_BYTES);
         let memory = SharedMemory::open(exchange, slots_offset + size * SLOTS * SLOT_BYTES)?;
         Ok(Self { memory, size, fragment, own_bells_offset, signals_offset, rings_offset, slots_offset })
     }
@@ -62,7 +62,7 @@ impl Area {
     /// The most that one rank of `size` fills.
     pub fn share_of_memory(size: usize, fragment: usize) -> MemoryStats {
         let flags = size_of::<Bell>() + MAILBOXES * size_of::<Mailbox>() + size * size_of::<Signals>();
-        MemoryStats::new(if size > 1 { SLOTS * SLOT_BYTES } else { 0 }, flags + (size - 1) * Ring::bytes(fragment))
+        MemoryStats::new(if size > 1 { SLOTS * SLOT_BYTES } else { 0 }, flags + (size - 1) * Pair::bytes(fragment) / 2)
     }
 
     /// # Safety
@@ -90,21 +90,19 @@ impl Area {
 
     /// How often `from` has raised each of its signals to `to`.
     pub fn signals(&self, from: usize, to: usize) -> &Signals {
-        // SAFETY: the index is in range, and signals are atomics.
-        unsafe { &*self.memory.as_ptr().add(self.signals_offset).cast::<Signals>().add(self.pair(from, to)) }
-    }
-
-    #[inline]
-    pub fn ring(&self, from: usize, to: usize) -> Ring<'_> {
-        let offset = self.rings_offset + self.pair(from, to) * Ring::bytes(self.fragment);
-        // SAFETY: these bytes of the mapping are this ring's alone, and all sizes before it are multiples of 128.
-        unsafe { Ring::at(self.memory.as_ptr().add(offset), self.fragment) }
-    }
-
-    #[inline]
-    fn pair(&self, from: usize, to: usize) -> usize {
         assert!(from < self.size && to < self.size);
-        from * self.size + to
+        // SAFETY: the index is in range, and signals are atomics.
+        unsafe { &*self.memory.as_ptr().add(self.signals_offset).cast::<Signals>().add(from * self.size + to) }
+    }
+
+    /// The rings between `rank` and `peer`, as `rank` sees them.
+    #[inline]
+    pub fn pair(&self, rank: usize, peer: usize) -> Pair<'_> {
+        let (lower, higher) = (rank.min(peer), rank.max(peer));
+        assert!(lower < higher && higher < self.size);
+        let offset = self.rings_offset + (pairs_among(higher) + lower) * Pair::bytes(self.fragment);
+        // SAFETY: these bytes of the mapping are this pair's alone, and all sizes before them are multiples of 128.
+        unsafe { Pair::at(self.memory.as_ptr().add(offset), self.fragment, rank > peer) }
     }
 
     #[inline]
@@ -127,4 +125,9 @@ impl Area {
     pub fn payload(&self, rank: usize, step: u64, bytes: usize) -> *mut u8 {
         if bytes <= INLINE_BYTES { self.mailbox(rank, step).inline.get().cast() } else { self.slot(rank, step) }
     }
+}
+
+#[inline]
+fn pairs_among(ranks: usize) -> usize {
+    ranks * (ranks - 1) / 2
 }

@@ -11,7 +11,7 @@ use oxccl_node::Pace;
 
 use crate::HostEngine;
 use crate::moves::Moves;
-use crate::tuning::CACHE_LINE;
+use crate::tuning::{CACHE_LINE, output_for};
 
 /// Where this rank has mapped one buffer of each rank.
 type Buffers = [*const u8; MAX_LOCAL_RANKS];
@@ -113,9 +113,10 @@ impl HostEngine {
     /// As for [`Self::direct`].
     async unsafe fn pull_parts(&mut self, call: &Call, windows: &Windows, pace: Pace<'_>) -> Result<()> {
         let (rank, size, bytes, moves) = (self.roster.rank(), self.roster.size(), call.bytes(), Moves::of(call));
+        let output = output_for(call.recv_bytes(rank, size));
         let from_inputs = (0..size).all(|source| !moves.is_source(source) || self.places[source].send.exists());
         // SAFETY: the caller's promise.
-        unsafe { moves.keep_own(call, rank, 0, bytes) };
+        unsafe { moves.keep_own(call, rank, (0, bytes), output) };
         if !from_inputs {
             self.finish_step(call, pace).await?;
         }
@@ -125,7 +126,7 @@ impl HostEngine {
             let (place, start) = if from_inputs { (send, rank * moves.send_stride) } else { (recv, part) };
             let from = ptr::with_exposed_provenance::<u8>(windows.address(source, place, start + bytes)? + start);
             // SAFETY: the part is mapped, and the output has room for it. In place, peers read only our own part.
-            unsafe { ptr::copy(from, call.recv.add(part), bytes) };
+            unsafe { output.copy(from, call.recv.add(part), bytes) };
         }
         Ok(())
     }

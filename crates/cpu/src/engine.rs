@@ -9,7 +9,7 @@ use oxccl_reduce::{Adjustments, Reducer};
 use crate::area::Area;
 use crate::direct;
 use crate::transfer::Link;
-use crate::tuning::Tuning;
+use crate::tuning::{STAGING_LIMIT, Tuning};
 
 /// Runs one rank's calls on host memory.
 pub struct HostEngine {
@@ -47,7 +47,7 @@ impl HostEngine {
             reducer,
             step: first_count + 1,
             calls: first_count,
-            links: vec![Link::default(); size].into(),
+            links: (0..size).map(|peer| Link::new(rank, peer)).collect(),
             signals_seen: vec![[0; SIGNALS]; size].into(),
             inputs: vec![std::ptr::null(); size].into(),
             scales: vec![[0; 8]; size].into(),
@@ -75,6 +75,7 @@ impl HostEngine {
                 Collective::Barrier => self.finish_step(call, pace).await,
                 collective if !collective.reduces() => self.stage_moves(call, pace).await,
                 _ if self.fits_one_shot(call) => self.one_shot(call, pace).await,
+                _ if self.takes_one_shots(call) => self.one_shots(call, pace).await,
                 _ => self.two_shot(call, pace).await,
             }
         }
@@ -85,7 +86,7 @@ impl HostEngine {
         let (rank, size) = (self.roster.rank(), self.roster.size());
         if self.may_go_direct(call, windows) && direct::allows(call, rank, windows.places(call, rank, size)) {
             Algorithm::Direct
-        } else if !call.collective.reduces() || !call.bias.is_null() || self.fits_one_shot(call) {
+        } else if !call.collective.reduces() || self.fits_one_shot(call) || self.takes_one_shots(call) {
             Algorithm::OneShot
         } else {
             Algorithm::TwoShot
@@ -118,10 +119,10 @@ impl HostEngine {
             if self.roster.size() == 1 {
                 self.reduce(call, |_, _| call.send, &[call.recv], call.bytes());
                 Ok(())
-            } else if !call.bias.is_null() {
-                self.biased(call, pace).await
             } else if self.fits_one_shot(call) {
                 self.one_shot(call, pace).await
+            } else if self.takes_one_shots(call) {
+                self.one_shots(call, pace).await
             } else {
                 self.two_shot(call, pace).await
             }
@@ -133,13 +134,18 @@ impl HostEngine {
         call.send_bytes(0, self.roster.size()) <= self.tuning.one_shot_limit
     }
 
+    /// Biases differ between ranks, so no rank can combine a shard for another. And a root with one peer reads no more
+    /// this way than it would in the two-shot.
+    #[inline]
+    fn takes_one_shots(&self, call: &Call) -> bool {
+        !call.bias.is_null() || call.collective == Collective::Reduce && self.roster.size() == 2
+    }
+
     /// Whether the ranks ask each other where their buffers are. Ranks that agree on the call agree on this.
     #[inline]
     fn may_go_direct(&self, call: &Call, windows: &Windows) -> bool {
         let parts = if call.collective.has_parts() { self.roster.size() } else { 1 };
-        windows.has_had_any()
-            && call.collective != Collective::Barrier
-            && call.bytes() * parts > self.tuning.staging_limit
+        windows.has_had_any() && call.collective != Collective::Barrier && call.bytes() * parts > STAGING_LIMIT
     }
 
     /// Combines `bytes` at `input(area, rank)` of every rank, in the fixed order, into each of `outputs`.

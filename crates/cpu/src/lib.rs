@@ -7,6 +7,7 @@
 //! Sends, receives and signals concern two ranks only. They take no steps, and have memory of their own.
 
 mod area;
+mod copy;
 mod direct;
 mod engine;
 mod moves;

@@ -8,6 +8,8 @@ use oxccl_core::{Call, Collective, Result};
 use oxccl_node::{Pace, RankSet};
 
 use crate::HostEngine;
+use crate::copy::Output;
+use crate::tuning::output_for;
 
 /// Which of a call's parts go where.
 #[derive(Clone, Copy)]
@@ -50,12 +52,12 @@ impl Moves {
     /// # Safety
     /// As for [`HostEngine::run`], and the bytes lie within a part.
     #[inline]
-    pub unsafe fn keep_own(self, call: &Call, rank: usize, offset: usize, bytes: usize) {
+    pub unsafe fn keep_own(self, call: &Call, rank: usize, (offset, bytes): (usize, usize), output: Output) {
         let from = call.send.wrapping_add(rank * self.send_stride + offset);
         let to = call.recv.wrapping_add(rank * self.recv_stride + offset);
         if self.goes(rank, rank) && from != to {
             // SAFETY: this rank uses both buffers, and `validate` let parts overlap wholly or not at all.
-            unsafe { ptr::copy_nonoverlapping(from, to, bytes) };
+            unsafe { output.copy(from, to, bytes) };
         }
     }
 }
@@ -68,11 +70,13 @@ impl HostEngine {
     #[inline]
     pub(crate) async unsafe fn stage_moves(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
         let (rank, peers, total, moves) = (self.roster.rank(), self.roster.peers(), call.bytes(), Moves::of(call));
+        let size = self.roster.size();
         let (sources, targets): (RankSet, RankSet) =
             (peers.such_that(|peer| moves.goes(peer, rank)), peers.such_that(|peer| moves.goes(rank, peer)));
         let is_personal = moves.send_stride > 0;
-        let (limit, pieces) =
-            if is_personal { (self.tuning.piece, self.roster.size() - 1) } else { (self.tuning.chunk, 1) };
+        let (limit, pieces) = if is_personal { (self.tuning.piece, size - 1) } else { (self.tuning.chunk, 1) };
+        let limit = if call.collective.has_root() { limit.min(self.tuning.relay) } else { limit };
+        let output = output_for(total * if call.collective.has_parts() { size } else { 1 });
         let mut offset = 0;
         while offset < total {
             let (step, bytes) = (self.step, limit.min(total - offset));
@@ -87,12 +91,12 @@ impl HostEngine {
             }
             let signature = self.post(call);
             // SAFETY: the caller's promise.
-            unsafe { moves.keep_own(call, rank, offset, bytes) };
+            unsafe { moves.keep_own(call, rank, (offset, bytes), output) };
             self.await_posts(signature, pace).await?;
             for source in sources {
-                let output = call.recv.wrapping_add(source * moves.recv_stride + offset);
+                let place = call.recv.wrapping_add(source * moves.recv_stride + offset);
                 // SAFETY: the source has posted this piece for an equal call, and the output has room for it.
-                unsafe { ptr::copy_nonoverlapping(staged(self, source, rank), output, bytes) };
+                unsafe { output.copy(staged(self, source, rank), place, bytes) };
             }
             offset += bytes;
         }

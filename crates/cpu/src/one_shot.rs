@@ -16,40 +16,52 @@ impl HostEngine {
     /// # Safety
     /// As for [`Self::run`].
     #[inline]
-    pub(crate) async unsafe fn one_shot(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
-        let (rank, size, step) = (self.roster.rank(), self.roster.size(), self.step);
-        let shared = call.send_bytes(rank, size);
-        // SAFETY: the input has `shared` bytes, the tuning keeps that within a slot, and the slot is ours this step.
-        unsafe { ptr::copy_nonoverlapping(call.send, self.area.payload(rank, step, shared), shared) };
-        self.finish_step(call, pace).await?;
+    pub(crate) unsafe fn one_shot(&mut self, call: &Call, pace: Pace<'_>) -> impl Future<Output = Result<()>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.one_shot_of(call, call, pace) }
+    }
 
-        let offset = if call.collective == Collective::ReduceScatter { rank * call.bytes() } else { 0 };
-        let input = |area: &Area, source| {
-            let whole = if source == rank { call.send } else { area.payload(source, step, shared).cast_const() };
-            whole.wrapping_add(offset)
-        };
-        // SAFETY: every peer has posted `shared` bytes for an equal call, and `validate` allowed only exact overlap.
-        unsafe { self.reduce(call, input, &[call.recv], call.recv_bytes(rank, size)) };
+    /// An all-reduce or a reduce of any size, as a one-shot of each chunk.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    pub(crate) async unsafe fn one_shots(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
+        let (total, limit) = (call.bytes(), self.tuning.relay);
+        for offset in (0..total).step_by(limit) {
+            let mut chunk = *call;
+            chunk.count = limit.min(total - offset) / call.dtype.size();
+            (chunk.send, chunk.recv) = (call.send.wrapping_add(offset), call.recv.wrapping_add(offset));
+            if !call.bias.is_null() {
+                chunk.bias = call.bias.wrapping_add(offset);
+            }
+            // SAFETY: the chunk lies within the buffers that this rank uses, and fits a slot.
+            unsafe { self.one_shot_of(call, &chunk, pace).await? };
+        }
         Ok(())
     }
 
-    /// An all-reduce with a bias, of any size. Biases differ between ranks, so no rank can combine a shard for another.
+    /// `part` is all or some of `call`, which gives the signature.
     ///
     /// # Safety
-    /// As for [`Self::run`], and the scales have been exchanged.
-    pub(crate) async unsafe fn biased(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
-        let (rank, total) = (self.roster.rank(), call.bytes());
-        for offset in (0..total).step_by(self.tuning.chunk) {
-            let (step, bytes) = (self.step, self.tuning.chunk.min(total - offset));
-            let own = call.send.wrapping_add(offset);
-            // SAFETY: the chunk lies within the input and a slot, and the slot is ours this step.
-            unsafe { ptr::copy_nonoverlapping(own, self.area.payload(rank, step, bytes), bytes) };
-            self.finish_step(call, pace).await?;
+    /// As for [`Self::run`], for `part`, whose input fits one slot.
+    #[inline]
+    async unsafe fn one_shot_of(&mut self, call: &Call, part: &Call, pace: Pace<'_>) -> Result<()> {
+        let (rank, size, step) = (self.roster.rank(), self.roster.size(), self.step);
+        let shared = part.send_bytes(rank, size);
+        if part.collective != Collective::Reduce || rank != part.root {
+            // SAFETY: the input has `shared` bytes, and the slot is ours this step.
+            unsafe { ptr::copy_nonoverlapping(part.send, self.area.payload(rank, step, shared), shared) };
+        }
+        self.finish_step(call, pace).await?;
 
-            let input = |area: &Area, source| if source == rank { own } else { area.payload(source, step, bytes) };
-            let chunk = call.with_bias(call.bias.wrapping_add(offset));
-            // SAFETY: every peer has posted this chunk for an equal call, and `validate` allowed only exact overlap.
-            unsafe { self.reduce(&chunk, input, &[call.recv.add(offset)], bytes) };
+        let offset = if part.collective == Collective::ReduceScatter { rank * part.bytes() } else { 0 };
+        let input = |area: &Area, source| {
+            let whole = if source == rank { part.send } else { area.payload(source, step, shared).cast_const() };
+            whole.wrapping_add(offset)
+        };
+        if part.recv_bytes(rank, size) > 0 {
+            // SAFETY: each peer has posted `shared` bytes for an equal call, and `validate` allowed only exact overlap.
+            unsafe { self.reduce(part, input, &[part.recv], part.bytes()) };
         }
         Ok(())
     }

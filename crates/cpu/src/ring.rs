@@ -1,143 +1,220 @@
 //! The queue from one rank to another: cells that are filled and emptied in turn.
 //!
 //! A message takes one cell for each fragment, and at least one. Counts are 64-bit, start at 0, and never wrap.
+//!
+//! A fragment that does not fit its cell lies in a *buffer*, from a pool that the pair's two rings share. The receiver
+//! keeps that buffer as its *spare*, and gives the cell its old spare instead. Its next fragment to that peer goes in
+//! the spare, whose cache lines it has just fetched, so ranks that exchange data need not also take lines back.
 
+use std::cell::UnsafeCell;
 use std::marker::PhantomData;
-use std::ptr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::{array, mem, ptr};
 
 use oxccl_core::SMALL_SENDS;
 
+use crate::copy::Output;
 use crate::tuning::CACHE_LINE;
 
 pub const CELLS: usize = 16;
 const _: () = assert!(CELLS >= SMALL_SENDS);
 
-/// Two cache lines, because processors fetch lines in pairs.
-const PADDING: usize = 2 * CACHE_LINE;
-/// Fragments up to this size arrive in the cache line of their header.
-const INLINE_BYTES: usize = CACHE_LINE - size_of::<Header>();
+/// One for each cell of either ring, and each rank's spare.
+const BUFFERS: usize = 2 * (CELLS + 1);
+/// Fragments up to this size arrive in the cache line of their flag.
+const INLINE_BYTES: usize = 48;
+/// No message has as many bytes as this shift leaves room for.
+const BUFFER_SHIFT: u32 = 56;
 
-#[repr(C)]
-struct Header {
+/// Aligned to two cache lines, because processors fetch lines in pairs.
+#[repr(C, align(128))]
+struct Cell {
     /// How many cells had been filled once this one was. Storing it publishes the cell.
     filled: AtomicU64,
-    /// The bytes in the whole message.
-    total: AtomicU64,
+    /// The bytes in the whole message, and above them the fragment's buffer.
+    label: AtomicU64,
+    inline: UnsafeCell<[u8; INLINE_BYTES]>,
 }
 
-/// In memory it is the count of emptied cells, then the cells, each a header and a fragment.
+const _: () = assert!(mem::offset_of!(Cell, inline) + INLINE_BYTES == CACHE_LINE);
+
+#[repr(C)]
+struct Ring {
+    /// Storing it publishes `returned`.
+    emptied: AtomicU64,
+    /// The buffer that the receiver gave each cell when it last emptied it.
+    returned: [AtomicU8; CELLS],
+    cells: [Cell; CELLS],
+}
+
+/// A pair's shared memory, as one of its ranks sees it: two rings, and then the buffers.
 #[derive(Clone, Copy)]
-pub struct Ring<'a> {
+pub struct Pair<'a> {
     start: *mut u8,
     fragment: usize,
-    memory: PhantomData<&'a AtomicU64>,
+    /// Which ring this rank writes.
+    side: usize,
+    memory: PhantomData<&'a Ring>,
 }
 
-/// The sender's state.
-#[derive(Clone, Copy, Default)]
-pub struct Writer {
-    filled: u64,
-    /// Cells up to this count are known to be free, so that the receiver's cache line is seldom read.
-    free_until: u64,
-}
-
-/// The receiver's state.
-#[derive(Clone, Copy, Default)]
-pub struct Reader {
-    emptied: u64,
-}
-
-impl<'a> Ring<'a> {
-    /// The size of a ring whose cells hold `fragment` bytes.
+impl<'a> Pair<'a> {
+    /// The size of a pair's memory, with buffers of `fragment` bytes.
     #[inline]
     pub fn bytes(fragment: usize) -> usize {
-        PADDING + CELLS * (PADDING + fragment)
+        2 * size_of::<Ring>() + BUFFERS * fragment
     }
 
     /// # Safety
-    /// [`Self::bytes`] at `start` began as zeros, and are only this ring. Both arguments are multiples of 128.
+    /// [`Self::bytes`] at `start` began as zeros, and are only this pair's. `start` and `fragment` are multiples of
+    /// 128, and `is_higher` holds for just one of the ranks.
     #[inline]
-    pub unsafe fn at(start: *mut u8, fragment: usize) -> Self {
-        Self { start, fragment, memory: PhantomData }
+    pub unsafe fn at(start: *mut u8, fragment: usize, is_higher: bool) -> Self {
+        Self { start, fragment, side: is_higher.into(), memory: PhantomData }
     }
 
     #[inline]
-    fn emptied(self) -> &'a AtomicU64 {
-        // SAFETY: the ring starts with this atomic.
-        unsafe { &*self.start.cast() }
+    fn outgoing(self) -> &'a Ring {
+        // SAFETY: the memory starts with two rings, which are atomics and cells.
+        unsafe { &*self.start.cast::<Ring>().add(self.side) }
     }
 
     #[inline]
-    fn cell(self, count: u64) -> *mut u8 {
-        self.start.wrapping_add(PADDING + (count % CELLS as u64) as usize * (PADDING + self.fragment))
+    fn incoming(self) -> &'a Ring {
+        Self { side: 1 - self.side, ..self }.outgoing()
     }
 
     #[inline]
-    fn header(self, count: u64) -> &'a Header {
-        // SAFETY: each cell lies within the ring, and starts with a header, which is atomics.
-        unsafe { &*self.cell(count).cast() }
-    }
-
-    #[inline]
-    fn payload(self, count: u64, bytes: usize) -> *mut u8 {
-        self.cell(count).wrapping_add(if bytes <= INLINE_BYTES { size_of::<Header>() } else { CACHE_LINE })
+    fn payload(self, cell: &Cell, buffer: u8, bytes: usize) -> *mut u8 {
+        assert!(usize::from(buffer) < BUFFERS);
+        let offset = 2 * size_of::<Ring>() + usize::from(buffer) * self.fragment;
+        if bytes <= INLINE_BYTES { cell.inline.get().cast() } else { self.start.wrapping_add(offset) }
     }
 }
 
-impl Writer {
+/// One rank's ends of a pair's rings.
+#[derive(Clone, Copy)]
+pub struct Ends {
+    filled: u64,
+    emptied: u64,
+    /// Cells up to this count are known to be free, so that the receiver's cache line is seldom read.
+    free_until: u64,
+    /// The buffers of those cells.
+    free: [u8; CELLS],
+    spare: u8,
+}
+
+impl Ends {
+    pub fn new(is_higher: bool) -> Self {
+        let spare = if is_higher { BUFFERS as u8 / 2 } else { 0 };
+        let free = array::from_fn(|cell| spare + 1 + cell as u8);
+        Self { filled: 0, emptied: 0, free_until: CELLS as u64, free, spare }
+    }
+
     #[inline]
-    pub fn has_room(&self, ring: Ring) -> bool {
-        self.filled < self.free_until || self.filled < Self::limit(ring)
+    pub fn has_room(&self, pair: Pair) -> bool {
+        self.filled < self.free_until || self.filled < limit(pair.outgoing())
     }
 
     /// Sends the fragment at `offset` of the `total` bytes at `message`, if there is room. Returns its length.
     ///
     /// # Safety
-    /// This is the ring's only writer, and the message is readable.
+    /// These are this rank's only ends of `pair`, and the message is readable.
     #[inline]
-    pub unsafe fn push(&mut self, ring: Ring, message: *const u8, offset: usize, total: usize) -> Option<usize> {
+    pub unsafe fn push(&mut self, pair: Pair, message: *const u8, (offset, total): (usize, usize)) -> Option<usize> {
+        let ring = pair.outgoing();
         if self.filled == self.free_until {
-            self.free_until = Some(Self::limit(ring)).filter(|&limit| limit > self.filled)?;
+            self.free_until = Some(limit(ring)).filter(|&limit| limit > self.filled)?;
+            self.free = array::from_fn(|cell| ring.returned[cell].load(Ordering::Relaxed));
         }
-        let (header, bytes) = (ring.header(self.filled), ring.fragment.min(total - offset));
-        // SAFETY: the receiver has emptied the cell, and the fragment lies within both it and the message.
-        unsafe { ptr::copy_nonoverlapping(message.wrapping_add(offset), ring.payload(self.filled, bytes), bytes) };
-        header.total.store(total as u64, Ordering::Relaxed);
+        let (cell, bytes) = (&ring.cells[index(self.filled)], pair.fragment.min(total - offset));
+        let buffer = mem::replace(&mut self.spare, self.free[index(self.filled)]);
+        // SAFETY: the cell is empty, the spare was ours alone, and the fragment fits both its place and the message.
+        unsafe { ptr::copy_nonoverlapping(message.wrapping_add(offset), pair.payload(cell, buffer, bytes), bytes) };
+        cell.label.store(total as u64 | u64::from(buffer) << BUFFER_SHIFT, Ordering::Relaxed);
         self.filled += 1;
-        // Release: pairs with the acquire load in `Reader::peek`.
-        header.filled.store(self.filled, Ordering::Release);
+        // Release: pairs with the acquire load in `peek`.
+        cell.filled.store(self.filled, Ordering::Release);
         Some(bytes)
     }
 
+    /// The bytes in the message that the next incoming fragment is part of, once that has come.
     #[inline]
-    fn limit(ring: Ring) -> u64 {
-        // Acquire: pairs with the release store in `Reader::pop`.
-        ring.emptied().load(Ordering::Acquire) + CELLS as u64
-    }
-}
-
-impl Reader {
-    /// The bytes in the message that the next fragment is part of, once that has come.
-    #[inline]
-    pub fn peek(&self, ring: Ring) -> Option<u64> {
-        let header = ring.header(self.emptied);
-        // Acquire: pairs with the release store in `Writer::push`.
-        (header.filled.load(Ordering::Acquire) == self.emptied + 1).then(|| header.total.load(Ordering::Relaxed))
+    pub fn peek(&self, pair: Pair) -> Option<u64> {
+        let cell = &pair.incoming().cells[index(self.emptied)];
+        // Acquire: pairs with the release store in `push`.
+        let has_come = cell.filled.load(Ordering::Acquire) == self.emptied + 1;
+        has_come.then(|| cell.label.load(Ordering::Relaxed) % (1 << BUFFER_SHIFT))
     }
 
     /// Receives the fragment at `offset` of the `total` bytes at `message`. Returns its length.
     ///
     /// # Safety
-    /// This is the ring's only reader, [`Self::peek`] has found the fragment, and the message is writable.
+    /// These are this rank's only ends of `pair`, [`Self::peek`] has found the fragment, and the message is writable.
     #[inline]
-    pub unsafe fn pop(&mut self, ring: Ring, message: *mut u8, offset: usize, total: usize) -> usize {
-        let bytes = ring.fragment.min(total - offset);
-        // SAFETY: the sender has filled the cell, and the fragment lies within both it and the message.
-        unsafe { ptr::copy_nonoverlapping(ring.payload(self.emptied, bytes), message.wrapping_add(offset), bytes) };
+    pub unsafe fn pop(
+        &mut self,
+        pair: Pair,
+        message: *mut u8,
+        (offset, total): (usize, usize),
+        output: Output,
+    ) -> usize {
+        let (ring, bytes) = (pair.incoming(), pair.fragment.min(total - offset));
+        let cell = &ring.cells[index(self.emptied)];
+        let buffer = (cell.label.load(Ordering::Relaxed) >> BUFFER_SHIFT) as u8;
+        // SAFETY: the sender has handed the cell and the buffer over, and the fragment fits them and the message.
+        unsafe { output.copy(pair.payload(cell, buffer, bytes), message.wrapping_add(offset), bytes) };
+        ring.returned[index(self.emptied)].store(mem::replace(&mut self.spare, buffer), Ordering::Relaxed);
         self.emptied += 1;
-        // Release: pairs with the acquire load in `Writer::limit`.
-        ring.emptied().store(self.emptied, Ordering::Release);
+        // Release: pairs with the acquire load in `limit`.
+        ring.emptied.store(self.emptied, Ordering::Release);
         bytes
+    }
+}
+
+/// The count up to which the sender may fill cells.
+#[inline]
+fn limit(ring: &Ring) -> u64 {
+    // Acquire: pairs with the release store in `Ends::pop`.
+    ring.emptied.load(Ordering::Acquire) + CELLS as u64
+}
+
+#[inline]
+fn index(count: u64) -> usize {
+    (count % CELLS as u64) as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use oxccl_node::HostAllocation;
+
+    use super::*;
+
+    #[test]
+    fn no_order_of_sends_and_receives_gives_a_buffer_two_owners() {
+        const FRAGMENT: usize = 128;
+        let memory = HostAllocation::new(Pair::bytes(FRAGMENT)).unwrap();
+        // SAFETY: the memory is new, and starts on a page.
+        let pairs = [false, true].map(|is_higher| unsafe { Pair::at(memory.as_ptr(), FRAGMENT, is_higher) });
+        let mut ends = [false, true].map(Ends::new);
+        let message = |sender: usize, nth: u64| vec![2 * nth + sender as u64; (nth % 17) as usize];
+        let (mut random, mut refusals) = (1u64, 0);
+        for _ in 0..100_000 {
+            random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            let (side, sends) = ((random >> 63) as usize, random >> 62 & 1 == 1);
+            let (waiting, end) = (ends[side].filled - ends[1 - side].emptied, &mut ends[side]);
+            if sends {
+                let sent = message(side, end.filled);
+                // SAFETY: the message has that many bytes.
+                let pushed = unsafe { end.push(pairs[side], sent.as_ptr().cast(), (0, 8 * sent.len())) };
+                assert_eq!(pushed.is_none(), waiting == CELLS as u64);
+                refusals += usize::from(pushed.is_none());
+            } else if let Some(bytes) = end.peek(pairs[side]) {
+                let (expected, mut got) = (message(1 - side, end.emptied), vec![0u64; bytes as usize / 8]);
+                // SAFETY: as above.
+                unsafe { end.pop(pairs[side], got.as_mut_ptr().cast(), (0, bytes as usize), Output::Cached) };
+                assert_eq!(got, expected);
+            }
+        }
+        assert!(refusals > 0 && ends.iter().all(|end| end.emptied > 10_000));
     }
 }

@@ -9,15 +9,20 @@ use oxccl_core::{Direction, Result, Transfer};
 use oxccl_node::{Bell, Pace, RankSet};
 
 use crate::HostEngine;
-use crate::ring::{Reader, Writer};
+use crate::ring::Ends;
+use crate::tuning::output_for;
 
 /// This rank's state for one peer.
-#[derive(Clone, Copy, Default)]
 pub struct Link {
-    writer: Writer,
-    reader: Reader,
+    ends: Ends,
     /// The heads of the current batch's queues, by direction.
     heads: [Head; 2],
+}
+
+impl Link {
+    pub fn new(rank: usize, peer: usize) -> Self {
+        Self { ends: Ends::new(rank > peer), heads: Default::default() }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -82,8 +87,8 @@ impl HostEngine {
         while !unfinished.peers().is_empty() {
             let Self { area, links, roster, .. } = &*self;
             let can_move = |peer: usize| {
-                unfinished.recvs.contains(peer) && links[peer].reader.peek(area.ring(peer, rank)).is_some()
-                    || unfinished.sends.contains(peer) && links[peer].writer.has_room(area.ring(rank, peer))
+                unfinished.recvs.contains(peer) && links[peer].ends.peek(area.pair(rank, peer)).is_some()
+                    || unfinished.sends.contains(peer) && links[peer].ends.has_room(area.pair(rank, peer))
             };
             roster.wait_for_any(unfinished.peers(), area.own_bell(rank), pace, can_move, || unfinished.name()).await?;
             // SAFETY: the caller's promise.
@@ -113,10 +118,10 @@ impl HostEngine {
     unsafe fn pass(&mut self, transfers: &[Transfer], unfinished: &mut Unfinished, pace: Pace<'_>) -> Result<()> {
         let (rank, mut served) = (self.roster.rank(), RankSet::default());
         for peer in unfinished.sends {
-            let Link { writer, heads: [head, _], .. } = &mut self.links[peer];
-            let (send, ring) = (&transfers[head.index], self.area.ring(rank, peer));
-            // SAFETY: the ring is ours to write, and the caller vouches for the buffer.
-            let Some(bytes) = (unsafe { writer.push(ring, send.buffer, head.done, send.bytes()) }) else { continue };
+            let Link { ends, heads: [head, _], .. } = &mut self.links[peer];
+            let (send, pair) = (&transfers[head.index], self.area.pair(rank, peer));
+            // SAFETY: the ends are ours, and the caller vouches for the buffer.
+            let Some(bytes) = (unsafe { ends.push(pair, send.buffer, (head.done, send.bytes())) }) else { continue };
             served.insert(peer);
             if !head.advance(bytes, transfers) {
                 unfinished.sends.remove(peer);
@@ -124,15 +129,15 @@ impl HostEngine {
         }
         let mut outcome = Ok(());
         for peer in unfinished.recvs {
-            let Link { reader, heads: [_, head], .. } = &mut self.links[peer];
-            let (recv, ring) = (&transfers[head.index], self.area.ring(peer, rank));
-            let Some(sent) = reader.peek(ring) else { continue };
+            let Link { ends, heads: [_, head], .. } = &mut self.links[peer];
+            let (recv, pair) = (&transfers[head.index], self.area.pair(rank, peer));
+            let Some(sent) = ends.peek(pair) else { continue };
             if sent != recv.bytes() as u64 {
                 outcome = Err(self.roster.fail(Transfer::mismatch((peer, sent), (rank, recv.bytes() as u64))));
                 break;
             }
-            // SAFETY: the ring is ours to read, the fragment has come, and the caller vouches for the buffer.
-            let bytes = unsafe { reader.pop(ring, recv.buffer, head.done, recv.bytes()) };
+            // SAFETY: the ends are ours, the fragment has come, and the caller vouches for the buffer.
+            let bytes = unsafe { ends.pop(pair, recv.buffer, (head.done, recv.bytes()), output_for(recv.bytes())) };
             served.insert(peer);
             if !head.advance(bytes, transfers) {
                 unfinished.recvs.remove(peer);
