@@ -62,7 +62,7 @@ impl Area {
     /// The most that one rank of `size` fills.
     pub fn share_of_memory(size: usize, fragment: usize) -> MemoryStats {
         let flags = size_of::<Bell>() + MAILBOXES * size_of::<Mailbox>() + size * size_of::<Signals>();
-        MemoryStats::new(if size > 1 { SLOTS * SLOT_BYTES } else { 0 }, flags + (size - 1) * Pair::bytes(fragment) / 2)
+        MemoryStats::new(if size > 1 { SLOTS * SLOT_BYTES } else { 0 }, flags + (size - 1) * Pair::bytes(fragment))
     }
 
     /// # Safety

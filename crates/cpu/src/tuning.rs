@@ -10,8 +10,8 @@ pub const CACHE_LINE: usize = 64;
 /// Calls whose larger buffer has up to this many bytes ignore windows: two more steps cost more than the copy.
 pub const STAGING_LIMIT: usize = 16 << 10;
 
-/// The most that all of a rank's outgoing rings hold.
-const RINGS_BYTES: usize = 8 << 20;
+/// The most that all of a rank's outgoing rings hold. It may also come to fill the buffers of the incoming ones.
+const RINGS_BYTES: usize = 4 << 20;
 
 /// A buffer this large, with its counterparts on other ranks, does not stay in a last-level cache.
 const STREAM_FROM: usize = 16 << 20;
