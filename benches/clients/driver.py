@@ -27,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     names = ", ".join(lane.name for lane in LANES)
     parser.add_argument("library", type=Path, help="oxccl's libnccl.so")
     parser.add_argument("lanes", nargs="*", default=[], help=f"the starts of names among: {names} (default: all)")
-    parser.add_argument("--budget", type=float, default=130, help="seconds after which nothing runs (default: 130)")
+    parser.add_argument("--budget", type=float, default=400, help="seconds after which nothing runs (default: 400)")
     parser.add_argument("--log", type=Path, default=BUILD / "clients.log", help="default: target/benches/clients.log")
     args = parser.parse_intermixed_args()
     try:

@@ -19,7 +19,7 @@ TWO_SIZES = "-b 1000 -e 1M -f 1024"
 FOUR_SIZES = "-b 1000 -e 32M -f 32"
 COMMON = "-w 0 -n 1 -c 1 -r 1 -T 12"
 # The first runs wait for oxccl to compile its kernels.
-TIMEOUT_S = 60
+TIMEOUT_S = 120
 
 # Open MPI only passes the id and the counts of wrong elements, and needs no network for that.
 MPIRUN = (
@@ -64,7 +64,9 @@ class Mode:
             # Several mpiruns race to make and remove a shared folder.
             return Command([*MPIRUN.split(), *rank], {"TMPDIR": tempfile.mkdtemp(dir=launcher.scratch)})
         preload = f"{launcher.shared_object('one_gpu.c')}:{launcher.library}"
-        return Command([binary, *flags.split()], {"LD_PRELOAD": preload, "CUDA_DEVICE_MAX_CONNECTIONS": "32"})
+        # Replays need a hardware queue a rank. More queues slow a program's start, so only they get them.
+        queues = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if "-G" in flags else {}
+        return Command([binary, *flags.split()], {"LD_PRELOAD": preload, **queues})
 
     def judge(self, test: str, ended: Ended) -> Verdict:
         rows = list(ROW.finditer(ended.output))

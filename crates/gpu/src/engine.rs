@@ -1,7 +1,6 @@
 //! One rank's state on a GPU, from set-up to its end.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, TryRecvError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -56,7 +55,7 @@ impl GpuEngine {
         let topology = Topology::discover(exchange, gpu, kernels, settings)?;
         log::info(settings, format_args!("rank {} of {} is on {gpu:?}: {topology:?}", roster.rank(), roster.size()));
         let boards = Boards::open(exchange)?;
-        let gate = Gate::open(exchange, topology.siblings)?;
+        let gate = Gate::open(exchange, topology.siblings, &kernels.sharers)?;
         let resources = Resources::open(exchange, gpu, kernels, &topology, &boards, settings, first_count)?;
         let switchboard = (topology.siblings == roster.peers()).then(|| Switchboard::open(exchange)).transpose()?;
         let order = Order::new(gpu, resources.launch.state, first_count as u32)?;
@@ -64,7 +63,6 @@ impl GpuEngine {
 
         let mut monitor = Monitor::new(boards.clone(), roster.clone());
         lifeline.add_chore(move || monitor.tick());
-        kernels.sharing_ranks.fetch_add(gate.is_some().into(), Ordering::Relaxed);
         let (calls, copied_calls, resources) = (first_count, 0, Some(resources));
         Ok(Self {
             gpu,
@@ -145,10 +143,8 @@ impl GpuEngine {
     /// Waiting kernels must all be resident, and leave whole multiprocessors for the work ahead of a late one.
     #[inline]
     pub(crate) fn resident_blocks(&self, wanted: usize) -> usize {
-        if self.gate.is_none() {
-            return wanted;
-        }
-        wanted.min(self.kernels.multiprocessors / self.kernels.sharing_ranks.load(Ordering::Relaxed)).max(1)
+        let share = |gate: &Gate| (self.kernels.multiprocessors / gate.sharer.ranks_in_context()).max(1);
+        self.gate.as_ref().map_or(wanted, |gate| wanted.min(share(gate)))
     }
 }
 
@@ -166,6 +162,5 @@ impl Drop for GpuEngine {
         self.boards.release(self.roster.check().is_err());
         let deadline = Instant::now() + FREE_PATIENCE;
         while progress.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok() {}
-        self.kernels.sharing_ranks.fetch_sub(self.gate.is_some().into(), Ordering::Relaxed);
     }
 }

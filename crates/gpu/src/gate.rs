@@ -4,6 +4,9 @@
 //! can prevent that: a free or a first launch that waits for the whole context, a full launch queue, two streams on
 //! one hardware queue. So these ranks meet on the host before each launch and after it. None launches while another is
 //! still in foreign code, and none queues more behind its kernel until all the kernels are in their queues.
+//!
+//! A thread of another communicator can still call the driver between two launches. Where there is one, calls are
+//! launched a step at a time, so that no kernel waits for one that has yet to be launched.
 
 use std::hint;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -11,6 +14,8 @@ use std::time::{Duration, Instant};
 
 use oxccl_core::{Exchange, Result};
 use oxccl_node::{Bell, Pace, RankSet, Roster, SharedMemory};
+
+use crate::sharers::{Sharer, Sharers};
 
 /// In a stream id's place: the legacy default stream, which also waits for most others.
 pub const LEGACY_STREAM: u64 = u64::MAX;
@@ -26,6 +31,8 @@ struct Entry {
     /// Written before a call's first meeting and read after it.
     stream: AtomicU64,
     calls: AtomicUsize,
+    thread: AtomicUsize,
+    threads_in_context: AtomicUsize,
     /// Only the lowest rank's is used.
     bell: Bell,
 }
@@ -36,17 +43,24 @@ pub struct Gate {
     rank: usize,
     siblings: RankSet,
     meetings: u64,
+    pub sharer: Sharer,
 }
 
 impl Gate {
     /// Collective. `None` for a rank that has its context to itself.
-    pub fn open(exchange: &mut impl Exchange, siblings: RankSet) -> Result<Option<Self>> {
+    pub fn open(exchange: &mut impl Exchange, siblings: RankSet, sharers: &'static Sharers) -> Result<Option<Self>> {
         let memory = SharedMemory::open(exchange, exchange.size() * size_of::<Entry>())?;
-        Ok((!siblings.is_empty()).then(|| Self { memory, rank: exchange.rank(), siblings, meetings: 0 }))
+        Ok((!siblings.is_empty()).then(|| Self {
+            memory,
+            rank: exchange.rank(),
+            siblings,
+            meetings: 0,
+            sharer: Sharer::new(sharers),
+        }))
     }
 
     /// The first meeting for up to `calls` calls on `stream`. Returns how many every sibling can put in one launch.
-    /// That is none if their kernels cannot run at the same time, on streams that wait for each other.
+    /// That is none if their kernels must not wait for each other: on streams that do, or beside other threads.
     pub async fn enter(
         &mut self,
         (stream, calls): (u64, usize),
@@ -54,13 +68,19 @@ impl Gate {
         pace: Pace<'_>,
         call: &str,
     ) -> Result<usize> {
-        self.entry(self.rank).calls.store(calls, Ordering::Relaxed);
-        self.entry(self.rank).stream.store(stream, Ordering::Relaxed);
+        let (thread, own) = (self.sharer.claim(), self.entry(self.rank));
+        own.stream.store(stream, Ordering::Relaxed);
+        own.calls.store(calls, Ordering::Relaxed);
+        own.thread.store(thread, Ordering::Relaxed);
+        own.threads_in_context.store(self.sharer.threads_in_context(), Ordering::Relaxed);
         self.meet(roster, pace, call).await?;
         let stream_of = |rank| self.entry(rank).stream.load(Ordering::Relaxed);
         let all = || self.siblings.chain([self.rank]);
         let is_own = |a| stream_of(a) != LEGACY_STREAM && all().all(|b| b <= a || stream_of(b) != stream_of(a));
-        let calls_of = |rank| if is_own(rank) { self.entry(rank).calls.load(Ordering::Relaxed) } else { 0 };
+        let thread_of = |rank| self.entry(rank).thread.load(Ordering::Relaxed);
+        let threads = all().filter(|&a| all().all(|b| b <= a || thread_of(b) != thread_of(a))).count();
+        let is_safe = |rank| is_own(rank) && self.entry(rank).threads_in_context.load(Ordering::Relaxed) <= threads;
+        let calls_of = |rank| if is_safe(rank) { self.entry(rank).calls.load(Ordering::Relaxed) } else { 0 };
         let calls = all().map(calls_of).fold(calls, usize::min);
         if matches!(pace, Pace::Block) && !roster.is_crowded() && all().count() >= STAGGER_FROM {
             let (start, turn) = (Instant::now(), self.siblings.filter(|&sibling| sibling < self.rank).count());
@@ -73,7 +93,7 @@ impl Gate {
 
     pub async fn meet(&mut self, roster: &Roster, pace: Pace<'_>, call: &str) -> Result<()> {
         self.meetings += 1;
-        // Release: pairs with the acquire load below, for `stream` and `calls`.
+        // Release: pairs with the acquire load below, for the rest of the entry.
         self.entry(self.rank).meetings.store(self.meetings, Ordering::Release);
         let arrived = |sibling| self.entry(sibling).meetings.load(Ordering::Acquire) >= self.meetings;
         let bell = &self.entry(self.siblings.fold(self.rank, usize::min)).bell;

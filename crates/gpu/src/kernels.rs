@@ -2,7 +2,6 @@
 
 use std::ffi::{CString, c_void};
 use std::ptr;
-use std::sync::atomic::AtomicUsize;
 use std::sync::{Mutex, PoisonError};
 
 use oxccl_core::{Result, Settings, StreamHandle};
@@ -10,6 +9,7 @@ use oxccl_core::{Result, Settings, StreamHandle};
 use crate::driver::cuda;
 use crate::driver::table::{self, Handle};
 use crate::layout::MAX_THREADS;
+use crate::sharers::Sharers;
 use crate::{Gpu, compile};
 
 /// The element types that have sum kernels of their own, and the kernel for all else.
@@ -46,8 +46,7 @@ pub struct Kernels {
     others: Vec<usize>,
     pub threads_per_block: usize,
     pub multiprocessors: usize,
-    /// Ranks in this context, of any communicator, whose kernels wait for others in the same context.
-    pub sharing_ranks: AtomicUsize,
+    pub sharers: Sharers,
 }
 
 impl Kernels {
@@ -86,7 +85,7 @@ impl Kernels {
             others: OTHER_NAMES.iter().map(|name| find(format!("oxccl_{name}"))).collect::<Result<_>>()?,
             threads_per_block: gpu.attribute(table::ATTRIBUTE_MAX_THREADS_PER_BLOCK)?.min(MAX_THREADS),
             multiprocessors: gpu.attribute(table::ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            sharing_ranks: AtomicUsize::new(0),
+            sharers: Sharers::default(),
         })
     }
 

@@ -26,6 +26,7 @@ mod rendezvous;
 mod resources;
 mod rings;
 mod shareable;
+mod sharers;
 mod stream;
 mod switchboard;
 mod topology;

@@ -1,6 +1,7 @@
 //! Who shares a GPU with whom, and what follows from that. Every rank works it out from the same facts.
 
 use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use oxccl_core::{Exchange, Result, Settings, log, name_ranks};
 use oxccl_node::RankSet;
@@ -53,7 +54,8 @@ impl Topology {
         })?;
         let shares = |rank: &usize| places.iter().filter(|other| other.gpu == places[*rank].gpu).count() > 1;
         let sharers: Vec<_> = (0..places.len()).filter(shares).collect();
-        if sharers.first() == Some(&exchange.rank()) {
+        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+        if sharers.first() == Some(&exchange.rank()) && !HAS_WARNED.swap(true, Ordering::Relaxed) {
             log::warn(format_args!(
                 "ranks share a GPU ({}): results are right, but they share its memory and its time",
                 name_ranks(sharers)

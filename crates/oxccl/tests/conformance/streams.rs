@@ -1,5 +1,7 @@
 //! Queues, graphs, groups and kinds of memory.
 
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -35,6 +37,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(the_null_stream_orders_device_memory, [3], applies: gpu),
         scenario!(ranks_pass_different_kinds_of_memory, [3], applies: gpu),
         scenario!(a_late_rank_may_allocate_and_free, [4], applies: gpu_threads),
+        scenario!(another_communicators_threads_may_allocate_and_free, [2], applies: gpu_threads),
         scenario!(communicators_run_side_by_side, [4], applies: gpu_threads),
         scenario!(a_failed_call_holds_its_stream, [2], applies: gpu, prints: &[("ranks disagree", 2)]),
         scenario!(
@@ -280,6 +283,31 @@ fn a_late_rank_may_allocate_and_free(rank: &Rank) {
     assert_eq!(data.to_vec(stream).unwrap(), [4 * 4 * 4 * 4]);
 }
 
+/// A free between two siblings' launches waits for the first kernel, and holds up the second launch.
+fn another_communicators_threads_may_allocate_and_free(rank: &Rank) {
+    let (comm, other, stream) = (rank.join(), rank.join(), rank.gpu_stream());
+    let mut data = DeviceBuffer::from_slice(stream, &[0u32]).unwrap();
+    let mut launches =
+        || rank.count_launches(|| comm.on(stream).all_reduce_in_place(&mut data, ReduceOp::Sum).unwrap());
+    assert!(launches().is_none_or(|launches| launches == 1));
+    let (has_begun, is_over) = (Barrier::new(2), AtomicBool::new(false));
+    let gpu = stream.gpu();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let stream = Stream::new(gpu).unwrap();
+            other.on(&stream).barrier().unwrap();
+            has_begun.wait();
+            while !is_over.load(Ordering::Relaxed) {
+                drop(DeviceBuffer::<u8>::zeroed(&stream, 4 << 20).unwrap());
+            }
+        });
+        has_begun.wait();
+        assert!((0..100).all(|_| launches().is_none_or(|launches| launches == 2)));
+        is_over.store(true, Ordering::Relaxed);
+    });
+    comm.synchronize(stream).unwrap();
+}
+
 /// Together they have more blocks than the GPU can hold, unless each rank shrinks its grid.
 fn communicators_run_side_by_side(rank: &Rank) {
     let comms = [(); 6].map(|()| rank.join());
@@ -326,7 +354,7 @@ fn a_replay_during_another_call_is_refused(rank: &Rank) {
 }
 
 fn sharing_a_gpu_is_reported_once(rank: &Rank) {
-    rank.verify(&rank.join(), Case::new(AllReduce, 1));
+    (0..2).for_each(|_| rank.verify(&rank.join(), Case::new(AllReduce, 1)));
 }
 
 fn device_memory_is_bounded_and_given_back(rank: &Rank) {
