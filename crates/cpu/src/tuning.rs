@@ -42,7 +42,7 @@ impl Tuning {
             chunk: step_bytes,
             piece: piece / CACHE_LINE * CACHE_LINE,
             relay: if crowded { step_bytes } else { 64 << 10 },
-            fragment: 1 << ((2 * step_bytes).min(RINGS_BYTES / peers) / CELLS).ilog2(),
+            fragment: 1 << ((4 * step_bytes).min(RINGS_BYTES / peers) / CELLS).ilog2(),
         }
     }
 }
