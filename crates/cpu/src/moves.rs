@@ -89,10 +89,10 @@ impl HostEngine {
                 // SAFETY: the piece lies within the input, the tuning fits all pieces in a slot, and it is ours.
                 unsafe { ptr::copy_nonoverlapping(input, staged(self, rank, target), bytes) };
             }
-            let signature = self.post(call);
+            self.post(call);
             // SAFETY: the caller's promise.
             unsafe { moves.keep_own(call, rank, (offset, bytes), output) };
-            self.await_posts(signature, pace).await?;
+            self.await_posts(call, pace).await?;
             for source in sources {
                 let place = call.recv.wrapping_add(source * moves.recv_stride + offset);
                 // SAFETY: the source has posted this piece for an equal call, and the output has room for it.

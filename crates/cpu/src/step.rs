@@ -10,28 +10,28 @@ use crate::HostEngine;
 impl HostEngine {
     /// Publishes what this rank wrote for the current step, and waits until all peers have done so for the same call.
     #[inline]
-    pub(crate) async fn finish_step(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
-        let signature = self.post(call);
-        self.await_posts(signature, pace).await
+    pub(crate) fn finish_step(&mut self, call: &Call, pace: Pace<'_>) -> impl Future<Output = Result<()>> {
+        self.post(call);
+        self.await_posts(call, pace)
     }
 
     /// The first half of [`Self::finish_step`]. Work that peers do not wait for can go between the halves.
     #[inline]
-    pub(crate) fn post(&self, call: &Call) -> Signature {
+    pub(crate) fn post(&self, call: &Call) {
         let (mailbox, signature) = (self.area.mailbox(self.roster.rank(), self.step), Signature::of(call));
         // SAFETY: peers have finished with this mailbox (see `area`), and do not read it until the store below.
         unsafe { mailbox.signature.get().write(signature) };
         // Release: pairs with the acquire load in the peers' `await_posts`.
         mailbox.step.store(self.step, Ordering::Release);
-        signature
     }
 
     /// The second half of [`Self::finish_step`].
     #[inline]
-    pub(crate) async fn await_posts(&mut self, signature: Signature, pace: Pace<'_>) -> Result<()> {
+    pub(crate) async fn await_posts(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
         let Self { area, roster, step, calls, .. } = &*self;
         let posted = |peer| area.mailbox(peer, *step).step.load(Ordering::Acquire) == *step;
-        roster.meet(roster.peers(), area.bell(), pace, posted, || signature.label(*calls)).await?;
+        roster.meet(roster.peers(), area.bell(), pace, posted, || Signature::of(call).label(*calls)).await?;
+        let signature = Signature::of(call);
         for peer in roster.peers() {
             // SAFETY: the peer wrote it before its post, and writes it next after our next post.
             let theirs = unsafe { area.mailbox(peer, *step).signature.get().read() };

@@ -115,7 +115,14 @@ impl Roster {
         arrived: impl Fn(usize) -> bool,
         call: impl Fn() -> String,
     ) -> Result<()> {
-        self.wait(Awaited { missing: peers, arrived, needs_all: true }, bell, pace, call).await?;
+        self.check()?;
+        let missing = self.spin(Awaited { missing: peers, arrived: &arrived, needs_all: true }, pace);
+        if !missing.is_empty() {
+            LongWait::new(self, Awaited { missing, arrived: &arrived, needs_all: true }, &call)
+                .finish(bell, pace)
+                .await?;
+        }
+        pace.note_progress();
         Bell::ring([bell]);
         Ok(())
     }
@@ -132,29 +139,29 @@ impl Roster {
         arrived: impl Fn(usize) -> bool,
         call: impl Fn() -> String,
     ) -> Result<()> {
-        self.wait(Awaited { missing: peers, arrived, needs_all: false }, bell, pace, call).await
-    }
-
-    #[inline]
-    async fn wait(
-        &self,
-        mut awaited: Awaited<impl Fn(usize) -> bool>,
-        bell: &Bell,
-        pace: Pace<'_>,
-        call: impl Fn() -> String,
-    ) -> Result<()> {
         self.check()?;
-        let spins = if self.is_crowded() || matches!(pace, Pace::Poll(_)) { 1 } else { SPINS };
-        if !awaited.is_over_within(spins) {
-            let Awaited { missing, ref arrived, needs_all } = awaited;
-            let mut wait = LongWait::new(self, Awaited { missing, arrived, needs_all }, &call);
-            match pace {
-                Pace::Block => wait.block(bell)?,
-                Pace::Poll(_) => future::poll_fn(|_| wait.poll()).await?,
-            }
+        let missing = self.spin(Awaited { missing: peers, arrived: &arrived, needs_all: false }, pace);
+        if !missing.is_empty() {
+            LongWait::new(self, Awaited { missing, arrived: &arrived, needs_all: false }, &call)
+                .finish(bell, pace)
+                .await?;
         }
         pace.note_progress();
         Ok(())
+    }
+
+    /// The first part of a wait. Returns the ranks that it still needs. It is no future, since most waits end here, and
+    /// moving arguments into one costs as much as a short wait does.
+    #[inline(always)]
+    fn spin(&self, mut awaited: Awaited<impl Fn(usize) -> bool>, pace: Pace<'_>) -> RankSet {
+        let spins = if self.is_crowded() || matches!(pace, Pace::Poll(_)) { 1 } else { SPINS };
+        for _ in 0..spins {
+            if awaited.is_over() {
+                break;
+            }
+            hint::spin_loop();
+        }
+        awaited.missing
     }
 }
 
@@ -173,17 +180,6 @@ impl<F: Fn(usize) -> bool> Awaited<F> {
         self.missing = if self.needs_all || missing == self.missing { missing } else { RankSet::default() };
         self.missing.is_empty()
     }
-
-    #[inline]
-    fn is_over_within(&mut self, spins: u32) -> bool {
-        for _ in 0..spins {
-            if self.is_over() {
-                return true;
-            }
-            hint::spin_loop();
-        }
-        false
-    }
 }
 
 struct LongWait<'a> {
@@ -199,6 +195,13 @@ impl<'a> LongWait<'a> {
     fn new(roster: &'a Roster, awaited: Awaited<&'a dyn Fn(usize) -> bool>, call: &'a dyn Fn() -> String) -> Self {
         let patience = Patience::new(roster.settings());
         Self { roster, awaited, call, start: Instant::now(), next_check: YIELD_FOR, patience }
+    }
+
+    async fn finish(mut self, bell: &Bell, pace: Pace<'_>) -> Result<()> {
+        match pace {
+            Pace::Block => self.block(bell),
+            Pace::Poll(_) => future::poll_fn(|_| self.poll()).await,
+        }
     }
 
     #[inline(never)]
