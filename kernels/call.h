@@ -77,6 +77,16 @@ struct Call {
     if (swap(&state().running, 1)) fail(kFaultOverlap, launch.rank, 0, 0);
   }
 
+  // Fails the call if `peer` has given up on one. Its stream has then gone on, so its buffers may hold anything, and
+  // are no longer this rank's to write.
+  DEVICE bool stands_by(u32 peer) const {
+    // Pairs with the fence in `is_released`.
+    fence_system();
+    const bool has_withdrawn = load_relaxed(control(launch.rank).withdrawn + peer);
+    if (has_withdrawn) fail(kFaultLost, peer, 0, 0);
+    return !has_withdrawn;
+  }
+
   // In step 0. Signatures have their own slots, so that they meet even if the ranks chose different kernels.
   DEVICE void send_signature(bool with_extras) const {
     const u32 peer = signature_duty();
@@ -210,6 +220,9 @@ struct Call {
   DEVICE bool is_released() const {
     if (!load_relaxed(&board(launch.rank).release)) return false;
     store_relaxed(&state().halt, kHaltBroken);
+    NO_UNROLL for (u32 peer = 0; peer < launch.size; ++peer) store_relaxed(control(peer).withdrawn + launch.rank, 1);
+    // Pairs with the fence in `stands_by`, for whatever the stream goes on to write.
+    fence_system();
     return true;
   }
 

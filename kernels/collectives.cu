@@ -48,6 +48,30 @@ KERNEL(oxccl_transfers, TransferList, list) {
   call.end_launch(0);
 }
 
+// Follows the copies of messages from the ranks in the launch's count, one bit each. Copies cannot be stopped, so they
+// may have brought what a call that was given up left behind.
+KERNEL(oxccl_confirm, Launch, launch) {
+  const Call call(launch);
+  if (call.may_start() && threadIdx.x < launch.size) {
+    if (threadIdx.x == launch.rank) call.claim_communicator();
+    if (launch.count >> threadIdx.x & 1) call.stands_by(threadIdx.x);
+  }
+  call.end_launch(0);
+}
+
+// The data of a put. Unlike a copy, it does nothing once an earlier call has been given up.
+KERNEL(oxccl_put, Launch, launch) {
+  if (!Call(launch).may_start()) return;
+  const u64 first = blockIdx.x * blockDim.x + threadIdx.x, stride = gridDim.x * blockDim.x, bytes = launch.total_bytes;
+  const u64 vectors = (launch.send | launch.recv) % sizeof(Vector) == 0 ? bytes / sizeof(Vector) : 0;
+  const auto load = [&](u32, u64 v) { return load_streaming((const Vector*)launch.send + v); };
+  const auto store = [&](u64 v, Vector it) { store_streaming((Vector*)launch.recv + v, it); };
+  copy_vectors<u64>(first, stride, vectors, load, store);
+  NO_UNROLL for (u64 at = (vectors + first) * sizeof(Vector); at < bytes; at += stride * sizeof(Vector)) {
+    store_output(launch.recv + at, bytes - at, load_input<16>(launch.send + at, bytes - at));
+  }
+}
+
 // Stores messages for a list that is too long for an argument. Unlike a copy, it leaves a graph no host memory to keep.
 KERNEL(oxccl_upload, Upload, upload) {
   for (u32 word = threadIdx.x; word < upload.count; word += blockDim.x) ((u64*)upload.to)[word] = upload.words[word];

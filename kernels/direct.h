@@ -17,7 +17,9 @@ struct Direct {
     const auto runs = [&](u32 step) { return launch.first_step <= step && step < launch.end_step; };
     if (runs(0)) call.send_signature(true);
     if (runs(1)) {
-      buffers = call.receive_extras([&](u32 rank, Extras& places) { return resolve(rank, places); });
+      buffers = call.receive_extras([&](u32 rank, Extras& places) {
+        return call.stands_by(rank) && resolve(rank, places);
+      });
       if (!buffers) return;
       NO_UNROLL for (u32 channel = blockIdx.x; channel < launch.channels; channel += gridDim.x) {
         const u32 jobs = is_one_of(launch, 1 << kAllToAll | 1 << kGather | 1 << kScatter) ? launch.size : 1;
@@ -28,6 +30,7 @@ struct Direct {
     NO_UNROLL for (u32 channel = blockIdx.x; runs(2) && channel < launch.channels; channel += gridDim.x) {
       if (!call.await_peers(channel, 2)) return;
     }
+    if (runs(2) && threadIdx.x < launch.size) call.stands_by(threadIdx.x);
   }
 
  private:

@@ -124,7 +124,11 @@ impl GpuEngine {
     pub(crate) async fn meet_siblings(&mut self, queue: Queue, pace: Pace<'_>, call: &str) -> Result<()> {
         match (&mut self.gate, queue) {
             (Some(gate), Queue::Eager(_)) => gate.meet(&self.roster, pace, call).await,
-            _ => Ok(()),
+            // A thread that drives several GPUs must not fill one's queue, which only moves once the others get work.
+            _ => {
+                pace.give_way().await;
+                Ok(())
+            }
         }
     }
 

@@ -1,5 +1,6 @@
 //! One rank's state on a GPU, from set-up to its end.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::mpsc::{self, TryRecvError};
 use std::thread;
@@ -31,7 +32,7 @@ pub struct GpuEngine {
     pub(crate) planner: Planner,
     pub(crate) order: Order,
     pub(crate) gate: Option<Gate>,
-    pub(crate) switchboard: Option<Arc<Switchboard>>,
+    pub(crate) switchboard: Arc<Switchboard>,
     /// The collectives made so far, and those of them that the copy engines ran. Replays are not counted.
     pub(crate) calls: u64,
     pub(crate) copied_calls: u64,
@@ -57,7 +58,7 @@ impl GpuEngine {
         let boards = Boards::open(exchange)?;
         let gate = Gate::open(exchange, topology.siblings, &kernels.sharers)?;
         let resources = Resources::open(exchange, gpu, kernels, &topology, &boards, settings, first_count)?;
-        let switchboard = (topology.siblings == roster.peers()).then(|| Switchboard::open(exchange)).transpose()?;
+        let switchboard = Switchboard::open(exchange, topology.siblings)?;
         let order = Order::new(gpu, resources.launch.state, first_count as u32)?;
         let planner = Planner::new(resources.launch, &topology, kernels.threads_per_block);
 
@@ -138,6 +139,16 @@ impl GpuEngine {
 
     pub(crate) fn resources(&self) -> &Resources {
         self.resources.as_ref().expect("only the drop takes them")
+    }
+
+    /// Whether the host matches a message or a signal on `queue` with its other end, on `peer`.
+    pub(crate) fn uses_switchboard(&self, peer: usize, queue: Queue) -> bool {
+        matches!(queue, Queue::Eager(_)) && { self.topology.siblings }.any(|sibling| sibling == peer)
+    }
+
+    /// Keeps `memory` until no work can use it any more, which after an abort may be later than this engine's end.
+    pub fn keep_until_idle(&mut self, memory: Box<dyn Any + Send>) {
+        self.resources.as_mut().expect("only the drop takes them").kept.push(memory);
     }
 
     /// Waiting kernels must all be resident, and leave whole multiprocessors for the work ahead of a late one.

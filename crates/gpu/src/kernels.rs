@@ -22,7 +22,7 @@ pub enum Flavour {
 }
 
 const FLAVOUR_NAMES: [&str; 4] = ["any", "f32", "f16", "bf16"];
-const OTHER_NAMES: [&str; 5] = ["fused", "transfers", "upload", "signal", "probe"];
+const OTHER_NAMES: [&str; 7] = ["fused", "transfers", "confirm", "upload", "put", "signal", "probe"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kernel {
@@ -31,7 +31,9 @@ pub enum Kernel {
     Direct(Flavour),
     Fused,
     Transfers,
+    Confirm,
     Upload,
+    Put,
     Signal,
     Probe,
 }
@@ -106,9 +108,11 @@ impl Kernels {
             Kernel::Direct(flavour) => self.direct[flavour as usize],
             Kernel::Fused => self.others[0],
             Kernel::Transfers => self.others[1],
-            Kernel::Upload => self.others[2],
-            Kernel::Signal => self.others[3],
-            Kernel::Probe => self.others[4],
+            Kernel::Confirm => self.others[2],
+            Kernel::Upload => self.others[3],
+            Kernel::Put => self.others[4],
+            Kernel::Signal => self.others[5],
+            Kernel::Probe => self.others[6],
         } as Handle;
         let mut size = size_of::<T>();
         let mut options: [*mut c_void; 5] = [

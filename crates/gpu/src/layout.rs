@@ -183,6 +183,8 @@ shared_structs! {
         /// From peers: the bytes of the message that starts in a slot.
         lengths: [u64; MAX_LANES * RING_SLOTS],
         signals_arrived: [u64; MAX_LOCAL_RANKS * SIGNALS],
+        /// From peers: not zero once a kernel of theirs has given up.
+        withdrawn: [u32; MAX_LOCAL_RANKS],
         tokens: [u32; MAX_LOCAL_RANKS],
 
         /// This rank's own ends of the counters above.

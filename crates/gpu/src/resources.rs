@@ -1,10 +1,12 @@
 //! All that one rank holds on its GPU: setting it up, and giving it back.
 
+use std::any::Any;
+use std::cell::OnceCell;
 use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use oxccl_core::{Exchange, Result, Settings, error, log};
+use oxccl_core::{Exchange, Result, Settings, StreamHandle, error, log};
 
 use crate::driver::cuda;
 use crate::driver::table::Address;
@@ -16,17 +18,27 @@ use crate::monitor::Boards;
 use crate::topology::Topology;
 use crate::{Gpu, Stream};
 
-#[derive(Debug)]
+/// What a stream is for on which transfers run beside the caller's.
+#[derive(Clone, Copy, Debug)]
+pub enum Side {
+    Eager,
+    /// A capture keeps its streams until it ends.
+    Captured,
+    /// The rings' kernel, beside the switchboard's copies.
+    Rings,
+}
+
 pub struct Resources {
     /// For work that is on no stream of the caller's.
     pub stream: Stream,
-    /// The same within a capture, which keeps the stream until it ends.
-    pub captured_stream: Stream,
+    side_streams: [OnceCell<Stream>; 3],
     /// The part of the kernels' argument that no call changes.
     pub launch: Launch,
     _state: Allocation,
     _boards: Registered,
     pub inboxes: Inboxes,
+    /// Other memory that queued work may use.
+    pub kept: Vec<Box<dyn Any + Send>>,
 }
 
 impl Resources {
@@ -71,8 +83,17 @@ impl Resources {
             log::info(settings, format_args!("rank {} stages through host memory: {cause}", launch.rank));
             Inboxes::on_host(exchange, &stream, calls)
         })?;
-        let (launch, captured_stream) = (inboxes.describe(launch), Stream::new(gpu)?);
-        Ok(Self { launch, stream, captured_stream, _state: state, _boards: registered, inboxes })
+        let (launch, side_streams, kept) = (inboxes.describe(launch), Default::default(), Vec::new());
+        Ok(Self { launch, stream, side_streams, _state: state, _boards: registered, inboxes, kept })
+    }
+
+    /// It is made on first use, since streams share the GPU's few hardware queues.
+    pub fn side_stream(&self, side: Side) -> Result<StreamHandle> {
+        let cell = &self.side_streams[side as usize];
+        match cell.get() {
+            Some(stream) => Ok(stream.as_raw()),
+            None => Stream::new(self.stream.gpu).map(|stream| cell.get_or_init(|| stream).as_raw()),
+        }
     }
 
     /// Frees the scratch memory. No rank's kernels may be running.

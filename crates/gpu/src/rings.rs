@@ -2,14 +2,11 @@
 
 use std::mem::offset_of;
 
-use oxccl_core::{Direction, MAX_LOCAL_RANKS, Result, StreamHandle, Transfer, ensure};
+use oxccl_core::{Direction, MAX_LOCAL_RANKS, Result, StreamHandle, Transfer};
 
 use crate::GpuEngine;
 use crate::kernels::Kernel;
-use crate::layout::{
-    Control, INLINE_MESSAGES, MAX_LANES, MAX_MESSAGES, RING_SLOTS, TRANSFERS_SHAPE, TransferList, UPLOAD_WORDS, Upload,
-};
-use crate::order::Queue;
+use crate::layout::{Control, INLINE_MESSAGES, Launch, MAX_LANES, RING_SLOTS, TransferList, UPLOAD_WORDS, Upload};
 use crate::plan::LINE_BYTES;
 
 /// A pair gets more lanes only while their slots stay this large.
@@ -24,19 +21,13 @@ fn geometry(room: usize, size: usize, channels: usize) -> (usize, usize) {
 
 impl GpuEngine {
     /// # Safety
-    /// As for [`Self::transfer`]. `stream` has `queue`, and has already been ordered after the call before.
+    /// As for [`Self::transfer`]. The context is current, and `stream` has been ordered after the call before.
     pub(crate) unsafe fn launch_transfers(
-        &mut self,
+        &self,
         transfers: &mut [&Transfer],
-        queue: Queue,
+        launch: Launch,
         stream: StreamHandle,
     ) -> Result<()> {
-        let count = transfers.len();
-        ensure!(
-            count <= MAX_MESSAGES,
-            InvalidUsage,
-            "a group has {count} sends and receives, and can have {MAX_MESSAGES}"
-        );
         let key = |transfer: &Transfer| 2 * transfer.peer as u32 + u32::from(transfer.direction == Direction::Send);
         // The sort is stable, so each queue keeps its order.
         transfers.sort_by_key(|transfer| key(transfer));
@@ -46,9 +37,9 @@ impl GpuEngine {
         let (lanes, slot_bytes) = geometry(room, self.roster.size(), self.topology.channels);
         let longest = transfers.iter().map(|transfer| transfer.bytes()).fold(1, usize::max);
         let mut list = TransferList {
-            launch: self.other_call(TRANSFERS_SHAPE, queue),
+            launch,
             messages: [0; 2 * INLINE_MESSAGES],
-            is_uploaded: (count > INLINE_MESSAGES).into(),
+            is_uploaded: (transfers.len() > INLINE_MESSAGES).into(),
             lanes: lanes as u32,
             lanes_used: longest.div_ceil(slot_bytes).min(lanes) as u32,
             slot_bytes: slot_bytes as u32,
@@ -63,15 +54,13 @@ impl GpuEngine {
         list.queues[list.queue_count as usize] = first << 8;
 
         let blocks = self.resident_blocks(((list.queue_count * list.lanes_used) as usize).min(self.topology.channels));
-        let _context = self.gpu.enter()?;
         // SAFETY: the caller's promise, and the table has room for the words.
         unsafe {
             match list.messages.get_mut(..words.len()) {
                 Some(inline) => inline.copy_from_slice(&words),
                 None => self.upload(&words, stream)?,
             }
-            self.kernels.launch(Kernel::Transfers, (blocks, self.kernels.threads_per_block), &list, stream)?;
-            self.order.after_call(queue, stream)
+            self.kernels.launch(Kernel::Transfers, (blocks, self.kernels.threads_per_block), &list, stream)
         }
     }
 

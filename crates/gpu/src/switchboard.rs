@@ -1,4 +1,4 @@
-//! Sends, receives and signals when all ranks are threads in one context.
+//! Sends, receives and signals between siblings: ranks that are threads in one context.
 //!
 //! There a kernel must never wait for one that has not been launched (see `gate`), and only the two ends of a message
 //! know of it. So the ends are matched on the host. The second to come queues one copy behind the first one's event,
@@ -49,21 +49,21 @@ pub struct Switchboard {
 }
 
 impl Switchboard {
-    /// Collective, among ranks of one process.
-    pub fn open(exchange: &mut impl Exchange) -> Result<Arc<Self>> {
+    /// Collective. Siblings get the same one.
+    pub fn open(exchange: &mut impl Exchange, siblings: RankSet) -> Result<Arc<Self>> {
         static OPEN: Mutex<BTreeMap<u64, Weak<Switchboard>>> = Mutex::new(BTreeMap::new());
         static KEYS: AtomicU64 = AtomicU64::new(0);
         let open = || OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         let (ours, key) = (Arc::new(Self::default()), KEYS.fetch_add(1, Ordering::Relaxed));
         open().retain(|_, switchboard| switchboard.strong_count() > 0);
         open().insert(key, Arc::downgrade(&ours));
-        let first = exchange.all_gather(&key)?[0];
-        let shared = open().get(&first).and_then(Weak::upgrade);
-        shared
-            .ok_or_else(|| error!(Remote, "rank 0 ended during set-up, or uses another copy of oxccl in this process"))
+        let first = siblings.fold(exchange.rank(), usize::min);
+        let key = exchange.all_gather(&key)?[first];
+        let shared = open().get(&key).and_then(Weak::upgrade);
+        shared.ok_or_else(|| error!(Remote, "rank {first} ended during set-up, or uses another copy of oxccl"))
     }
 
-    /// Queues transfers to other ranks on `stream`, and waits until the other ends have come.
+    /// Queues transfers with siblings on `stream`, and waits until the other ends have come.
     ///
     /// # Safety
     /// As for [`GpuEngine::transfer`], and the buffers are ready when `stream` gets there.

@@ -1,12 +1,15 @@
 //! Sends and receives: getting those that are made together onto one stream, and onto memory that the GPU can reach.
 
-use oxccl_core::{Direction, Result, StreamHandle, Transfer, ensure};
+use oxccl_core::{Direction, MAX_LOCAL_RANKS, Result, StreamHandle, Transfer, ensure};
 use oxccl_node::Pace;
 
 use crate::driver::table::Address;
+use crate::kernels::Kernel;
+use crate::layout::{Launch, MAX_MESSAGES, TRANSFERS_SHAPE};
 use crate::order::Queue;
 use crate::pageable::StandIn;
-use crate::{Event, GpuEngine};
+use crate::resources::Side;
+use crate::{Event, Gpu, GpuEngine};
 
 /// Transfers that run beside their streams, which do not yet wait for them.
 #[derive(Debug)]
@@ -27,13 +30,54 @@ impl Rejoin {
     }
 }
 
+/// The streams that order any of `transfers`, once each.
+fn streams_of(transfers: &[Transfer]) -> Vec<StreamHandle> {
+    let mut streams: Vec<_> = transfers.iter().filter(|it| !it.blocks).map(|it| it.stream).collect();
+    streams.sort_unstable();
+    streams.dedup();
+    streams
+}
+
+impl Gpu {
+    /// Refuses transfers that cannot be made together.
+    ///
+    /// # Safety
+    /// Their streams are alive.
+    #[doc(hidden)]
+    pub unsafe fn check_transfers(self, transfers: &[Transfer]) -> Result<()> {
+        let count = transfers.len();
+        ensure!(
+            count <= MAX_MESSAGES,
+            InvalidUsage,
+            "a group has {count} sends and receives, and can have {MAX_MESSAGES}"
+        );
+        let (streams, blocks) = (streams_of(transfers), transfers.iter().any(|transfer| transfer.blocks));
+        if streams.len() + usize::from(blocks) > 1 {
+            // SAFETY: the caller's promise.
+            let captured = streams.iter().map(|&stream| unsafe { self.is_captured(stream) }.map(usize::from));
+            let captured = captured.sum::<Result<usize>>()?;
+            let agree = captured == 0 || captured == streams.len() && !blocks;
+            ensure!(agree, InvalidUsage, "of the sends and receives in a group, all must be captured or none");
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// `stream` is alive.
+    unsafe fn is_captured(self, stream: StreamHandle) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { Queue::of(self, stream) }.map(|queue| matches!(queue, Queue::Capture(_)))
+    }
+}
+
 impl GpuEngine {
     /// Queues all of `transfers` together, and waits for them if any blocks. If `aside`, their streams go on without
     /// them until the result is finished. The future must be polled to its end.
     ///
     /// # Safety
-    /// They have passed [`Transfer::validate`] and [`Transfer::validate_together`]. The buffer of one that blocks is
-    /// host memory, and kernels can reach the others'. Buffers and streams live until the transfers are done.
+    /// They have passed [`Transfer::validate`], [`Transfer::validate_together`] and [`Gpu::check_transfers`]. The
+    /// buffer of one that blocks is host memory, and kernels can reach the others'. Buffers and streams live until the
+    /// transfers are done.
     pub async unsafe fn transfer(
         &mut self,
         transfers: &[Transfer],
@@ -41,19 +85,14 @@ impl GpuEngine {
         pace: Pace<'_>,
     ) -> Result<Option<Rejoin>> {
         let (gpu, blocks) = (self.gpu, transfers.iter().any(|transfer| transfer.blocks));
-        let mut streams: Vec<_> = transfers.iter().filter(|it| !it.blocks).map(|it| it.stream).collect();
-        streams.sort_unstable();
-        streams.dedup();
+        let streams = streams_of(transfers);
         // SAFETY: the caller's promise, and the other streams are ours.
         unsafe {
             if let ([stream], false) = (&streams[..], aside || blocks) {
                 return self.queue_transfers(transfers, *stream, pace).await.map(|()| None);
             }
-            let captures = streams.iter().map(|&stream| Ok(matches!(Queue::of(gpu, stream)?, Queue::Capture(_))));
-            let captures = captures.chain(blocks.then_some(Ok(false))).collect::<Result<Vec<_>>>()?;
-            let agree = captures.iter().all(|is_captured| *is_captured == captures[0]);
-            ensure!(agree, InvalidUsage, "of the sends and receives in a group, all must be captured or none");
-            let own = if captures[0] { &self.resources().captured_stream } else { &self.resources().stream }.as_raw();
+            let is_captured = !blocks && gpu.is_captured(streams[0])?;
+            let own = self.resources().side_stream(if is_captured { Side::Captured } else { Side::Eager })?;
             streams.iter().try_for_each(|&stream| Event::at_end_of(gpu, stream)?.precede_raw(own))?;
             match blocks {
                 true => self.transfer_to_end(transfers, own, pace).await?,
@@ -91,7 +130,8 @@ impl GpuEngine {
             for (transfer, stand_in) in stand_ins.iter().filter(|(it, _)| it.direction == Direction::Recv) {
                 gpu.copy(transfer.buffer as Address, stand_in.address, transfer.bytes(), stream)?;
             }
-            self.finish(stream, pace).await
+            // Pinned memory is copied later, and even after a failure. Nothing on this stream can hold that up.
+            gpu.drain(stream, pace, || Ok(())).await
         }
     }
 
@@ -104,22 +144,41 @@ impl GpuEngine {
         pace: Pace<'_>,
     ) -> Result<()> {
         let (gpu, rank) = (self.gpu, self.roster.rank());
-        let mut remote: Vec<_> = transfers.iter().filter(|transfer| transfer.peer != rank).collect();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller's promise, and the side stream is ours.
         unsafe {
             let (context, queue) = (gpu.enter()?, Queue::of(gpu, stream)?);
             self.order.before_call(queue, stream)?;
             for (send, recv) in Transfer::to_self(transfers, rank) {
                 gpu.copy(recv.buffer as Address, send.buffer as Address, send.bytes(), stream)?;
             }
-            drop(context);
-            match (&self.switchboard, queue) {
-                _ if remote.is_empty() => {}
-                (Some(switchboard), Queue::Eager(_)) => switchboard.transfer(self, &remote, stream, pace).await?,
-                _ => return self.launch_transfers(&mut remote, queue, stream),
+            let remote = transfers.iter().filter(|transfer| transfer.peer != rank);
+            let (near, mut far): (Vec<_>, Vec<_>) = remote.partition(|it| self.uses_switchboard(it.peer, queue));
+            let mut launch = self.other_call(TRANSFERS_SHAPE, queue);
+            if near.is_empty() && !far.is_empty() {
+                self.launch_transfers(&mut far, launch, stream)?;
+                return self.order.after_call(queue, stream);
             }
+            let mut rings_stream = None;
+            if !far.is_empty() {
+                let side = self.resources().side_stream(Side::Rings)?;
+                Event::at_end_of(gpu, stream)?.precede_raw(side)?;
+                self.launch_transfers(&mut far, Launch { ticket: 0, ..launch }, side)?;
+                rings_stream = Some(side);
+            }
+            drop(context);
+            let matched =
+                if near.is_empty() { Ok(()) } else { self.switchboard.transfer(self, &near, stream, pace).await };
+            // Only now, since whatever waits for the rings' kernel may hold up a sibling's copies in a hardware queue.
+            rings_stream.map_or(Ok(()), |side| Event::at_end_of(gpu, side)?.precede_raw(stream)).and(matched)?;
+
             let _context = gpu.enter()?;
-            self.order.after_copies(queue, stream)
+            let senders = near.iter().filter(|transfer| transfer.direction == Direction::Recv);
+            launch.count = senders.fold(0, |bits, transfer| bits | 1 << transfer.peer);
+            if launch.count == 0 {
+                return self.order.after_copies(queue, stream);
+            }
+            self.kernels.launch(Kernel::Confirm, (1, MAX_LOCAL_RANKS), &launch, stream)?;
+            self.order.after_call(queue, stream)
         }
     }
 }

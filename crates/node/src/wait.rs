@@ -37,6 +37,14 @@ impl Pace<'_> {
         }
     }
 
+    /// Lets the other operations on the thread have a turn.
+    #[inline]
+    pub async fn give_way(self) {
+        self.note_progress();
+        let mut is_back = matches!(self, Self::Block);
+        future::poll_fn(|_| if std::mem::replace(&mut is_back, true) { Poll::Ready(()) } else { Poll::Pending }).await;
+    }
+
     /// Waits until `done` says so or fails, for things that ring no bell.
     pub async fn until(self, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
         let mut backoff = Backoff::default();

@@ -11,7 +11,6 @@ use oxccl_node::{Lifeline, Pace, Roster};
 use crate::Device;
 use crate::submit::Checked;
 
-/// In the order of their drops: the back end finishes its work before the windows go.
 pub struct Engine {
     backend: Backend,
     pub windows: Windows,
@@ -182,5 +181,13 @@ impl Engine {
     #[inline]
     fn settle<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| self.roster.fail(error))
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if let Backend::Gpu(gpu) = &mut self.backend {
+            gpu.keep_until_idle(Box::new(std::mem::take(&mut self.windows)));
+        }
     }
 }

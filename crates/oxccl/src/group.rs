@@ -74,7 +74,8 @@ impl<'a> Group<'a> {
     /// # Safety
     /// As for [`Communicator::submit`], [`Communicator::put`] and [`Communicator::wait`], for every call.
     pub unsafe fn submit(mut self) -> Result<()> {
-        self.lanes.iter().try_for_each(|lane| Transfer::validate_together(&lane.transfers, lane.comm.rank()))?;
+        // SAFETY: the caller's promise.
+        self.lanes.iter().try_for_each(|lane| unsafe { lane.comm.check_together(&lane.transfers) })?;
         self.align_turns();
         let mut outcome = Ok(());
         // SAFETY: the caller's promise, and every call was checked by its own communicator.

@@ -60,7 +60,8 @@ impl Communicator {
                 checked.to_mut()[index].blocks = true;
             }
         }
-        Transfer::validate_together(transfers, self.rank())?;
+        // SAFETY: the caller's promise.
+        unsafe { self.check_together(&checked)? };
         if transfers.is_empty() {
             return self.check();
         }
@@ -73,7 +74,7 @@ impl Communicator {
     /// # Safety
     /// As for [`Self::submit`]. Also nothing else, on any rank, uses the target from now until the signal is received.
     pub unsafe fn put(&self, put: &Put) -> Result<()> {
-        self.check_put(put)?;
+        self.check_put(put).and_then(|()| self.check_awake())?;
         // SAFETY: the caller's promise.
         unsafe { self.engine()?.put(put) }
     }
@@ -83,7 +84,7 @@ impl Communicator {
     /// # Safety
     /// The stream stays valid until the wait is done.
     pub unsafe fn wait(&self, wait: &Wait) -> Result<()> {
-        self.check_wait(wait)?;
+        self.check_wait(wait).and_then(|()| self.check_awake())?;
         // SAFETY: the caller's promise.
         unsafe { self.engine()?.wait(wait) }
     }
@@ -129,11 +130,34 @@ impl Communicator {
         wait.validate(self.size())
     }
 
+    /// The checks that wait until calls are made, since a group may resume the communicator first.
+    ///
+    /// # Safety
+    /// The transfers have been checked one by one, and their streams are alive.
+    #[inline]
+    pub(crate) unsafe fn check_together(&self, transfers: &[Transfer]) -> Result<()> {
+        self.check_awake()?;
+        Transfer::validate_together(transfers, self.rank())?;
+        match self.device() {
+            // SAFETY: the caller's promise.
+            Device::Gpu(gpu) if transfers.len() > 1 => unsafe { gpu.check_transfers(transfers) },
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn check_awake(&self) -> Result<()> {
+        ensure!(
+            !self.is_suspended.load(Ordering::Relaxed),
+            InvalidUsage,
+            "the communicator is suspended: resume it first"
+        );
+        Ok(())
+    }
+
     #[inline]
     fn check_use(&self, operation: &str, stream: StreamHandle) -> Result<()> {
         self.check()?;
-        let is_suspended = self.is_suspended.load(Ordering::Relaxed);
-        ensure!(!is_suspended, InvalidUsage, "{operation}: the communicator is suspended; resume it first");
         ensure!(
             stream.is_null() || self.device() != Device::Cpu,
             InvalidArgument,
@@ -146,6 +170,7 @@ impl Communicator {
     /// As for [`Self::submit`], and `checked` came from this communicator.
     #[inline]
     pub(crate) unsafe fn submit_checked(&self, checked: &Checked) -> Result<()> {
+        self.check_awake()?;
         if checked.is_empty() {
             return Ok(());
         }

@@ -35,7 +35,11 @@ pub struct OnStream<'a> {
 /// # Ok::<(), oxccl::Error>(())
 /// ```
 #[derive(Debug, Default)]
-pub struct Group<'a>(RefCell<raw::Group<'a>>);
+pub struct Group<'a> {
+    calls: RefCell<raw::Group<'a>>,
+    /// Those whose waits for signals must have ended when the group has run.
+    waiters: RefCell<Vec<&'a Communicator>>,
+}
 
 /// Adds one rank's calls on slices to a [`Group`].
 #[derive(Clone, Copy, Debug)]
@@ -76,13 +80,14 @@ impl<'a> Group<'a> {
 
     /// Roughly how long the calls would take once every rank has come. It is a model, and makes none of them.
     pub fn estimate(&self) -> std::time::Duration {
-        self.0.borrow().estimate()
+        self.calls.borrow().estimate()
     }
 
     /// Makes all the calls, and returns the first error. Those on slices have then finished, and the others are queued.
     pub fn run(self) -> Result<()> {
         // SAFETY: every call came through a `Target` below, with buffers that are borrowed for `'a`.
-        unsafe { self.0.into_inner().submit() }
+        unsafe { self.calls.into_inner().submit()? };
+        self.waiters.into_inner().into_iter().try_for_each(Communicator::flush)
     }
 }
 
@@ -186,19 +191,25 @@ impl Target for InGroup<'_, '_> {
     }
 
     unsafe fn take_call(&self, call: Call) -> Result<()> {
-        self.comm.check_call(&call).map(|checked| self.group.0.borrow_mut().push_checked(self.comm, checked.blocking()))
+        self.comm
+            .check_call(&call)
+            .map(|checked| self.group.calls.borrow_mut().push_checked(self.comm, checked.blocking()))
     }
 
     unsafe fn take_transfers(&self, transfers: &mut [Transfer]) -> Result<()> {
-        self.group.0.borrow_mut().push_transfers(self.comm, blocking(transfers))
+        self.group.calls.borrow_mut().push_transfers(self.comm, blocking(transfers))
     }
 
     fn take_signal(&self, signal: Put) -> Result<()> {
-        self.group.0.borrow_mut().push_put(self.comm, &signal)
+        self.group.calls.borrow_mut().push_put(self.comm, &signal)
     }
 
     fn take_wait(&self, wait: Wait) -> Result<()> {
-        self.group.0.borrow_mut().push_wait(self.comm, &wait)
+        self.group
+            .calls
+            .borrow_mut()
+            .push_wait(self.comm, &wait)
+            .map(|()| self.group.waiters.borrow_mut().push(self.comm))
     }
 }
 
@@ -256,18 +267,18 @@ impl Target for InGroupOnStream<'_, '_> {
     }
 
     unsafe fn take_call(&self, call: Call) -> Result<()> {
-        self.group.0.borrow_mut().push(self.on.comm, &call.with_stream(self.on.raw_stream()?))
+        self.group.calls.borrow_mut().push(self.on.comm, &call.with_stream(self.on.raw_stream()?))
     }
 
     unsafe fn take_transfers(&self, transfers: &mut [Transfer]) -> Result<()> {
-        self.group.0.borrow_mut().push_transfers(self.on.comm, self.on.queued(transfers)?)
+        self.group.calls.borrow_mut().push_transfers(self.on.comm, self.on.queued(transfers)?)
     }
 
     fn take_signal(&self, signal: Put) -> Result<()> {
-        self.group.0.borrow_mut().push_put(self.on.comm, &signal.with_stream(self.on.raw_stream()?))
+        self.group.calls.borrow_mut().push_put(self.on.comm, &signal.with_stream(self.on.raw_stream()?))
     }
 
     fn take_wait(&self, wait: Wait) -> Result<()> {
-        self.group.0.borrow_mut().push_wait(self.on.comm, &wait.with_stream(self.on.raw_stream()?))
+        self.group.calls.borrow_mut().push_wait(self.on.comm, &wait.with_stream(self.on.raw_stream()?))
     }
 }

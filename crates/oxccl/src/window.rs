@@ -26,7 +26,7 @@ impl Communicator {
     }
 
     /// Ends this rank's use of a window. It waits for nothing: if calls are still queued, the memory stays mapped until
-    /// a flush, registration or deregistration that comes after them.
+    /// a flush, registration or deregistration that comes after them. Replays that use it must have finished.
     pub fn deregister_window(&self, window: Window) -> Result<()> {
         self.check()?;
         let mut engine = self.engine()?;

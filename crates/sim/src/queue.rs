@@ -79,6 +79,12 @@ impl Mark {
         }
     }
 
+    /// Waits until no more than a queue's worth of work is unfinished before this mark.
+    pub fn wait_for_room(&self) {
+        const DEPTH: u64 = 1024;
+        Self { queue: self.queue.clone(), position: self.position.saturating_sub(DEPTH) }.wait();
+    }
+
     /// Work that holds its queue until this mark is reached.
     pub fn into_work(self) -> Work {
         Arc::new(move || self.wait())

@@ -38,11 +38,15 @@ pub enum Kind {
     NonBlocking,
 }
 
-/// Issues work to a stream of the current context. Returns its end, unless it was captured.
+/// Issues work to a stream of the current context. Returns its end, unless it was captured. As in the driver, it
+/// blocks while the stream is too far behind.
 pub fn submit(stream: Handle, work: impl Fn() + Send + Sync + 'static) -> Result<Option<Mark>> {
     let mut streams = Streams::lock();
     let stream = streams.resolve(stream)?;
-    streams.submit(stream, Arc::new(work))
+    let end = streams.submit(stream, Arc::new(work))?;
+    drop(streams);
+    end.iter().for_each(Mark::wait_for_room);
+    Ok(end)
 }
 
 impl Streams {

@@ -126,7 +126,10 @@ fn all_outlasts_a_suspension(rank: &Rank) {
         assert!(comm.memory().unwrap().is_suspended);
         assert_says(&comm.barrier().unwrap_err(), ErrorKind::InvalidUsage, &["suspended"]);
         assert_says(&comm.suspend().unwrap_err(), ErrorKind::InvalidUsage, &["already suspended"]);
+        let group = oxccl::Group::new();
+        group.with(&comm).barrier().unwrap();
         comm.resume().unwrap();
+        group.run().unwrap();
 
         (rank.size > 1).then(|| complete(rank, &comm, &[recv]).unwrap());
         prepared.iter_mut().for_each(Prepared::reset);

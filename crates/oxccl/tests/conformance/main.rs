@@ -3,6 +3,7 @@
 //! A test is named `platform::scenario::ranks`. It starts this same program again as its ranks, so that it can set
 //! their environment, read what they print, kill one, and end them all if they hang.
 
+mod aborts;
 mod buffer;
 mod case;
 mod copy_engines;
@@ -23,10 +24,18 @@ use crate::platform::{Backend, PLATFORMS};
 use crate::scenario::Scenario;
 
 fn main() {
-    let scenarios: Vec<Scenario> =
-        [numerics::all, failures::all, streams::all, transfers::all, windows::all, copy_engines::all, lifecycle::all]
-            .map(|all| all())
-            .concat();
+    let scenarios: Vec<Scenario> = [
+        numerics::all,
+        failures::all,
+        streams::all,
+        transfers::all,
+        windows::all,
+        copy_engines::all,
+        lifecycle::all,
+        aborts::all,
+    ]
+    .map(|all| all())
+    .concat();
     if launch::run_as_ranks(&scenarios) {
         return;
     }

@@ -28,6 +28,7 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(slices_work_on_any_device, [1, 3]),
         scenario!(one_thread_drives_every_rank_in_a_group, [1], applies: Platform::is_first_of_its_kind),
+        scenario!(one_thread_queues_for_its_gpus_in_turn, [1], applies: |platform| platform.name == "sim_gpus"),
         scenario!(a_group_takes_communicators_in_any_order, [2]),
         scenario!(small_calls_of_a_group_share_a_launch, [3]),
         scenario!(device_buffers_have_every_collective, [2], applies: gpu),
@@ -109,6 +110,21 @@ fn one_thread_drives_every_rank_in_a_group(rank: &Rank) {
         unsafe { group.submit().unwrap() };
         prepared.iter().for_each(|one| drop(one.verify()));
     }
+}
+
+/// There are more launches than a stream's queue holds.
+fn one_thread_queues_for_its_gpus_in_turn(_: &Rank) {
+    let comms = Communicator::local(2, &Config::new().zero_ctas()).unwrap();
+    let stream = |comm: &Communicator| match comm.device() {
+        oxccl::Device::Gpu(gpu) => Stream::new(gpu).unwrap(),
+        _ => unreachable!("the platform has GPUs"),
+    };
+    let (streams, group) = (comms.iter().map(stream).collect::<Vec<_>>(), oxccl::Group::new());
+    for (comm, stream) in comms.iter().zip(&streams) {
+        (0..500).for_each(|_| group.on(comm, stream).barrier().unwrap());
+    }
+    group.run().unwrap();
+    comms.iter().for_each(|comm| comm.flush().unwrap());
 }
 
 fn a_group_takes_communicators_in_any_order(rank: &Rank) {

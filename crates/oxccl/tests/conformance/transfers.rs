@@ -26,6 +26,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(a_group_meets_calls_made_one_by_one, [2]),
         scenario!(small_sends_finish_without_their_receives, [2, 64]),
         scenario!(a_group_spans_communicators_and_streams, [2]),
+        scenario!(siblings_send_on_the_null_stream, [3], applies: |it| it.has_gpu() && it.ranks_per_process > 1),
         scenario!(one_thread_sends_for_every_rank, [1], applies: Platform::is_first_of_its_kind),
         scenario!(slices_are_sent_on_any_device, [1, 3]),
         scenario!(a_graph_replays_messages, [2], applies: Platform::has_gpu),
@@ -162,6 +163,21 @@ fn a_group_spans_communicators_and_streams(rank: &Rank) {
     sum.verify();
 }
 
+/// A receive that waited on the GPU would keep the send behind it from starting.
+fn siblings_send_on_the_null_stream(rank: &Rank) {
+    let (comm, stream) = (rank.join(), rank.stream.as_ref());
+    let message =
+        if rank.rank == 0 { Message::send(stream, (0, 1), 8, 0) } else { Message::recv(stream, (0, 1), 8, 0) };
+    if rank.rank < 2 {
+        thread::sleep(A_WHILE * (1 - rank.rank as u32));
+        // SAFETY: the buffer outlives the flush.
+        unsafe { comm.transfer(&[message.transfer.with_stream(std::ptr::null_mut())]).unwrap() };
+        comm.flush().unwrap();
+        message.verify();
+    }
+    rank.meet();
+}
+
 fn one_thread_sends_for_every_rank(rank: &Rank) {
     let (comms, stream) = (Communicator::local(3, &Config::new()).unwrap(), rank.stream.as_ref());
     let (mut group, mut messages) = (Group::new(), Vec::new());
@@ -239,6 +255,14 @@ fn bad_messages_leave_the_communicator_usable(rank: &Rank) {
     ] {
         // SAFETY: they are refused before any memory is used.
         assert_says(&unsafe { comm.transfer(&transfers) }.unwrap_err(), kind, &[text]);
+    }
+    if let Some(stream) = &rank.stream {
+        // SAFETY: as above.
+        let refusal = |transfers: &[Transfer]| unsafe { comm.transfer(transfers) }.unwrap_err();
+        let one = send(data, 1, 1 - me);
+        assert_says(&refusal(&vec![one; 40_000]), ErrorKind::InvalidUsage, &["can have 32768"]);
+        let mixed = Graph::capture(stream, || Err(refusal(&[one, one.with_stream(stream.as_raw())])));
+        assert_says(&mixed.unwrap_err(), ErrorKind::InvalidUsage, &["all must be captured or none"]);
     }
     complete(rank, &comm, &round_the_ring(rank, rank.stream.as_ref(), 100, 0)).unwrap();
 }

@@ -32,7 +32,7 @@ pub fn all() -> Vec<Scenario> {
 }
 
 /// Elements of `dtype` that are too many for packets, on every back end.
-fn large(rank: &Rank, dtype: DataType) -> usize {
+pub fn large(rank: &Rank, dtype: DataType) -> usize {
     (2 << 20) / rank.size / dtype.size() + 1001
 }
 
@@ -105,12 +105,12 @@ fn one_rank_is_outside_the_window(rank: &Rank) {
     }
 }
 
-fn put(rank: &Rank, comm: &Communicator, put: Put) -> Result<()> {
+pub fn put(rank: &Rank, comm: &Communicator, put: Put) -> Result<()> {
     // SAFETY: the tests' sources outlive the communicator's work, and nobody reads a target before its signal.
     unsafe { comm.put(&put.with_stream(rank.raw_stream())) }
 }
 
-fn wait(rank: &Rank, comm: &Communicator, wait: Wait) -> Result<()> {
+pub fn wait(rank: &Rank, comm: &Communicator, wait: Wait) -> Result<()> {
     // SAFETY: the stream outlives the communicator.
     unsafe { comm.wait(&wait.with_stream(rank.raw_stream()))? };
     rank.settle(comm)
@@ -144,6 +144,16 @@ fn puts_arrive_before_their_signals(rank: &Rank) {
         put(rank, &comm, Put::signal_only(previous)).unwrap();
         wait(rank, &comm, Wait::new(next, 1)).unwrap();
     }
+    // Without a stream, the source may be pageable, and a wait has ended when its group has run.
+    thread::sleep(A_WHILE / 4 * rank.rank as u32);
+    // SAFETY: a copy from pageable memory is done with it when it returns, and the last round's signal freed the target.
+    unsafe {
+        comm.put(&Put::new([77u8; BYTES].as_ptr(), BYTES, DataType::U8, next, window, start).with_signal(1)).unwrap()
+    };
+    let group = oxccl::Group::new();
+    group.with(&comm).wait_signal(previous, 1, 1).unwrap();
+    group.run().unwrap();
+    assert!(target.read()[..BYTES] == [77; BYTES]);
     comm.signal(next, 5).unwrap();
     comm.wait_signal(previous, 5, 1).unwrap();
 }

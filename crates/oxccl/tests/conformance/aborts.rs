@@ -1,0 +1,112 @@
+//! What a GPU rank's stream does after an abort, and what its peers make of that.
+
+use std::thread;
+
+use oxccl::raw::Collective::AllReduce;
+use oxccl::raw::{Call, Put, Wait};
+use oxccl::{DataType, ErrorKind};
+use oxccl_gpu::Graph;
+
+use crate::buffer::Buffer;
+use crate::failures::{A_WHILE, assert_says};
+use crate::platform::Platform;
+use crate::rank::Rank;
+use crate::scenario::{Scenario, scenario};
+use crate::transfers::{Message, complete};
+use crate::windows::{large, put, wait};
+
+pub fn all() -> Vec<Scenario> {
+    let reach = |platform: &Platform| platform.has_gpu() && platform.reaches_peers();
+    // Siblings' waits are on the host, and their frees wait for each other's kernels.
+    let apart = |platform: &Platform| platform.has_gpu() && platform.reaches_peers() && platform.has_processes();
+    vec![
+        scenario!(windows_outlast_the_work_of_an_aborted_rank, [2], applies: apart),
+        scenario!(puts_behind_an_aborted_wait_write_nothing, [2], applies: apart),
+        scenario!(a_late_rank_leaves_an_aborted_ranks_window_alone, [2], applies: reach),
+        scenario!(what_an_aborted_call_left_is_not_received, [2], applies: |it| it.has_gpu() && it.has_threads()),
+    ]
+}
+
+/// The put is a copy, which runs whatever has happened, behind another communicator's wait.
+fn windows_outlast_the_work_of_an_aborted_rank(rank: &Rank) {
+    let (comm, other, stream) = (rank.join_with(oxccl::Config::new().zero_ctas()), rank.join(), rank.gpu_stream());
+    let buffer = Buffer::shareable(Some(stream), &[rank.rank as u8; 64], 0);
+    let (window, start) = buffer.register(&comm);
+    if rank.rank == 0 {
+        other.on(stream).wait_signal(1, 0, 1).unwrap();
+        put(rank, &comm, Put::new(buffer.as_ptr(), 64, DataType::U8, 1, window, start)).unwrap();
+        comm.abort();
+        drop(comm);
+        rank.meet();
+    } else {
+        rank.meet();
+        other.on(stream).signal(0, 0).unwrap();
+    }
+    other.synchronize(stream).unwrap();
+    rank.meet();
+    assert_eq!(buffer.read(), [0; 64]);
+}
+
+fn puts_behind_an_aborted_wait_write_nothing(rank: &Rank) {
+    let (comm, stream) = (rank.join(), rank.gpu_stream());
+    let (target, sources) = (Buffer::shareable(Some(stream), &[0; 8], 0), [1, 2].map(|it| rank.buffer(&[it; 8], 0)));
+    let (window, start) = target.register(&comm);
+    if rank.rank == 0 {
+        let puts = sources.each_ref().map(|source| Put::new(source.as_ptr(), 8, DataType::U8, 1, window, start));
+        put(rank, &comm, puts[0]).unwrap();
+        comm.on(stream).wait_signal(1, 0, 1).unwrap();
+        put(rank, &comm, puts[1]).unwrap();
+        comm.abort();
+        stream.synchronize().unwrap();
+    }
+    rank.meet();
+    if rank.rank == 1 {
+        wait(rank, &comm, Wait::new(0, 1)).unwrap();
+        assert_eq!(target.read(), [1; 8]);
+    }
+}
+
+/// A graph, so that siblings do not meet on the host.
+fn a_late_rank_leaves_an_aborted_ranks_window_alone(rank: &Rank) {
+    let (comm, stream, bytes) = (rank.join(), rank.gpu_stream(), large(rank, DataType::U8));
+    let mut buffer = Buffer::shareable(Some(stream), &vec![1; bytes], 0);
+    buffer.register(&comm);
+    let call = Call::new(AllReduce, buffer.as_ptr(), buffer.as_ptr(), bytes, DataType::U8).with_stream(stream.as_raw());
+    // SAFETY: the buffer outlives the replay.
+    let graph = Graph::capture(stream, || unsafe { comm.submit(&call) }).unwrap();
+    for turn in 0..2 {
+        if rank.rank == turn {
+            // SAFETY: the buffer and the communicator outlive the wait below.
+            unsafe { graph.launch(stream).unwrap() };
+            thread::sleep(A_WHILE);
+            let outcome = if turn == 0 { Ok(()) } else { comm.synchronize(stream) };
+            comm.abort();
+            stream.synchronize().unwrap();
+            buffer.write(&vec![7; bytes]);
+            assert_eq!(outcome.map_err(|error| error.kind()), [Ok(()), Err(ErrorKind::Remote)][turn]);
+        }
+        rank.meet();
+    }
+    assert!(buffer.read() == vec![7; bytes]);
+}
+
+/// Siblings' messages are copies, so this one is sent though the wait before it was given up.
+fn what_an_aborted_call_left_is_not_received(rank: &Rank) {
+    let (comm, stream) = (rank.join(), rank.gpu_stream());
+    let message = [[Message::send, Message::recv][rank.rank](Some(stream), (0, 1), 8, 0)];
+    rank.meet();
+    if rank.rank == 0 {
+        let graph = Graph::capture(stream, || comm.on(stream).wait_signal(1, 0, 1)).unwrap();
+        // SAFETY: the buffer and the communicator outlive the wait below.
+        unsafe { graph.launch(stream).and_then(|()| comm.transfer(&[message[0].transfer])).unwrap() };
+        comm.abort();
+        stream.synchronize().unwrap();
+    }
+    rank.meet();
+    if rank.rank == 1 {
+        let error = complete(rank, &comm, &message).unwrap_err();
+        comm.abort();
+        assert_says(&error, ErrorKind::Remote, &["rank 0, which aborted"]);
+    }
+    rank.meet();
+}
