@@ -217,7 +217,7 @@ impl Call {
 
     /// Whether the buffers overlap other than in NCCL's in-place form, in which a rank's own part stays where it is.
     #[doc(hidden)]
-    #[inline]
+    #[inline(always)]
     pub fn overlaps_oddly(&self, rank: usize, size: usize) -> bool {
         let (send, recv) = (self.send.addr(), self.recv.addr());
         overlap((send, self.send_bytes(rank, size)), (recv, self.recv_bytes(rank, size)))
@@ -251,7 +251,7 @@ impl Call {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn validate_buffer(&self, name: &str, address: usize, bytes: usize) -> Result<()> {
         let Self { collective, dtype, .. } = *self;
         validate_range(collective.name(), name, address, bytes)?;

@@ -36,7 +36,8 @@ impl Collective {
 
     /// The name used in messages, such as `all_reduce`.
     pub const fn name(self) -> &'static str {
-        [
+        // Every call asks for this. An array that is not a constant would be built on the stack each time.
+        const NAMES: &[&str] = &[
             "all_reduce",
             "reduce_scatter",
             "all_gather",
@@ -46,7 +47,8 @@ impl Collective {
             "all_to_all",
             "gather",
             "scatter",
-        ][self as usize]
+        ];
+        NAMES[self as usize]
     }
 
     /// Whether it takes an operator.

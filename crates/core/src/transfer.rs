@@ -22,7 +22,10 @@ pub enum Direction {
 impl Direction {
     /// The name used in messages.
     pub const fn name(self) -> &'static str {
-        ["send", "recv"][self as usize]
+        match self {
+            Self::Send => "send",
+            Self::Recv => "recv",
+        }
     }
 }
 
@@ -75,12 +78,15 @@ impl Transfer {
     /// NCCL's name for the buffer.
     #[doc(hidden)]
     pub fn buffer_name(&self) -> &'static str {
-        ["sendbuff", "recvbuff"][self.direction as usize]
+        match self.direction {
+            Direction::Send => "sendbuff",
+            Direction::Recv => "recvbuff",
+        }
     }
 
     /// Checks all that can be checked without touching the buffer or another rank.
     #[doc(hidden)]
-    #[inline]
+    #[inline(always)]
     pub fn validate(&self, size: usize) -> Result<()> {
         let name = self.direction.name();
         validate_peer(name, self.peer, size)?;
@@ -97,6 +103,9 @@ impl Transfer {
     #[doc(hidden)]
     #[inline]
     pub fn validate_together(transfers: &[Self], rank: usize) -> Result<()> {
+        if transfers.iter().all(|transfer| transfer.peer != rank) {
+            return Ok(());
+        }
         let [sends, recvs] = [Direction::Send, Direction::Recv].map(|end| Self::own(transfers, rank, end).count());
         ensure!(
             sends == recvs,

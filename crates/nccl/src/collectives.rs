@@ -104,7 +104,7 @@ impl Arguments {
         Self { send, recv, count, datatype, op: 0, root: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn call(self, collective: Collective, entry: &Entry) -> Result<Call> {
         let call = Call::new(collective, self.send, self.recv, self.count, argument::datatype(self.datatype)?);
         operators::apply(entry, self.op, call.with_root(argument::index("root", self.root)?))

@@ -63,7 +63,7 @@ export! {
 #[inline]
 pub fn issue(comm: Handle, make: impl FnOnce(&Entry, Target) -> Result<()>) -> Result<()> {
     if is_open() {
-        return member(|| defer(|work| work.add_calls(comm.hold()?, make)));
+        return member(|| defer(|work| work.add_calls(comm, make)));
     }
     let entry = comm.hold()?;
     guard::contain(slice::from_ref(&entry), || make(&entry, Target::Now(entry.ready()?)))
@@ -108,6 +108,7 @@ fn defer(add: impl FnOnce(&mut Work) -> Result<()>) -> Result<()> {
 }
 
 /// Ends one level of nesting. The outermost gives the group's work, or the refusal that has cancelled it.
+#[inline(always)]
 fn leave() -> Result<Option<Work>> {
     let ended = OPEN.with_borrow_mut(|open| {
         let group = open.as_mut().ok_or_else(|| error!(InvalidUsage, "ncclGroupEnd has no ncclGroupStart to end"))?;

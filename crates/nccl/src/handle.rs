@@ -44,6 +44,12 @@ impl Handle {
         self.key().and_then(|key| COMMUNICATORS.get(key)).ok_or_else(|| self.refusal())
     }
 
+    /// Whether [`Self::hold`] would give `held`. It spares a group's later calls two atomic updates each.
+    #[inline]
+    pub fn names(self, held: &Held) -> bool {
+        self.key() == Some(held.key()) && held.is_open()
+    }
+
     /// Runs `body` on the communicator, which must be ready, and fails if that panics.
     #[inline]
     pub fn with<T>(self, body: impl FnOnce(&Communicator) -> Result<T>) -> Result<T> {

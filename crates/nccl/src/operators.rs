@@ -49,7 +49,7 @@ export! {
 }
 
 /// `call` with the operator that `op` names on `entry`.
-#[inline]
+#[inline(always)]
 pub fn apply(entry: &Entry, op: c_int, call: Call) -> Result<Call> {
     match argument::built_in_op(op) {
         Some(op) => Ok(call.with_op(op)),

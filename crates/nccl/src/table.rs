@@ -17,7 +17,7 @@ pub struct Table<T, const SLOTS: usize> {
 }
 
 /// Names one use of one slot.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Key {
     pub index: u16,
     pub generation: u32,
@@ -112,6 +112,12 @@ pub struct Reference<'a, T, const SLOTS: usize> {
 impl<T, const SLOTS: usize> Reference<'_, T, SLOTS> {
     pub fn key(&self) -> Key {
         self.key
+    }
+
+    /// Whether lookups still find it.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.slot().state.load(Ordering::Relaxed) & OPEN != 0
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! Sends and receives, and the all-to-all that is made of them.
 
 use std::ffi::c_int;
+use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
 use oxccl::raw::{StreamHandle, Transfer};
@@ -44,18 +45,19 @@ macro_rules! all_to_all_v {
         ) -> Result<()> {
             group::issue(comm, |_, mut target| {
                 let (size, dtype) = (target.comm().size(), argument::datatype(datatype)?);
-                let mut transfers = [Transfer::send(ptr::null(), 0, dtype, 0); 2 * MAX_LOCAL_RANKS];
-                // SAFETY: the caller's promise.
+                // Filling all of it would take longer than a small call does.
+                let mut transfers = [const { MaybeUninit::uninit() }; 2 * MAX_LOCAL_RANKS];
+                // SAFETY: the caller's promise, and the loop writes the first `2 * size` transfers.
                 unsafe {
                     let sent = Parts::new(sendbuff, ("sendcounts", sendcounts), ("sdispls", sdispls), size)?;
                     let received = Parts::new(recvbuff, ("recvcounts", recvcounts), ("rdispls", rdispls), size)?;
                     for peer in 0..size {
                         let send = Transfer::send(sent.start(peer, dtype)?, sent.counts[peer], dtype, peer);
                         let recv = Transfer::recv(received.start(peer, dtype)?, received.counts[peer], dtype, peer);
-                        transfers[peer] = send.with_stream(stream);
-                        transfers[size + peer] = recv.with_stream(stream);
+                        transfers[peer].write(send.with_stream(stream));
+                        transfers[size + peer].write(recv.with_stream(stream));
                     }
-                    target.transfer(&transfers[..2 * size])
+                    target.transfer(slice::from_raw_parts(transfers.as_ptr().cast(), 2 * size))
                 }
             })
         }

@@ -8,7 +8,7 @@ use oxccl_core::ensure;
 
 use crate::entry::Entry;
 use crate::guard;
-use crate::handle::Held;
+use crate::handle::{Handle, Held};
 use crate::job::{self, Job};
 use crate::status::Progress;
 use crate::target::{Batch, Target};
@@ -33,13 +33,17 @@ pub struct Work {
 }
 
 impl Work {
-    /// Lets `add` put calls of `entry` in the batch.
-    pub fn add_calls(&mut self, entry: Held, add: impl FnOnce(&Entry, Target) -> Result<()>) -> Result<()> {
-        self.admit(&entry)?;
+    /// Lets `add` put calls of `comm` in the batch.
+    #[inline]
+    pub fn add_calls(&mut self, comm: Handle, add: impl FnOnce(&Entry, Target) -> Result<()>) -> Result<()> {
+        if !self.comms.last().is_some_and(|held| comm.names(held)) {
+            let entry = comm.hold()?;
+            self.admit(&entry)?;
+            self.comms.push(entry);
+        }
+        let entry = self.comms.last().expect("it was just found or added");
         // SAFETY: a held communicator does not move, and `comms` holds this one for as long as the batch borrows it.
         let comm: &'static Communicator = unsafe { &*ptr::from_ref(entry.ready()?) };
-        self.comms.push(entry);
-        let entry = self.comms.last().expect("it was just added");
         guard::contain(slice::from_ref(entry), || add(entry, Target::Later(comm, &mut self.batch)))
     }
 
@@ -61,6 +65,7 @@ impl Work {
 
     /// As [`Self::finish`], except that jobs of non-blocking communicators are only started. Calls that move data have
     /// to be queued by this thread, so with any of them all is finished here, as a non-blocking call is free to do.
+    #[inline(always)]
     pub fn run(mut self) -> Result<Progress> {
         if self.blocks == Some(false) && self.comms.is_empty() {
             self.before.append(&mut self.after);
@@ -71,6 +76,7 @@ impl Work {
     }
 
     /// Does all of it, and returns the first error.
+    #[inline(always)]
     pub fn finish(self) -> Result<()> {
         let Self { comms, before, batch, after, .. } = self;
         let prepared = job::finish(before);

@@ -48,7 +48,13 @@ impl<'a> Group<'a> {
     }
 
     /// Checks sends and receives, and adds all of them or none.
+    #[inline]
     pub fn push_transfers(&mut self, comm: &'a Communicator, transfers: &[Transfer]) -> Result<()> {
+        if let [only] = transfers {
+            let checked = comm.check_transfer(only)?;
+            self.lane(comm).transfers.push(checked);
+            return Ok(());
+        }
         let checked = transfers.iter().map(|transfer| comm.check_transfer(transfer)).collect::<Result<Vec<_>>>()?;
         self.lane(comm).transfers.extend(checked);
         Ok(())
@@ -73,6 +79,7 @@ impl<'a> Group<'a> {
     ///
     /// # Safety
     /// As for [`Communicator::submit`], [`Communicator::put`] and [`Communicator::wait`], for every call.
+    #[inline]
     pub unsafe fn submit(mut self) -> Result<()> {
         // SAFETY: the caller's promise.
         self.lanes.iter().try_for_each(|lane| unsafe { lane.comm.check_together(&lane.transfers) })?;
@@ -83,13 +90,11 @@ impl<'a> Group<'a> {
             for Lane { comm, puts, .. } in &self.lanes {
                 outcome = outcome.and(puts.iter().try_for_each(|put| comm.engine()?.put(put)));
             }
-            let ends = match &self.lanes[..] {
-                [lane] => vec![block_on(self.advance(lane, Pace::Block))],
-                _ => self.advance_all(),
+            let finish = |end: Result<Option<Rejoin>>| end?.map_or(Ok(()), |rejoin| rejoin.finish());
+            outcome = match &self.lanes[..] {
+                [lane] => outcome.and(finish(block_on(self.advance(lane, Pace::Block)))),
+                _ => self.advance_all().into_iter().map(finish).fold(outcome, Result::and),
             };
-            for end in ends {
-                outcome = outcome.and(end.and_then(|rejoin| rejoin.map_or(Ok(()), |rejoin| rejoin.finish())));
-            }
             for Lane { comm, waits, .. } in &self.lanes {
                 outcome = outcome.and(waits.iter().try_for_each(|wait| comm.engine()?.wait(wait)));
             }
@@ -106,9 +111,12 @@ impl<'a> Group<'a> {
         }
     }
 
+    #[inline]
     fn lane(&mut self, comm: &'a Communicator) -> &mut Lane<'a> {
         let index = self.lanes.iter().position(|lane| ptr::eq(lane.comm, comm)).unwrap_or_else(|| {
             let (puts, calls, turns, transfers, waits) = Default::default();
+            // With room first, the lane is written in place.
+            self.lanes.reserve(1);
             self.lanes.push(Lane { comm, puts, calls, turns, calls_made: Cell::new(0), transfers, waits });
             self.lanes.len() - 1
         });

@@ -102,7 +102,7 @@ impl Communicator {
     }
 
     /// Returns the transfer, marked if its memory is pageable.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_transfer(&self, transfer: &Transfer) -> Result<Transfer> {
         let (mut checked, name) = (*transfer, transfer.direction.name());
         self.check_use(name, transfer.stream)?;
