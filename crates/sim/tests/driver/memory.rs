@@ -69,7 +69,8 @@ fn memory_is_dirty_known_and_counted_while_it_lives() {
     };
     let before = (free(), descriptors());
     let (mapped, plain) = (map(create(0), 0).unwrap(), get!(cuMemAlloc_v2(100)));
-    assert_eq!((free() + BYTES + 100, descriptors()), before);
+    // Its creator's mapping keeps a descriptor, so that the memory can be shared again.
+    assert_eq!((free() + BYTES + 100, descriptors() - 1), before);
     for address in [mapped, plain] {
         assert!(!read(address, 25, null_mut()).contains(&0));
         assert_eq!(memory_type(address + 99), (0, 2));
