@@ -133,6 +133,13 @@ impl Call {
         Self { bias, ..self }
     }
 
+    /// Such a call is local, and takes no call number.
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.count == 0 && self.collective != Collective::Barrier
+    }
+
     /// Whether it has neither a scale nor a bias.
     #[doc(hidden)]
     #[inline]

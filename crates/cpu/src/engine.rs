@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use oxccl_core::{Algorithm, Call, Collective, Exchange, MemoryStats, Places, Result, SIGNALS, Windows, log};
-use oxccl_node::{Pace, Roster};
+use oxccl_node::{Pace, Roster, block_on};
 use oxccl_reduce::{Adjustments, Reducer};
 
 use crate::area::Area;
@@ -81,6 +81,38 @@ impl HostEngine {
         }
     }
 
+    /// [`Self::run`], for a call that has the thread to itself. That future has room for every algorithm, and moving it
+    /// takes a third as long as a small call, so those get their own.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    #[inline(always)]
+    pub unsafe fn run_now(&mut self, call: &Call, windows: &Windows) -> Result<()> {
+        // SAFETY: the caller's promise is the one that the algorithms ask for.
+        unsafe {
+            if !call.is_plain()
+                || self.may_go_direct(call, windows)
+                || call.collective.reduces() && !self.fits_one_shot(call)
+            {
+                return self.run_large(call, windows);
+            }
+            self.calls += 1;
+            match call.collective {
+                Collective::Barrier => block_on(self.finish_step(call, Pace::Block)),
+                collective if collective.reduces() => block_on(self.one_shot(call, Pace::Block)),
+                _ => block_on(self.stage_moves(call, Pace::Block)),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::run`].
+    #[inline(never)]
+    unsafe fn run_large(&mut self, call: &Call, windows: &Windows) -> Result<()> {
+        // SAFETY: the caller's promise.
+        block_on(unsafe { self.run(call, windows, Pace::Block) })
+    }
+
     /// What [`Self::run`] would do, if the peers pass the same kind of memory.
     pub fn algorithm(&self, call: &Call, windows: &Windows) -> Algorithm {
         let (rank, size) = (self.roster.rank(), self.roster.size());
@@ -129,7 +161,7 @@ impl HostEngine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn fits_one_shot(&self, call: &Call) -> bool {
         call.send_bytes(0, self.roster.size()) <= self.tuning.one_shot_limit
     }

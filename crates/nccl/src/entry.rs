@@ -46,13 +46,13 @@ impl Entry {
     }
 
     /// The communicator, for a call of the user's.
-    #[inline]
+    #[inline(always)]
     pub fn ready(&self) -> Result<&Communicator> {
         if self.busy.is_set() { Err(in_progress()) } else { self.communicator() }
     }
 
     /// The communicator, even if it is busy.
-    #[inline]
+    #[inline(always)]
     pub fn communicator(&self) -> Result<&Communicator> {
         self.comm.get().ok_or_else(in_progress)?.as_ref().map_err(Error::clone)
     }

@@ -62,7 +62,7 @@ impl Pace<'_> {
 }
 
 /// Runs an operation whose pace is [`Pace::Block`].
-#[inline]
+#[inline(always)]
 pub fn block_on<T>(operation: impl Future<Output = T>) -> T {
     match pin!(operation).poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(outcome) => outcome,

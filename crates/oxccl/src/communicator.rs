@@ -78,7 +78,7 @@ impl Communicator {
     }
 
     /// The communicator's first failure, if it has had one. This is how queued GPU calls report theirs.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<()> {
         ensure!(self.birthplace.is_here(), InvalidUsage, "a forked process cannot use its parent's communicator");
         match self.lone_failure.get() {
@@ -118,12 +118,12 @@ impl Communicator {
     }
 
     /// This rank's turn on the engine.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn engine(&self) -> Result<MutexGuard<'_, Engine>> {
         self.peers()?.lock()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn peers(&self) -> Result<&Peers> {
         match self.peers.get() {
             Some(peers) => Ok(peers),
@@ -133,7 +133,7 @@ impl Communicator {
 }
 
 impl Peers {
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> Result<MutexGuard<'_, Engine>> {
         let engine = self.engine.lock().map_err(|_| self.roster.fail(error!(Internal, "an earlier call panicked")))?;
         // The call that had the engine before may have failed in mid-step.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use oxccl_core::{Algorithm, Call, Exchange, Mapping, MemoryStats, Put, Result, Transfer, Wait, Windows};
 use oxccl_cpu::HostEngine;
-use oxccl_gpu::{GpuEngine, Rejoin};
+use oxccl_gpu::{GpuEngine, Rejoin, Residence};
 use oxccl_node::{Lifeline, Pace, Roster};
 
 use crate::Device;
@@ -39,27 +39,43 @@ impl Engine {
         Ok(Self { backend, windows: Windows::default(), roster: roster.clone() })
     }
 
-    /// Makes the first of `calls`, and as many of the next as it can fuse with it. Returns how many it made.
+    /// Makes `call`, and as many of those that follow it as it can fuse with it. Returns how many it made.
     ///
     /// # Safety
     /// As for `Communicator::submit`, and this rank has checked the calls.
     #[inline]
-    pub async unsafe fn run(&mut self, calls: &[Checked], pace: Pace<'_>) -> Result<usize> {
-        let (Checked { call, residence }, windows) = (&calls[0], &self.windows);
+    pub async unsafe fn run(
+        &mut self,
+        call: &Call,
+        residence: Residence,
+        following: &[Checked],
+        pace: Pace<'_>,
+    ) -> Result<usize> {
+        let windows = &self.windows;
         // SAFETY: the caller's promise.
         let made = unsafe {
             match &mut self.backend {
                 Backend::Host(host) => host.run(call, windows, pace).await.map(|()| 1),
                 Backend::Gpu(gpu) if residence.blocks() => {
-                    gpu.run_to_end(call, *residence, windows, pace).await.map(|()| 1)
+                    gpu.run_to_end(call, residence, windows, pace).await.map(|()| 1)
                 }
                 Backend::Gpu(gpu) => {
-                    let queued = calls[1..].iter().take_while(|next| !next.residence.blocks());
+                    let queued = following.iter().take_while(|next| !next.residence.blocks());
                     gpu.queue(call, queued.map(|next| &next.call), windows, pace).await
                 }
             }
         };
         self.settle(made)
+    }
+
+    /// # Safety
+    /// As for [`Self::run`].
+    #[inline(always)]
+    pub unsafe fn run_on_host(&mut self, call: &Call) -> Result<()> {
+        let Backend::Host(host) = &mut self.backend else { unreachable!("the rank is on the host") };
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { host.run_now(call, &self.windows) };
+        self.settle(outcome)
     }
 
     /// Makes all of `transfers` together. If `aside`, their streams go on without them until the result is finished.

@@ -44,7 +44,7 @@ impl<'a> Group<'a> {
 
     /// Checks a collective and adds it.
     pub fn push(&mut self, comm: &'a Communicator, call: &Call) -> Result<()> {
-        comm.check_call(call).map(|checked| self.push_checked(comm, checked))
+        comm.check_call(call).map(|residence| self.push_checked(comm, Checked { call: *call, residence }))
     }
 
     /// Checks sends and receives, and adds all of them or none.
@@ -103,7 +103,7 @@ impl<'a> Group<'a> {
     }
 
     pub(crate) fn push_checked(&mut self, comm: &'a Communicator, checked: Checked) {
-        if !checked.is_empty() {
+        if !checked.call.is_empty() {
             let turn = self.lanes.iter().map(|lane| lane.calls.len()).sum();
             let lane = self.lane(comm);
             lane.calls.push(checked);
@@ -165,8 +165,9 @@ impl<'a> Group<'a> {
         let Lane { comm, calls, calls_made, transfers, .. } = lane;
         while calls_made.get() < calls.len() {
             pace.until(|| Ok(!self.startable(lane).is_empty())).await?;
+            let (first, following) = self.startable(lane).split_first().expect("it was just found");
             // SAFETY: the caller's promise.
-            let made = unsafe { comm.run(self.startable(lane), pace) }.await;
+            let made = unsafe { comm.run(&first.call, first.residence, following, pace) }.await;
             calls_made.set(made.as_ref().map_or(calls.len(), |made| calls_made.get() + made));
             made?;
         }

@@ -21,7 +21,7 @@ impl Communicator {
     pub fn route(&self, call: &Call) -> Result<Route> {
         self.check()?;
         call.validate_counts(self.size())?;
-        let is_local = self.size() == 1 || call.count == 0 && call.collective != Collective::Barrier;
+        let is_local = self.size() == 1 || call.is_empty();
         let (algorithm, blocks) = if is_local { (Algorithm::Local, 0) } else { self.engine()?.route(call) };
         Ok(Route { algorithm, blocks })
     }

@@ -1,8 +1,8 @@
 //! Calls on pointers: the checks that all calls pass, and the path from there to the engine.
 
 use std::borrow::Cow;
+use std::ptr;
 use std::sync::atomic::Ordering;
-use std::{ptr, slice};
 
 use oxccl_core::{Call, Collective, Put, Result, StreamHandle, Transfer, Wait, ensure, log};
 use oxccl_gpu::Residence;
@@ -15,20 +15,6 @@ use crate::{Communicator, Device};
 pub struct Checked {
     pub call: Call,
     pub residence: Residence,
-}
-
-impl Checked {
-    /// The same call, sure to have finished when it returns. Its buffers must be host memory.
-    #[inline]
-    pub fn blocking(self) -> Self {
-        Self { residence: Residence::HOST, ..self }
-    }
-
-    /// Such a call is local, and takes no call number.
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.call.count == 0 && self.call.collective != Collective::Barrier
-    }
 }
 
 impl Communicator {
@@ -44,7 +30,7 @@ impl Communicator {
     #[inline]
     pub unsafe fn submit(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.submit_checked(&self.check_call(call)?) }
+        unsafe { self.submit_checked(call, self.check_call(call)?) }
     }
 
     /// Makes sends and receives together, so that their order cannot cause a deadlock. Memory and streams are treated
@@ -89,8 +75,9 @@ impl Communicator {
         unsafe { self.engine()?.wait(wait) }
     }
 
-    #[inline]
-    pub(crate) fn check_call(&self, call: &Call) -> Result<Checked> {
+    /// Returns where its buffers are.
+    #[inline(always)]
+    pub(crate) fn check_call(&self, call: &Call) -> Result<Residence> {
         self.check_use(call.collective.name(), call.stream)?;
         call.validate(self.rank(), self.size())?;
         let residence = match self.device() {
@@ -98,7 +85,7 @@ impl Communicator {
             Device::Cpu => Residence::HOST,
         };
         log!(Coll, "{self:?}: {call:?}");
-        Ok(Checked { call: *call, residence })
+        Ok(residence)
     }
 
     /// Returns the transfer, marked if its memory is pageable.
@@ -155,7 +142,7 @@ impl Communicator {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_use(&self, operation: &str, stream: StreamHandle) -> Result<()> {
         self.check()?;
         ensure!(
@@ -167,29 +154,39 @@ impl Communicator {
     }
 
     /// # Safety
-    /// As for [`Self::submit`], and `checked` came from this communicator.
-    #[inline]
-    pub(crate) unsafe fn submit_checked(&self, checked: &Checked) -> Result<()> {
+    /// As for [`Self::submit`]. This communicator has checked the call, and `residence` is what that gave, or the host.
+    #[inline(always)]
+    pub(crate) unsafe fn submit_checked(&self, call: &Call, residence: Residence) -> Result<()> {
         self.check_awake()?;
-        if checked.is_empty() {
-            return Ok(());
-        }
         // SAFETY: the caller's promise.
-        block_on(unsafe { self.run(slice::from_ref(checked), Pace::Block) }).map(drop)
+        unsafe {
+            match self.device() {
+                _ if call.is_empty() => Ok(()),
+                Device::Cpu if self.size() > 1 => self.engine()?.run_on_host(call),
+                _ => block_on(self.run(call, residence, &[], Pace::Block)).map(drop),
+            }
+        }
     }
 
-    /// Makes one or more of `calls`, none of them empty, from the first. Returns how many.
+    /// Makes `call`, which is not empty, and perhaps some of those that follow it. Returns how many in all.
     ///
     /// # Safety
     /// As for [`Self::submit_checked`].
     #[inline]
     #[expect(clippy::await_holding_lock, reason = "a group has one call of a communicator under way at a time")]
-    pub(crate) async unsafe fn run(&self, calls: &[Checked], pace: Pace<'_>) -> Result<usize> {
-        let Checked { call, residence } = &calls[0];
+    pub(crate) async unsafe fn run(
+        &self,
+        call: &Call,
+        residence: Residence,
+        following: &[Checked],
+        pace: Pace<'_>,
+    ) -> Result<usize> {
         // SAFETY: the caller's promise. With one rank, both buffers have `bytes`, and overlap wholly or not at all.
         unsafe {
             match self.device() {
-                _ if self.size() > 1 || !call.is_plain() => return self.engine()?.run(calls, pace).await,
+                _ if self.size() > 1 || !call.is_plain() => {
+                    return self.engine()?.run(call, residence, following, pace).await;
+                }
                 _ if call.collective == Collective::Barrier || call.send == call.recv => {}
                 Device::Gpu(gpu) => residence.copy_alone(gpu, call)?,
                 Device::Cpu => ptr::copy_nonoverlapping(call.send, call.recv, call.bytes()),

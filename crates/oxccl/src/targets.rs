@@ -3,8 +3,9 @@
 use std::cell::RefCell;
 
 use oxccl_core::{Call, Element, Put, Result, Transfer, Wait, ensure};
-use oxccl_gpu::{DeviceBuffer, Stream};
+use oxccl_gpu::{DeviceBuffer, Residence, Stream};
 
+use crate::submit::Checked;
 use crate::{Communicator, Device, raw};
 
 /// A communicator's calls on device buffers, from [`Communicator::on`].
@@ -165,7 +166,7 @@ impl Target for Communicator {
     #[inline]
     unsafe fn take_call(&self, call: Call) -> Result<()> {
         // SAFETY: see the trait.
-        unsafe { self.submit_checked(&self.check_call(&call)?.blocking()) }
+        unsafe { self.check_call(&call).and_then(|_| self.submit_checked(&call, Residence::HOST)) }
     }
 
     #[inline]
@@ -191,9 +192,9 @@ impl Target for InGroup<'_, '_> {
     }
 
     unsafe fn take_call(&self, call: Call) -> Result<()> {
-        self.comm
-            .check_call(&call)
-            .map(|checked| self.group.calls.borrow_mut().push_checked(self.comm, checked.blocking()))
+        self.comm.check_call(&call).map(|_| {
+            self.group.calls.borrow_mut().push_checked(self.comm, Checked { call, residence: Residence::HOST })
+        })
     }
 
     unsafe fn take_transfers(&self, transfers: &mut [Transfer]) -> Result<()> {
