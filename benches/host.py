@@ -33,9 +33,12 @@ class Comparison:
     mpirun_options: list[str]
     # Each size is from the run in which Open MPI was fastest, and names that run's settings.
     figures: Figures
+    # The run in which it chose its own algorithm and way of copying, if there was one.
+    untuned: Figures | None
 
-    def speedups(self, contender: str = "f32") -> dict[int, float]:
-        return {size: row["mpi_us"] / row[f"{contender}_us"] for size, row in self.figures.by_size.items()}
+    def speedups(self, contender: str = "f32", figures: Figures | None = None) -> dict[int, float]:
+        rows = (figures or self.figures).by_size
+        return {size: row["mpi_us"] / row[f"{contender}_us"] for size, row in rows.items()}
 
 
 def collectives(text: str) -> list[str]:
@@ -110,15 +113,16 @@ def compare(mpi: Path, program: list[str], collective: str, ranks: int, argument
     program = [*program, collective, sizes, str(arguments.rounds), "yield" if is_crowded else "spin"]
     command = [str(mpi / "bin" / "mpirun"), "--allow-run-as-root", "-n", str(ranks), *options, *program]
 
-    best = Figures()
+    best, untuned = Figures(), None
     for names, variables in mpi_settings(collective, arguments.algorithms):
         environment = {**os.environ, "OXCCL_DEVICE": "cpu", **variables}
         figures = Figures.parse(subprocess.check_output(command, env=environment, stdin=subprocess.DEVNULL, text=True))
+        untuned = untuned if variables else figures
         best.overall = best.overall or figures.overall
         for size, row in figures.by_size.items():
             if size not in best.by_size or row["mpi_us"] < best.by_size[size]["mpi_us"]:
                 best.by_size[size] = {**row, **names}
-    return Comparison(collective, ranks, options, best)
+    return Comparison(collective, ranks, options, best, untuned)
 
 
 def show(comparison: Comparison) -> None:
@@ -149,6 +153,8 @@ def show_summary(comparisons: list[Comparison]) -> None:
         print(f"{name:<31} {figure}")
         if comparison.collective == "all_reduce":
             print(f"{name + ' on windows':<31} {summary(comparison.speedups('window'))}")
+        if comparison.untuned and comparison.collective != "barrier":
+            print(f"{'    with its default settings':<31} {summary(comparison.speedups(figures=comparison.untuned))}")
 
 
 def main() -> None:
