@@ -151,10 +151,10 @@ def show_summary(comparisons: list[Comparison]) -> None:
         name, speedups = f"{comparison.ranks} ranks, {comparison.collective}", comparison.speedups()
         figure = f"{max(speedups.values()):.2f}x" if comparison.collective == "barrier" else summary(speedups)
         print(f"{name:<31} {figure}")
-        if comparison.collective == "all_reduce":
-            print(f"{name + ' on windows':<31} {summary(comparison.speedups('window'))}")
         if comparison.untuned and comparison.collective != "barrier":
             print(f"{'    with its default settings':<31} {summary(comparison.speedups(figures=comparison.untuned))}")
+        if comparison.collective == "all_reduce":
+            print(f"{name + ' on windows':<31} {summary(comparison.speedups('window'))}")
 
 
 def main() -> None:
