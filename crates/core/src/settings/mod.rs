@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub(crate) use self::process::refresh;
-pub use self::process::{list, names, reload};
+pub use self::process::{list, lookup, names, reload};
 pub(crate) use self::reader::Reader;
 pub use self::reader::Setting;
 use self::sources::Definition;
