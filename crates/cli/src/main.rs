@@ -2,6 +2,7 @@
 
 mod bench;
 mod launch;
+mod plan;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -18,6 +19,8 @@ use oxccl_core::MAX_LOCAL_RANKS;
 enum Cli {
     /// Time a collective over a range of sizes, and check its results
     Bench(bench::Args),
+    /// Explain how a collective would run on many hosts, and predict its time
+    Plan(plan::Args),
     /// Start a program once for each rank, on this machine
     Run {
         /// How many ranks
@@ -32,6 +35,7 @@ enum Cli {
 fn main() -> ExitCode {
     let outcome = match Cli::parse() {
         Cli::Bench(args) => bench::run(&args),
+        Cli::Plan(args) => plan::run(&args),
         Cli::Run { ranks, command } => launch::run(ranks, &command[0], &command[1..]),
     };
     outcome.unwrap_or_else(|error| {

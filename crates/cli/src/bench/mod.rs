@@ -3,7 +3,7 @@
 mod args;
 mod batches;
 mod memory;
-mod operation;
+pub mod operation;
 mod pattern;
 mod rank;
 mod record;
@@ -11,7 +11,7 @@ mod report;
 mod slot;
 mod sweep;
 mod table;
-mod words;
+pub mod words;
 mod work;
 mod workbench;
 

@@ -2,5 +2,6 @@
 
 mod bench;
 mod gpu;
+mod plan;
 mod run;
 mod support;

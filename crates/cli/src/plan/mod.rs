@@ -1,0 +1,49 @@
+//! `oxccl plan`: plans one call for a described cluster, and shows the outcome. Nothing is run.
+
+mod args;
+mod report;
+mod svg;
+mod text;
+
+use std::fs;
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use oxccl_core::settings;
+use oxccl_plan::{Plan, Planner, Policy, Proof, Stage};
+
+pub use self::args::Args;
+use self::report::Report;
+
+/// About a minute's work, and a few gigabytes.
+const MAX_VERIFIED_STEPS: usize = 100_000_000;
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let policy = Policy::parse(settings::lookup)?;
+    let order = if policy.allows_any_order() { "any" } else { "fixed" };
+    let planner = Planner::new(args.topology()?, policy).with_scratch(args.scratch);
+    let request = args.request(planner.topology().ranks())?;
+    let plan = planner.plan(request)?;
+    let proof = args.verify.then(|| verify(&plan, planner.topology().ranks(), request.root)).transpose()?;
+    let report = Report::new(args, order, &planner, request, &plan, proof)?;
+    if let Some(path) = &args.svg {
+        let picture = svg::Picture { report: &report, topology: planner.topology() };
+        fs::write(path, picture.to_string()).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let text = if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() };
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(cause).context("cannot print the plan"),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+fn verify(plan: &Plan, ranks: usize, root: usize) -> Result<Proof> {
+    // A root can have far more steps than the others.
+    let steps = plan.stages((root + 1) % ranks, 0).iter().flat_map(Stage::steps).count() * ranks;
+    ensure!(
+        steps <= MAX_VERIFIED_STEPS,
+        "--verify takes up to {MAX_VERIFIED_STEPS} steps, and this plan has about {steps}"
+    );
+    oxccl_plan::verify(plan).context("the schedule is wrong, which is a bug in oxccl")
+}
