@@ -48,7 +48,9 @@ impl Algorithm {
                 let mixed = radices().map(|radix| Self::HalvingRing { radix });
                 exchange.chain(halving).chain(mixed).chain([Self::Ring]).chain(trees).collect()
             }
-            Collective::Broadcast | Collective::Reduce => exchange.chain(halving).chain([Self::Ring]).collect(),
+            Collective::Broadcast | Collective::Reduce => {
+                exchange.chain(halving).chain([Self::Ring, Self::DoubleTree { compact: false }]).collect()
+            }
             Collective::ReduceScatter | Collective::AllGather => halving.chain([Self::Ring]).collect(),
             Collective::Gather | Collective::Scatter => halving.chain([Self::Direct]).collect(),
             Collective::AllToAll => vec![Self::Relay, Self::Direct],

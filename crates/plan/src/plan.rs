@@ -99,7 +99,9 @@ impl<'a> Job<'a> {
     pub fn new(topology: &'a Topology, policy: &'a Policy, request: Request, algorithm: Algorithm) -> Self {
         let cut = match algorithm {
             _ if request.collective.has_parts() => Cut::Parts,
-            Algorithm::DoubleTree { .. } if policy.has_trees_for(topology) => Cut::Whole,
+            Algorithm::DoubleTree { .. } if !request.collective.has_root() && policy.has_trees_for(topology) => {
+                Cut::Whole
+            }
             Algorithm::DoubleTree { .. } | Algorithm::Exchange { .. } => Cut::Shards,
             Algorithm::Ring if request.collective.has_root() => Cut::Shards,
             _ => Cut::Blocks,

@@ -40,7 +40,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
 fn verify(plan: &Plan, ranks: usize, root: usize) -> Result<Proof> {
     // A root can have far more steps than the others.
-    let steps = plan.stages((root + 1) % ranks, 0).iter().flat_map(Stage::steps).count() * ranks;
+    let steps =
+        plan.stages((root + 1) % ranks, 0).iter().flat_map(Stage::steps).count() * ranks * plan.distinct_lanes();
     ensure!(
         steps <= MAX_VERIFIED_STEPS,
         "--verify takes up to {MAX_VERIFIED_STEPS} steps, and this plan has about {steps}"

@@ -180,6 +180,13 @@ impl<'a> Model<'a> {
                 let reduce = self.ring("ring reduce-scatter", [numerics.narrow, numerics.hop]);
                 halves(reduce.keeping(4, self.block, numerics.wide), ring_all_gather)
             }
+            Algorithm::DoubleTree { compact } if collective.has_root() => {
+                let [up, down] = self.double_tree(compact);
+                vec![Leg {
+                    streams: true,
+                    ..if collective == Reduce { up } else { down.keeping(1, 1, numerics.narrow) }
+                }]
+            }
             Algorithm::DoubleTree { compact } => self.double_tree(compact).into(),
             Algorithm::Relay | Algorithm::Direct => unreachable!("these have stages of their own"),
         }

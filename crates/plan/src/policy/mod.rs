@@ -99,7 +99,7 @@ impl Policy {
         match sizes().find(|&ranks| self.trees(ranks).next().is_none()) {
             _ if self.trees.is_none() => {}
             Some(ranks) => remarks.push(format!("RCCL_TREES is not used: it has no tree for a host of {ranks} ranks")),
-            None => remarks.push("RCCL_TREES shapes only the double tree".into()),
+            None => remarks.push("RCCL_TREES shapes only the double tree of an all-reduce".into()),
         }
         if self.rings.is_some() && self.has_trees_for(topology) {
             remarks.push("NCCL_RINGS is not used: RCCL_TREES overrides it".into());

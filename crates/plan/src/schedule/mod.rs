@@ -80,7 +80,7 @@ impl Builder<'_> {
                 let block = self.ascend(radix, held, sources, Hosts::All)?;
                 Some(self.ring_all_gather(block))
             }
-            Algorithm::Ring if collective.has_root() => self.chain(held),
+            Algorithm::Ring | Algorithm::DoubleTree { .. } if collective.has_root() => self.rooted_tree(held),
             Algorithm::Ring => {
                 let block = if scatters { self.ring_reduce_scatter(held?) } else { held? };
                 Some(if gathers { self.ring_all_gather(block) } else { block })

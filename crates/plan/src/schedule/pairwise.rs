@@ -15,7 +15,7 @@ use super::stage::Stage;
 use crate::{Cells, Phase};
 
 /// The turns that are in flight at once on a lane.
-pub const BATCH: usize = 8;
+pub const BATCH: usize = 128;
 
 fn turns(batch: usize, count: usize) -> Range<usize> {
     batch * BATCH..count.min((batch + 1) * BATCH)

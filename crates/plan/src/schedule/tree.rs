@@ -8,12 +8,13 @@
 //! layout, as in RCCL, deals the first half of the hosts to the even places and the second to the odd ones. With two
 //! equal domains, only edges to leaves then cross, so a path crosses once; but there are many more of them.
 //!
-//! A *chain* is the ring cut open at the root. `RCCL_TREES` gives trees within the host.
+//! In a call with a root, both trees hang from it, and the second shifts only the other hosts. A *chain* is the ring cut
+//! open at the root. `RCCL_TREES` gives an all-reduce trees within the host.
 
 use super::builder::Builder;
 use super::stage::{Stage, Steps};
 use crate::request::Ending;
-use crate::{Arithmetic, Cells, Phase, Span};
+use crate::{Algorithm, Arithmetic, Cells, Phase, Span};
 
 /// A node's neighbours, as places, hosts or ranks.
 #[derive(Debug)]
@@ -27,6 +28,10 @@ impl Node {
         Self { parent: self.parent.map(&name), children: self.children.into_iter().map(name).collect() }
     }
 
+    fn in_chain(place: usize, size: usize) -> Self {
+        Self { parent: place.checked_sub(1), children: (place + 1..size).take(1).collect() }
+    }
+
     /// A place's height is its number of trailing zeros. Place 0 is above all, with one child.
     fn in_binary_tree(place: usize, size: usize) -> Self {
         let reach = if place == 0 { size.next_power_of_two() } else { 1 << place.trailing_zeros() };
@@ -35,6 +40,12 @@ impl Node {
         let is_left_child = place & (reach * 2) == 0 && place + reach < size;
         let parent = if place == 0 { None } else { Some(if is_left_child { place + reach } else { place - reach }) };
         Self { parent, children: left.into_iter().chain(right).collect() }
+    }
+
+    fn in_rooted_double_tree(place: usize, size: usize, is_second: bool) -> Self {
+        let turn =
+            |place: usize, by: usize| if is_second && place > 0 { (place - 1 + by) % (size - 1) + 1 } else { place };
+        Self::in_binary_tree(turn(place, size - 2), size).map(|other| turn(other, 1))
     }
 
     fn in_double_tree(place: usize, size: usize, is_second: bool, compact: bool) -> Self {
@@ -58,14 +69,16 @@ impl Builder<'_> {
         self.all_reduce_on(&node, shard)
     }
 
-    /// Reduces or broadcasts along the rail.
-    pub fn chain(&mut self, shard: Option<Span>) -> Option<Span> {
+    /// Reduces or broadcasts along the rail, on a chain or a double tree.
+    pub fn rooted_tree(&mut self, shard: Option<Span>) -> Option<Span> {
         let (topology, numerics) = (self.job.topology, self.job.numerics);
         let (hosts, first) = (topology.hosts(), topology.place_of(self.root_host()?));
-        let depth = (topology.place_of(self.host) + hosts - first) % hosts;
-        let node =
-            Node { parent: depth.checked_sub(1), children: Vec::from_iter(Some(depth + 1).filter(|&d| d < hosts)) };
-        let node = node.map(|depth| self.rail_peer(topology.host_at(first + depth)));
+        let place = (topology.place_of(self.host) + hosts - first) % hosts;
+        let node = match self.job.algorithm {
+            Algorithm::Ring => Node::in_chain(place, hosts),
+            _ => Node::in_rooted_double_tree(place, hosts, self.takes_second_tree()),
+        };
+        let node = node.map(|place| self.rail_peer(topology.host_at(first + place)));
         if self.job.request.combines() {
             self.reduce_up(Phase::BetweenHosts, &node, shard?, numerics.total)
         } else {
@@ -99,8 +112,12 @@ impl Builder<'_> {
         self.deliver(total);
     }
 
+    fn takes_second_tree(&self) -> bool {
+        self.lane >= self.job.period() / 2
+    }
+
     fn node_in_double_tree(&self, compact: bool) -> Node {
-        let (topology, is_second) = (self.job.topology, self.lane >= self.job.period() / 2);
+        let (topology, is_second) = (self.job.topology, self.takes_second_tree());
         let node = Node::in_double_tree(topology.place_of(self.host), topology.hosts(), is_second, compact);
         node.map(|place| topology.host_at(place))
     }
@@ -160,6 +177,14 @@ mod tests {
         for (size, compact) in (2..70).flat_map(|size| [(size, false), (size, true)]) {
             let is_inner = |place, second| !Node::in_double_tree(place, size, second, compact).children.is_empty();
             assert!((0..size).filter(|&place| is_inner(place, false) && is_inner(place, true)).count() <= size % 2);
+        }
+    }
+
+    #[test]
+    fn below_a_root_too_at_most_one_host_is_an_inner_node_of_both() {
+        for size in 2..70 {
+            let is_inner = |place, second| !Node::in_rooted_double_tree(place, size, second).children.is_empty();
+            assert!((1..size).filter(|&place| is_inner(place, false) && is_inner(place, true)).count() <= 1);
         }
     }
 

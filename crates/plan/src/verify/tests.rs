@@ -78,8 +78,10 @@ fn ranks_that_all_wait_before_they_give_credit_deadlock() {
 
 #[test]
 fn a_put_without_a_credit_races_even_if_the_credit_happened_to_come_first() {
-    // Rank 0 is run last, so its peers' credits are there already.
-    assert_eq!(in_average(|program| drop(program.remove(first(program, waits_for(Event::Credit))))), Some(Race));
+    // The last rank starts last, so its neighbours' credits are there already.
+    let skip_wait =
+        |programs: &mut [Program]| drop(programs[17].remove(first(&programs[17], waits_for(Event::Credit))));
+    assert_eq!(found(average(), HALVING, skip_wait), Some(Race));
 }
 
 #[test]

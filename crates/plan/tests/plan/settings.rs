@@ -72,7 +72,7 @@ fn later_entries_replace_earlier_ones_and_a_caret_inverts() {
     );
     assert_eq!(any("ring,collnetdirect;allreduce:tree,collnetdirect", Broadcast), "ring");
     assert_eq!(any("ALLREDUCE:^Tree", AllReduce), "halving/doubling, halving/ring, ring");
-    assert_eq!(any("allreduce:^tree", Reduce), "exchange, halving/doubling, ring");
+    assert_eq!(any("allreduce:^tree", Reduce), "exchange, halving/doubling, ring, double tree");
     assert_eq!(any(" allgather : ring ; allgather : pat ,;\r", AllGather), "halving/doubling");
     assert_eq!(any("NVLS", AllToAll), "relay, direct");
 }

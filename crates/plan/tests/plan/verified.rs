@@ -1,7 +1,7 @@
 //! The verifier accepts every schedule, and what it counts agrees with the cost model.
 
 use oxccl_core::{Collective, DataType};
-use oxccl_plan::{Algorithm, Local, Phase, Plan, Proof, Request, Stage, verify};
+use oxccl_plan::{Algorithm, Local, Phase, Plan, Planner, Policy, Proof, Request, Stage, Topology, verify};
 
 use crate::random::Random;
 use crate::support::{plan_by, plans, uniform};
@@ -50,12 +50,13 @@ fn every_number_of_hosts_keeps_the_order_with_few_peers() {
 
 #[test]
 fn the_model_counts_the_bytes_that_the_steps_move() {
-    for (&collective, dtype) in Collective::ALL.iter().flat_map(|it| [(it, DataType::F8E4M3), (it, DataType::F64)]) {
+    let with_data = Collective::ALL.iter().filter(|&&it| it != Collective::Barrier);
+    for (&collective, dtype) in with_data.flat_map(|it| [(it, DataType::F8E4M3), (it, DataType::F64)]) {
         let planner = uniform(32, 2, &[("OXCCL_ORDER", "any")]);
-        let mut request = Request::new(collective, usize::from(collective != Collective::Barrier), dtype);
+        let mut request = Request::new(collective, 1, dtype);
         request.biased = collective == Collective::AllReduce;
-        // A double tree's figure is the mean of two lanes. In a rooted call of two stages, different ranks are busiest.
-        for plan in plans(&planner, request).iter().filter(|_| collective != Collective::Barrier) {
+        // A double tree's figure is the mean of two lanes.
+        for plan in &plans(&planner, request) {
             if !matches!(plan.choice().algorithm, Algorithm::DoubleTree { .. }) {
                 assert_eq!(
                     proof(plan, request).most_remote_bytes,
@@ -80,6 +81,17 @@ fn a_hosts_ranks_agree_on_their_local_collectives() {
             for rank in 0..topology.ranks() {
                 assert_eq!(kinds(&locals(rank)), kinds(&locals(topology.members(topology.host_of(rank))[0])), "{seed}");
             }
+        }
+    }
+}
+
+#[test]
+fn pairwise_turns_in_several_batches() {
+    let topology = Topology::new((0..330).map(|rank| rank % 270)).unwrap();
+    let planner = Planner::new(topology, Policy::default());
+    for collective in [Collective::AllToAll, Collective::Gather, Collective::Scatter] {
+        for plan in plans(&planner, Request { root: 300, ..Request::new(collective, 5, DataType::U8) }) {
+            proof(&plan, collective);
         }
     }
 }
