@@ -88,7 +88,7 @@ impl Planner {
         Ok(all.into_iter().map(|algorithm| (algorithm, tuned(algorithm))).collect())
     }
 
-    /// For the log: where a setting does less to `request` than its author may expect.
+    /// For the log: where a setting or an algorithm does less to `request` than its name suggests.
     pub fn remarks(&self, request: Request) -> Vec<String> {
         let mut remarks = self.policy.remarks(&self.topology);
         let names = |name| self.policy.allows_algorithm(request.collective, name);
@@ -99,6 +99,9 @@ impl Planner {
             && !names(Name::Pat)
         {
             remarks.push("NCCL_ALGO=Ring shapes only the phases that move data, unless OXCCL_ORDER=any".into());
+        }
+        if self.topology.hosts() == 1 {
+            remarks.push("there is one host, so the algorithm's phases between hosts are left out".into());
         }
         remarks
     }

@@ -69,7 +69,7 @@ pub struct Alternative {
     pub excluded: Option<String>,
 }
 
-/// The connections of one rank: the root, or rank 0.
+/// The connections of one rank: the first on the root's host, which is on a rail even if the root is not.
 #[derive(Serialize)]
 pub struct Sample {
     pub rank: usize,
@@ -130,7 +130,7 @@ impl Report {
             bound_us: micros(prediction.bound_ns),
             phases: phases.collect(),
             alternatives: alternatives(planner, request)?,
-            sample: Sample::new(planner, plan, request.root),
+            sample: Sample::new(planner, plan, topology.members(topology.host_of(request.root))[0]),
             verified: proof.map(|proof| Verified { steps: proof.steps, most_remote_peers: proof.most_remote_peers }),
             remarks: planner.remarks(request),
         })

@@ -34,8 +34,8 @@ impl Builder<'_> {
             for peer in turns(batch, count).map(|turn| if meets_all { (turn + ranks - rank) % ranks } else { root }) {
                 // The cells of the sender's input and of the receiver's output, if anything goes that way.
                 let message = |from, to| match collective {
-                    Collective::Gather => (to == root).then(|| [from, from]),
-                    Collective::Scatter => (from == root).then(|| [to, to]),
+                    Collective::Gather => (to == root).then_some([from, from]),
+                    Collective::Scatter => (from == root).then_some([to, to]),
                     _ => Some([to, from]),
                 };
                 sends.extend(message(rank, peer).map(|[part, _]| (peer, job.input(job.grid.part(part)))));

@@ -57,7 +57,7 @@ fn malformed_and_oversized_values_are_refused_by_name() {
 fn values_at_the_limits_are_used() {
     let gpus = Vec::from_iter((0..64).map(|gpu| gpu.to_string()));
     let (ring, chain) = (gpus.join(" "), format!("({}{}", gpus.join("("), ")".repeat(64)));
-    assert_eq!(uniform(1, 64, &[("NCCL_RINGS", &vec![ring; 128].join("|"))]).remarks(request(AllGather)), [""; 0]);
+    assert_eq!(uniform(2, 64, &[("NCCL_RINGS", &vec![ring; 128].join("|"))]).remarks(request(AllGather)), [""; 0]);
     let planner = uniform(2, 64, &[("RCCL_TREES", &vec![chain; 128].join("|")), ("OXCCL_ORDER", "any")]);
     let plan = plan_by(&planner, request(AllReduce), Algorithm::DoubleTree { compact: false });
     assert_eq!((plan.choice().lanes, last_local_targets(&plan, 62, 255)), (256, vec![63]));
