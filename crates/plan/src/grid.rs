@@ -1,9 +1,9 @@
 //! How a round is cut into cells.
 //!
 //! Each rail has a *shard*, a run of cells. In a shard each host may have a *block*. Blocks lie in the order of their
-//! hosts' numbers with the bits reversed, so that the hosts that agree in their low bits have one run between them: that
-//! is what a step of recursive halving sends. If the collective has parts, a cell is a piece of one rank's part, and
-//! rail j's block has the cells of the host's ranks j, j + rails, and so on.
+//! hosts' numbers with the bits reversed, so that the hosts that agree in their low bits have one run between them:
+//! that is what a step of recursive halving sends. If the collective has parts, a cell is a piece of one rank's part,
+//! and rail j's block has the cells of the host's ranks j, j + rails, and so on.
 
 use crate::{Cells, Topology};
 

@@ -49,8 +49,9 @@ impl<'a> Plan<'a> {
         schedule::build(self.job, rank, lane)
     }
 
-    /// The bytes of its buffer that `span` stands for in `round`, in the order in which they travel. There is one range,
-    /// except for a range a cell in a buffer that has a part for each rank. Ranges past the end of the data are empty.
+    /// The bytes of its buffer that `span` stands for in `round`, in the order in which they travel. There is one
+    /// range, except for a range a cell in a buffer that has a part for each rank. Ranges past the end of the data are
+    /// empty.
     pub fn bytes(&self, span: Span, round: usize) -> impl Iterator<Item = Range<usize>> + use<'a> {
         let Job { grid, request: Request { collective, count, .. }, .. } = self.job;
         let (full, width, cells) = (self.choice.cell_len, usize::from(span.width), span.cells);

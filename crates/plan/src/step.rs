@@ -1,9 +1,9 @@
 //! The steps that an executor runs, and what it must guarantee of them.
 //!
 //! A rank's steps name only its own memory. The target of a put is a range of the receiver's scratch, which the
-//! receiver names in a *credit*: so no rank needs to know how another lays out its scratch, and scratch is never written
-//! from outside unless its owner has just offered it. From one rank to another on one lane, credits arrive in order,
-//! and so do puts. Nothing else is ordered.
+//! receiver names in a *credit*: so no rank needs to know how another lays out its scratch, and scratch is never
+//! written from outside unless its owner has just offered it. From one rank to another on one lane, credits arrive in
+//! order, and so do puts. Nothing else is ordered.
 
 use std::fmt;
 
@@ -121,7 +121,8 @@ impl Cells {
     }
 }
 
-/// Cells in a buffer, whatever the size of the call. [`Plan::bytes`](crate::Plan::bytes) says where they are in a round.
+/// Cells in a buffer, whatever the size of the call. [`Plan::bytes`](crate::Plan::bytes) says where they are in a
+/// round.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     /// The buffer.

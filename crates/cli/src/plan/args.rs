@@ -14,7 +14,8 @@ use crate::bench::words::{self, Choice};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// all_reduce, all_reduce_bias, reduce_scatter, all_gather, broadcast, reduce, all_to_all, gather, scatter or barrier
+    /// all_reduce, all_reduce_bias, reduce_scatter, all_gather, broadcast, reduce, all_to_all, gather, scatter or
+    /// barrier
     #[arg(value_parser = collective)]
     pub collective: Operation,
     /// How many hosts

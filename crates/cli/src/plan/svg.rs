@@ -35,10 +35,7 @@ impl Display for Picture<'_> {
         let phases = HEADER + PEERS;
         let alternatives = phases + ROW * (report.phases.len() + 2) as f64;
         let height = alternatives + ROW * (report.alternatives.len() + 2) as f64;
-        writeln!(
-            f,
-            r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" height="{height}">"#
-        )?;
+        writeln!(f, r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}">"#)?;
         writeln!(
             f,
             "<style>text{{font:13px sans-serif;fill:#222}} .title{{font-size:18px}} .title,.heading{{font-weight:bold}}"

@@ -1,9 +1,9 @@
 //! Recursive halving and doubling, and radix-k exchange, for any number of hosts.
 //!
 //! The fixed order splits n hosts after the largest power of two below n. Read from the leaves, that combines aligned
-//! groups of 2, 4, 8, ... hosts, of which the last may be short. So each level here joins `radix` aligned groups: a host
-//! trades with those whose numbers differ from its own in one digit, lowest digit first. As the radix is a power of two,
-//! one ordered reduce of its inputs is the same tree.
+//! groups of 2, 4, 8, ... hosts, of which the last may be short. So each level here joins `radix` aligned groups: a
+//! host trades with those whose numbers differ from its own in one digit, lowest digit first. As the radix is a power
+//! of two, one ordered reduce of its inputs is the same tree.
 //!
 //! *Ascending*, a host sends each peer either its whole shard (exchange: few hops, for small calls) or just the blocks
 //! that the peer is to keep (halving: it sends less than one shard in all). *Descending* is halving run backward, and
@@ -12,8 +12,8 @@
 //!
 //! The usual way to reach a power of two is to add the extra hosts into others first, which would change the order.
 //! Instead the hosts are padded with *seats* that have no input and no block, and only pass data on. Host h plays the
-//! seat half the padded count above it. That can double its traffic and its peers, but no more, whereas leaving the seats
-//! out would have the last of 2^k + 1 hosts send to all the others.
+//! seat half the padded count above it. That can double its traffic and its peers, but no more, whereas leaving the
+//! seats out would have the last of 2^k + 1 hosts send to all the others.
 //!
 //! One host's result is already rounded, and travels in the element type. A sum of several hosts travels wide.
 

@@ -1,7 +1,8 @@
 //! The algorithms in which a rank meets every rank, or every host.
 //!
-//! At turn t, number i meets number t - i, modulo their count. So both send and receive at once, and a rank has sent the
-//! part for a peer before that peer's part overwrites it in place. Turns are taken a batch at a time, in the same scratch.
+//! At turn t, number i meets number t - i, modulo their count. So both send and receive at once, and a rank has sent
+//! the part for a peer before that peer's part overwrites it in place. Turns are taken a batch at a time, in the same
+//! scratch.
 //!
 //! *Direct* sends each part once, and wins when parts are large. *Relay* first sorts parts by rail within the host. It
 //! then needs one message and one connection for each host, not for each rank.

@@ -8,8 +8,8 @@
 //! layout, as in RCCL, deals the first half of the hosts to the even places and the second to the odd ones. With two
 //! equal domains, only edges to leaves then cross, so a path crosses once; but there are many more of them.
 //!
-//! In a call with a root, both trees hang from it, and the second shifts only the other hosts. A *chain* is the ring cut
-//! open at the root. `RCCL_TREES` gives an all-reduce trees within the host.
+//! In a call with a root, both trees hang from it, and the second shifts only the other hosts. A *chain* is the ring
+//! cut open at the root. `RCCL_TREES` gives an all-reduce trees within the host.
 
 use super::builder::Builder;
 use super::stage::{Stage, Steps};

@@ -8,9 +8,9 @@
 //! - **No race.** The only access to another rank's memory is a put, which happens after the credit that it waited for
 //!   and before the receiver's wait for it. So there is no race if the receiver, in its own order of steps, leaves the
 //!   range alone between those two. That is checked at every access.
-//! - **Any rounds and calls may follow.** A round reads no scratch that it has not written, stays within its lane's, and
-//!   ends with every credit used and every put awaited. So it leaves nothing for the next to meet, whatever that is, and
-//!   a rank that has gone ahead can only queue credits, which are behind this round's.
+//! - **Any rounds and calls may follow.** A round reads no scratch that it has not written, stays within its lane's,
+//!   and ends with every credit used and every put awaited. So it leaves nothing for the next to meet, whatever that
+//!   is, and a rank that has gone ahead can only queue credits, which are behind this round's.
 //! - **The result.** Every cell of each output is written once, with the promised expression: the tree, the roundings,
 //!   the scaling and the bias. No input is read after an in-place call could have overwritten it.
 

@@ -1,7 +1,7 @@
 //! Runs plans on real bytes, as an executor would, with ranks and lanes advancing in a random order.
 //!
-//! Puts land at once in the receiver's one scratch, which all calls share. A rank starts its next call as soon as its own
-//! lanes have finished. The arithmetic is that of floats of at most 32 bits.
+//! Puts land at once in the receiver's one scratch, which all calls share. A rank starts its next call as soon as its
+//! own lanes have finished. The arithmetic is that of floats of at most 32 bits.
 
 use std::collections::{HashMap, VecDeque};
 use std::iter::Peekable;

@@ -1,4 +1,5 @@
-//! What the verifier takes on trust, on real bytes: the sizes of rounds, lanes side by side, and one call after another.
+//! What the verifier takes on trust, on real bytes: the sizes of rounds, lanes side by side, and one call after
+//! another.
 
 use oxccl_core::Collective::{self, *};
 use oxccl_core::{DataType, ReduceOp};
