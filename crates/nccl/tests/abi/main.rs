@@ -60,7 +60,7 @@ macro_rules! gpu_scenarios {
     };
 }
 
-gpu_scenarios! { one_thread events transfers scalars windows policies split_and_suspend non_blocking }
+gpu_scenarios! { one_thread events transfers scalars windows segmented_windows policies split_and_suspend non_blocking }
 
 fn on_simulated_gpus(scenario: &str) {
     let (program, simulator) = (Program::build("gpu.c"), oxccl_sim::library());

@@ -137,6 +137,47 @@ static void windows(void) {
   CHECK(after > before);
 }
 
+#define GRANULE ((size_t)2 << 20)
+
+/* Separate allocations side by side, as in PyTorch's expandable segments. */
+static char* map_segments(int rank, int segments) {
+  struct {
+    int pinned, as_file, on_device, ordinal;
+    uint64_t reserved[2];
+  } properties = {1, 1, 1, ordinals[rank], {0, 0}};
+  const int read_and_write[] = {1, ordinals[rank], 3};
+  char* start;
+  enter(&gpus[rank]);
+  CUDA(cuMemAddressReserve, (char**, size_t, size_t, void*, uint64_t), &start, segments * GRANULE, 0, NULL, 0);
+  for (int segment = 0; segment < segments; segment++) {
+    uint64_t handle;
+    CUDA(cuMemCreate, (uint64_t*, size_t, void*, uint64_t), &handle, GRANULE, &properties, 0);
+    CUDA(cuMemMap, (char*, size_t, size_t, uint64_t, uint64_t), start + segment * GRANULE, GRANULE, 0, handle, 0);
+    CUDA(cuMemRelease, (uint64_t), handle);
+  }
+  CUDA(cuMemSetAccess, (char*, size_t, const int*, size_t), start, segments * GRANULE, read_and_write, 1);
+  leave(&gpus[rank]);
+  return start;
+}
+
+/* Each window starts inside one allocation and ends in a later one, and each put crosses the last border. */
+static void segmented_windows(void) {
+  start();
+  char* buffers[RANKS];
+  ncclWindow_t windows[RANKS];
+  for (int rank = 0; rank < RANKS; rank++) buffers[rank] = map_segments(rank, rank + 2) + 4096;
+  REFUSED(ncclCommWindowRegister(comms[0], buffers[0], 2 * GRANULE, windows, 0), "buff");
+  TOGETHER(RANKS, ncclCommWindowRegister(comms[rank], buffers[rank], (rank + 1) * GRANULE + 4096, &windows[rank], 0));
+  for (int rank = 0; rank < RANKS; rank++) {
+    int peer = (rank + 1) % RANKS;
+    size_t offset = (peer + 1) * GRANULE - 4096 - 2000;
+    Gpu gpu = gpus[rank];
+    OK(ncclPutSignal(gpu.values, COUNT, ncclFloat, peer, windows[rank], offset, 0, 0, 0, comms[rank], gpu.stream));
+    OK(ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, rank, 0, 0}, comms[peer], gpus[peer].stream));
+    check_line(peer, (float*)(buffers[peer] + offset), 1, rank);
+  }
+}
+
 /* The algorithm of a large all-gather, and the blocks in its kernel. */
 static const char* route(ncclComm_t comm, int* blocks) {
   int algo, protocol;
@@ -200,4 +241,4 @@ static void non_blocking(void) {
 }
 
 MAIN(SCENARIO(one_thread), SCENARIO(events), SCENARIO(transfers), SCENARIO(scalars), SCENARIO(windows),
-     SCENARIO(policies), SCENARIO(split_and_suspend), SCENARIO(non_blocking))
+     SCENARIO(segmented_windows), SCENARIO(policies), SCENARIO(split_and_suspend), SCENARIO(non_blocking))
