@@ -27,6 +27,9 @@ pub struct Put {
     pub signal: usize,
     /// The stream that orders it, on a GPU.
     pub stream: StreamHandle,
+    /// On a GPU communicator: no stream of the caller's is involved, not even the null one.
+    #[doc(hidden)]
+    pub is_streamless: bool,
 }
 
 impl Put {
@@ -38,7 +41,7 @@ impl Put {
     /// Signal 0 alone, on the null stream. It too arrives after this rank's earlier puts to `peer`.
     pub fn signal_only(peer: usize) -> Self {
         let (source, stream) = (ptr::null(), ptr::null_mut());
-        Self { source, count: 0, dtype: DataType::U8, peer, target: None, signal: 0, stream }
+        Self { source, count: 0, dtype: DataType::U8, peer, target: None, signal: 0, stream, is_streamless: false }
     }
 
     /// The same with another signal.
@@ -81,12 +84,15 @@ pub struct Wait {
     pub count: u32,
     /// The stream that waits, on a GPU.
     pub stream: StreamHandle,
+    /// On a GPU communicator: no stream of the caller's is involved, not even the null one.
+    #[doc(hidden)]
+    pub is_streamless: bool,
 }
 
 impl Wait {
     /// A wait for signal 0, on the null stream.
     pub fn new(peer: usize, count: u32) -> Self {
-        Self { peer, signal: 0, count, stream: ptr::null_mut() }
+        Self { peer, signal: 0, count, stream: ptr::null_mut(), is_streamless: false }
     }
 
     /// The same for another signal.

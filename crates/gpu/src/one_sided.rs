@@ -8,6 +8,7 @@ use crate::kernels::Kernel;
 use crate::layout::{Launch, SIGNAL_SHAPE, VECTOR_BYTES};
 use crate::order::Queue;
 use crate::pageable::StandIn;
+use crate::resources::Side;
 
 impl GpuEngine {
     /// Queues the copy to `destination`, and then the signal.
@@ -15,6 +16,7 @@ impl GpuEngine {
     /// # Safety
     /// `put` is validated, `destination` is where its window is mapped, and its source and stream live until it is done.
     pub unsafe fn put(&mut self, put: &Put, destination: usize) -> Result<()> {
+        let put = &put.with_stream(self.stream_for(put.stream, put.is_streamless)?);
         // SAFETY: the caller's promise.
         let queue = unsafe {
             let (_context, queue) = (self.gpu.enter()?, Queue::of(self.gpu, put.stream)?);
@@ -35,6 +37,7 @@ impl GpuEngine {
     /// # Safety
     /// `wait` is validated, and its stream lives until it is done.
     pub unsafe fn wait(&mut self, wait: &Wait) -> Result<()> {
+        let wait = &wait.with_stream(self.stream_for(wait.stream, wait.is_streamless)?);
         // SAFETY: the caller's promise.
         let queue = unsafe { Queue::of(self.gpu, wait.stream)? };
         if self.uses_switchboard(wait.peer, queue) {
@@ -42,6 +45,11 @@ impl GpuEngine {
         }
         // SAFETY: the caller's promise.
         unsafe { self.launch_signal((wait.peer, wait.signal), wait.count, queue, wait.stream) }
+    }
+
+    /// Siblings share the null stream, so a wait on it could hold up the very put that it depends on.
+    fn stream_for(&self, stream: StreamHandle, is_streamless: bool) -> Result<StreamHandle> {
+        if is_streamless { self.resources().side_stream(Side::Eager) } else { Ok(stream) }
     }
 
     /// # Safety

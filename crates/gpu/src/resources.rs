@@ -18,7 +18,7 @@ use crate::monitor::Boards;
 use crate::topology::Topology;
 use crate::{Gpu, Stream};
 
-/// What a stream is for on which transfers run beside the caller's.
+/// What a stream is for on which calls run beside the caller's.
 #[derive(Clone, Copy, Debug)]
 pub enum Side {
     Eager,

@@ -229,12 +229,16 @@ macro_rules! calls {
 
         /// Raises one of the [`SIGNALS`](crate::raw::SIGNALS) to `peer`, without waiting for it.
         pub fn signal(&self, peer: usize, signal: usize) -> Result<()> {
-            self.take_signal(Put::signal_only(peer).with_signal(signal))
+            let mut put = Put::signal_only(peer).with_signal(signal);
+            put.is_streamless = self.gpu().is_none();
+            self.take_signal(put)
         }
 
         /// Nothing after it goes on until `peer` has raised `signal` another `count` times.
         pub fn wait_signal(&self, peer: usize, signal: usize, count: u32) -> Result<()> {
-            self.take_wait(Wait::new(peer, count).with_signal(signal))
+            let mut wait = Wait::new(peer, count).with_signal(signal);
+            wait.is_streamless = self.gpu().is_none();
+            self.take_wait(wait)
         }
     };
 }

@@ -176,12 +176,12 @@ impl Target for Communicator {
     }
 
     fn take_signal(&self, signal: Put) -> Result<()> {
-        // SAFETY: it has no data, and is on the null stream.
+        // SAFETY: it has no data and no stream.
         unsafe { self.put(&signal) }
     }
 
     fn take_wait(&self, wait: Wait) -> Result<()> {
-        // SAFETY: it is on the null stream.
+        // SAFETY: it has no stream.
         unsafe { self.wait(&wait) }.and_then(|()| self.flush())
     }
 }
