@@ -86,7 +86,10 @@ pub fn round_the_ring<'a>(rank: &Rank, stream: Option<&'a Stream>, bytes: usize,
 fn messages_of_every_size_go_round_a_ring(rank: &Rank) {
     let comm = rank.join();
     for (nth, bytes) in [LARGE, 0, 1, 17, 4096, 4097, 70_001, 1 << 20, LARGE + 3, 0].into_iter().enumerate() {
-        complete(rank, &comm, &round_the_ring(rank, rank.stream.as_ref(), bytes, nth)).unwrap();
+        let messages = round_the_ring(rank, rank.stream.as_ref(), bytes, nth);
+        // A sibling that is still freeing the last buffers would wait for this rank's kernel, which may need its send.
+        rank.meet();
+        complete(rank, &comm, &messages).unwrap();
     }
 }
 

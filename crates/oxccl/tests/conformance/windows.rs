@@ -144,6 +144,8 @@ fn puts_arrive_before_their_signals(rank: &Rank) {
         put(rank, &comm, Put::signal_only(previous)).unwrap();
         wait(rank, &comm, Wait::new(next, 1)).unwrap();
     }
+    // All have freed their sources, which would wait for a sibling's kernel.
+    rank.meet();
     // Without a stream, the source may be pageable, and a wait has ended when its group has run.
     // Rank 1 is late, so that its sibling is already in a wait that needs this put.
     thread::sleep(A_WHILE * u32::from(rank.rank == 1));
