@@ -46,7 +46,7 @@ fn main() {
     }
     let mut trials = Vec::new();
     for platform in PLATFORMS {
-        for &scenario in scenarios.iter().filter(|scenario| (scenario.applies)(platform)) {
+        for &scenario in scenarios.iter().filter(|it| (it.applies)(platform) && platform.runs(it.name)) {
             let shortage = scenario.memory_shortage().inspect(|why| eprintln!("skipping {}: {why}", scenario.name));
             let skipped = shortage.is_some() || platform.backend == Backend::Cuda && !has_gpu;
             for &size in scenario.sizes.iter().filter(|&&size| size <= platform.most_ranks) {

@@ -68,6 +68,17 @@ impl Platform {
         self.name.ends_with("_threads")
     }
 
+    /// Where the slowest scenarios run: on all of a real GPU's platforms, and once on each other back end.
+    pub fn takes_heavy_work(&self) -> bool {
+        self.backend == Backend::Cuda || matches!(self.name, "cpu_processes" | "sim_gpus")
+    }
+
+    /// Once it is set up, bad peer access is the same as none.
+    pub fn runs(&self, scenario: &str) -> bool {
+        self.name != "sim_gpus_bad_access"
+            || matches!(scenario, "known_values" | "without_peer_access_windows_are_staged")
+    }
+
     /// Whether ranks can map each other's windows.
     pub fn reaches_peers(&self) -> bool {
         self.logs.is_none()
