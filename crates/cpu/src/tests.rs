@@ -37,7 +37,7 @@ impl Rank {
     }
 
     fn open(session: &mut Session, settings: &Settings) -> Result<Self> {
-        let (roster, _lifeline) = Roster::open(session, settings)?;
+        let (roster, _lifeline) = Roster::open(session, settings, Arc::default())?;
         let (mut engine, mut windows) = (HostEngine::open(session, roster, 0)?, Windows::default());
         let window = HostAllocation::new(WINDOW_BYTES)?;
         windows.insert(0, window.range(), true, engine.map_window(session, &window.range())?);
@@ -112,7 +112,7 @@ fn a_window_is_not_trusted_once_its_rank_has_failed() {
     };
     // The root gets as far as posting the closing step, and gives up before the reader has read anything.
     assert!(poll(reader.as_mut()).is_pending() && poll(root.as_mut()).is_pending());
-    roster.abort(error!(Aborted, "no patience"));
+    roster.fail(error!(Aborted, "no patience"));
     while poll(root.as_mut()).is_pending() {}
 
     let Poll::Ready(Err(error)) = poll(reader.as_mut()) else { panic!("the reader did not fail") };

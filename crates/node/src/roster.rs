@@ -3,10 +3,10 @@
 use std::cell::UnsafeCell;
 use std::collections::HashSet;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
-use oxccl_core::{Error, ErrorKind, Exchange, Result, Settings, error};
+use oxccl_core::{Error, ErrorKind, Exchange, Health, Result, Settings, error};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::{Lifeline, RankSet, SharedMemory};
@@ -14,32 +14,37 @@ use crate::{Lifeline, RankSet, SharedMemory};
 /// One rank's view of its communicator's health.
 #[derive(Debug)]
 pub struct Roster {
-    seats: SharedMemory,
+    seats: Arc<SharedMemory>,
     rank: usize,
     size: usize,
     peers: RankSet,
     crowded: bool,
     settings: Settings,
-    failure: OnceLock<Error>,
-    aborted: AtomicBool,
+    health: Arc<Health>,
 }
 
 impl Roster {
     /// Takes this rank's seat. Peers count it as present for as long as the [`Lifeline`] lives.
-    pub fn open(exchange: &mut impl Exchange, settings: &Settings) -> Result<(Arc<Self>, Lifeline)> {
+    pub fn open(
+        exchange: &mut impl Exchange,
+        settings: &Settings,
+        health: Arc<Health>,
+    ) -> Result<(Arc<Self>, Lifeline)> {
         let (rank, size) = (exchange.rank(), exchange.size());
         // Launchers often bind each rank to its own core, so only the union says whether there are enough.
         let cores: HashSet<usize> = exchange.all_gather(&usable_cores())?.into_iter().flatten().collect();
         let roster = Arc::new(Self {
-            seats: SharedMemory::open(exchange, size * size_of::<Seat>())?,
+            seats: SharedMemory::open(exchange, size * size_of::<Seat>())?.into(),
             rank,
             size,
             peers: (0..size).filter(|&peer| peer != rank).collect(),
             crowded: cores.len() < size,
             settings: settings.clone(),
-            failure: OnceLock::new(),
-            aborted: AtomicBool::new(false),
+            health,
         });
+        let seats = roster.seats.clone();
+        // SAFETY: the mapping has a seat for this rank.
+        roster.health.on_failure(move |error| unsafe { Seat::of(&seats, rank) }.post_failure(error));
         let lifeline = Lifeline::start(roster.clone())?;
         exchange.barrier()?;
         Ok((roster, lifeline))
@@ -77,28 +82,18 @@ impl Roster {
     /// The communicator's first failure, if it has had one.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
+        self.health.check()
     }
 
     /// Fails the communicator for good, and tells the peers. Returns the first cause, which may be an earlier one.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
-        let first = self.failure.get_or_init(|| {
-            self.seat(self.rank).post_failure(&error);
-            error
-        });
-        first.clone()
+        self.health.fail(error)
     }
 
-    /// Fails the communicator, unless it has failed already, and gives up on the calls that are under way.
-    pub fn abort(&self, error: Error) {
-        self.fail(error);
-        self.aborted.store(true, Ordering::Relaxed);
-    }
-
-    /// Whether [`Self::abort`] has been called.
+    /// Whether the calls that are under way have been given up.
     pub fn is_aborted(&self) -> bool {
-        self.aborted.load(Ordering::Relaxed)
+        self.health.is_aborted()
     }
 
     /// Whether `peer` will send nothing more. All that it sent before is visible once this returns true.
@@ -129,8 +124,8 @@ impl Roster {
 
     pub(crate) fn seat(&self, rank: usize) -> &Seat {
         assert!(rank < self.size);
-        // SAFETY: the mapping holds `size` seats, zeros are a valid seat, and all its fields are cells or atomics.
-        unsafe { &*self.seats.as_ptr().cast::<Seat>().add(rank) }
+        // SAFETY: the mapping holds `size` seats.
+        unsafe { Seat::of(&self.seats, rank) }
     }
 }
 
@@ -158,6 +153,13 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
+    /// # Safety
+    /// `seats` has room for that of `rank`.
+    unsafe fn of(seats: &SharedMemory, rank: usize) -> &Self {
+        // SAFETY: the caller's promise. Zeros are a valid seat, and all its fields are cells or atomics.
+        unsafe { &*seats.as_ptr().cast::<Self>().add(rank) }
+    }
+
     /// Called once, by the thread that will call [`Self::leave`], before any peer looks at the seat.
     pub(crate) fn take(&self) -> std::io::Result<()> {
         let check = |code| if code == 0 { Ok(()) } else { Err(std::io::Error::from_raw_os_error(code)) };

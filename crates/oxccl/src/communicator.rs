@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::{fmt, mem};
 
-use oxccl_core::{Error, Result, ensure, error};
+use oxccl_core::{Error, Health, Result, ensure, error};
 use oxccl_gpu::Stream;
 use oxccl_net::UniqueId;
 use oxccl_node::{Birthplace, Lifeline, Pace, Roster, block_on};
@@ -27,7 +27,7 @@ pub struct Communicator {
     /// How often the ranks have met to change the communicator.
     pub(crate) meetings: AtomicU64,
     pub(crate) is_suspended: AtomicBool,
-    lone_failure: OnceLock<Error>,
+    pub(crate) health: Arc<Health>,
     birthplace: Birthplace,
 }
 
@@ -49,7 +49,7 @@ impl Communicator {
             peers: OnceLock::new(),
             meetings: AtomicU64::new(0),
             is_suspended: AtomicBool::new(false),
-            lone_failure: OnceLock::new(),
+            health: Arc::default(),
             birthplace: Birthplace::here(),
         }
     }
@@ -81,10 +81,7 @@ impl Communicator {
     #[inline(always)]
     pub fn check(&self) -> Result<()> {
         ensure!(self.birthplace.is_here(), InvalidUsage, "a forked process cannot use its parent's communicator");
-        match self.lone_failure.get() {
-            Some(error) => Err(error.clone()),
-            None => self.peers.get().map_or(Ok(()), |peers| peers.roster.check()),
-        }
+        self.health.check()
     }
 
     /// Fails the communicator, from any thread and with no help from other ranks. Its calls that wait return an error,
@@ -96,9 +93,8 @@ impl Communicator {
     /// As [`Self::abort`], with `cause` as the failure unless there was an earlier one.
     #[doc(hidden)]
     pub fn abort_with(&self, cause: Error) {
-        match self.peers.get() {
-            Some(peers) if self.birthplace.is_here() => peers.roster.abort(cause),
-            _ => _ = self.lone_failure.set(cause),
+        if self.birthplace.is_here() {
+            self.health.abort(cause);
         }
     }
 

@@ -46,7 +46,7 @@ impl Communicator {
 
     fn connect(&self, session: &mut Session, settings: &Settings) -> Result<Peers> {
         check_places(session, self.device(), settings)?;
-        let (roster, lifeline) = Roster::open(session, settings)?;
+        let (roster, lifeline) = Roster::open(session, settings, self.health.clone())?;
         let engine = Engine::open(session, self.device(), (&roster, &lifeline), self.config.first_count)?;
         Ok(Peers { engine: Mutex::new(engine), roster, lifeline })
     }

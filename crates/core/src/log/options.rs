@@ -13,6 +13,10 @@ pub enum Subsystem {
     Coll = 0x2,
     /// Sends and receives.
     P2p = 0x4,
+    /// Networks and connections.
+    Net = 0x10,
+    /// The machine's topology.
+    Graph = 0x20,
     /// The choice of algorithm.
     Tuning = 0x40,
     /// Settings.

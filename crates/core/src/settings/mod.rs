@@ -5,7 +5,9 @@
 
 mod conf;
 mod process;
+mod rdma;
 mod reader;
+mod socket;
 mod sources;
 pub(crate) mod syntax;
 
@@ -14,8 +16,10 @@ use std::time::Duration;
 
 pub(crate) use self::process::refresh;
 pub use self::process::{list, lookup, names, reload};
+pub use self::rdma::RdmaSettings;
 pub(crate) use self::reader::Reader;
 pub use self::reader::Setting;
+pub use self::socket::SocketSettings;
 use self::sources::Definition;
 pub use self::sources::Source;
 pub use self::syntax::Binary;
@@ -79,6 +83,12 @@ pub struct Settings {
     pub zero_ctas: bool,
     /// `NCCL_COMM_BLOCKING`, which overrides a communicator's configuration.
     pub blocking: Option<bool>,
+    /// `NCCL_NET`: the one network to use, in any letter case.
+    pub net: Option<String>,
+    /// Those of TCP.
+    pub socket: SocketSettings,
+    /// Those of RDMA.
+    pub rdma: RdmaSettings,
 }
 
 impl Settings {
@@ -120,6 +130,9 @@ impl Settings {
             max_blocks: limits.into_iter().flatten().min(),
             zero_ctas: vars.or("NCCL_CTA_POLICY", CtaPolicy, 0) & CtaPolicy::ZERO != 0,
             blocking: vars.optional("NCCL_COMM_BLOCKING", Flag),
+            net: vars.optional("NCCL_NET", Text),
+            socket: SocketSettings::read(vars),
+            rdma: RdmaSettings::read(vars),
         }
     }
 }
