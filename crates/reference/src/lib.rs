@@ -12,4 +12,4 @@ mod reduce;
 pub use compare::{count_wrong, first_wrong};
 pub use element::{decode, encode};
 pub use fill::{Data, fill};
-pub use reduce::{reduce, reduce_with};
+pub use reduce::{reduce, reduce_across, reduce_with};

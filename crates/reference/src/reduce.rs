@@ -1,5 +1,6 @@
-//! The reduction of one host's ranks, an element at a time.
+//! The reduction of all ranks, an element at a time.
 
+use std::collections::HashMap;
 use std::ops::{Add, Div, Mul};
 
 use oxccl_core::{DataType, ReduceOp};
@@ -26,12 +27,34 @@ pub fn reduce_with(
     scales: Option<&[&[u8]]>,
     bias: Option<&[u8]>,
 ) -> Vec<u8> {
+    reduce_across(dtype, op, inputs, &vec![0; inputs.len()], scales, bias)
+}
+
+/// [`reduce_with`] for ranks on any hosts. `hosts` has a label for each rank, equal for those that share a host.
+///
+/// Each host's ranks are combined and rounded, even a lone one, and then the hosts, in the order of their lowest ranks.
+///
+/// # Panics
+/// As [`reduce_with`] does, and unless there is one label for each input.
+pub fn reduce_across(
+    dtype: DataType,
+    op: ReduceOp,
+    inputs: &[&[u8]],
+    hosts: &[usize],
+    scales: Option<&[&[u8]]>,
+    bias: Option<&[u8]>,
+) -> Vec<u8> {
     let mut result = inputs.first().expect("a reduction needs an input").to_vec();
     assert!(inputs.iter().chain(&bias).all(|input| input.len() == result.len()), "the inputs differ in length");
     assert!(scales.is_none_or(|scales| scales.len() == inputs.len()), "each input needs one scale");
+    assert_eq!(hosts.len(), inputs.len(), "each input needs one host");
     if inputs.len() == 1 && scales.is_none() && bias.is_none() {
         return result;
     }
+    let hosts = ranks_by_host(hosts);
+    let shrinks = op == ReduceOp::Avg && matches!(dtype, DataType::F16 | DataType::F8E4M3 | DataType::F8E5M2);
+    let largest = hosts.iter().map(Vec::len).max().unwrap();
+    let order = Order { op, hosts, headroom: if shrinks { largest.next_power_of_two() as f32 } else { 1.0 } };
     let mut terms: Vec<_> = (0..inputs.len())
         .map(|rank| Term { bits: 0, scale: scales.map(|scales| read(dtype, scales[rank], 0)) })
         .collect();
@@ -42,15 +65,29 @@ pub fn reduce_with(
         let bias = bias.map(|bias| read(dtype, bias, index));
         let bits = match kind(dtype) {
             Kind::Signed | Kind::Unsigned => integers(dtype, op, &terms).wrapping_add(bias.unwrap_or(0)),
-            Kind::Float(_) if dtype == DataType::F64 => floats(op, &terms, bias, f64::from_bits).to_bits(),
+            Kind::Float(_) if dtype == DataType::F64 => order.floats(&terms, bias, f64::from_bits, |x| x).to_bits(),
             Kind::Float(_) if dtype == DataType::F32 => {
-                floats(op, &terms, bias, |bits| f32::from_bits(bits as u32)).to_bits().into()
+                order.floats(&terms, bias, |bits| f32::from_bits(bits as u32), |x| x).to_bits().into()
             }
-            Kind::Float(format) => format.round(floats(op, &terms, bias, |bits| format.value(bits) as f32).into()),
+            Kind::Float(format) => {
+                let widen = |bits| format.value(bits) as f32;
+                format.round(order.floats(&terms, bias, widen, |x| widen(format.round(x.into()))).into())
+            }
         };
         write(dtype, &mut result, index, bits);
     }
     result
+}
+
+/// The ranks of each host, with the hosts in the order of their lowest ranks.
+fn ranks_by_host(labels: &[usize]) -> Vec<Vec<usize>> {
+    let mut hosts = HashMap::<_, Vec<_>>::new();
+    for (rank, label) in labels.iter().enumerate() {
+        hosts.entry(label).or_default().push(rank);
+    }
+    let mut hosts: Vec<_> = hosts.into_values().collect();
+    hosts.sort_by_key(|ranks| ranks[0]);
+    hosts
 }
 
 /// The bits of one rank's element, and of the scalar that multiplies it.
@@ -73,25 +110,43 @@ fn integers(dtype: DataType, op: ReduceOp, terms: &[Term]) -> u64 {
     }
 }
 
-/// Combines in the width of `T`.
-fn floats<T>(op: ReduceOp, terms: &[Term], bias: Option<u64>, widen: impl Fn(u64) -> T) -> T
-where
-    T: Copy + Add<Output = T> + Mul<Output = T> + Div<Output = T> + From<f32> + Into<f64>,
-{
-    let value = |term: Term| term.scale.map_or(widen(term.bits), |scale| widen(term.bits) * widen(scale));
-    let total = match op {
-        ReduceOp::Sum => tree(terms, &value, &T::add),
-        ReduceOp::Prod => tree(terms, &value, &T::mul),
-        ReduceOp::Max => {
-            tree(terms, &value, &|a, b| if a.into().is_nan() || below(a.into(), b.into()) { b } else { a })
+/// How floats are combined.
+struct Order {
+    op: ReduceOp,
+    hosts: Vec<Vec<usize>>,
+    /// The power of two by which a host's result is divided before it is rounded, and the total is multiplied.
+    headroom: f32,
+}
+
+impl Order {
+    /// Combines in the width of `T`. `round` gives the nearest value of the element type.
+    fn floats<T>(&self, terms: &[Term], bias: Option<u64>, widen: impl Fn(u64) -> T, round: impl Fn(T) -> T) -> T
+    where
+        T: Copy + Add<Output = T> + Mul<Output = T> + Div<Output = T> + From<f32> + Into<f64>,
+    {
+        let combine = |a: T, b: T| match self.op {
+            ReduceOp::Sum | ReduceOp::Avg => a + b,
+            ReduceOp::Prod => a * b,
+            ReduceOp::Max if a.into().is_nan() || below(a.into(), b.into()) => b,
+            ReduceOp::Min if a.into().is_nan() || below(b.into(), a.into()) => b,
+            ReduceOp::Max | ReduceOp::Min => a,
+            op => unimplemented!("the reference lacks {op}"),
+        };
+        let value = |&rank: &usize| {
+            let Term { bits, scale } = terms[rank];
+            scale.map_or(widen(bits), |scale| widen(bits) * widen(scale))
+        };
+        let headroom = T::from(self.headroom);
+        let partial = |ranks: &Vec<usize>| round(tree(ranks, &value, &combine) / headroom);
+        let mut total = match &self.hosts[..] {
+            [only] => tree(only, &value, &combine),
+            hosts => tree(hosts, &partial, &combine) * headroom,
+        };
+        if self.op == ReduceOp::Avg {
+            total = total / T::from(terms.len() as f32);
         }
-        ReduceOp::Min => {
-            tree(terms, &value, &|a, b| if a.into().is_nan() || below(b.into(), a.into()) { b } else { a })
-        }
-        ReduceOp::Avg => tree(terms, &value, &T::add) / T::from(terms.len() as f32),
-        _ => unimplemented!("the reference lacks {op}"),
-    };
-    bias.map_or(total, |bias| total + widen(bias))
+        bias.map_or(total, |bias| total + widen(bias))
+    }
 }
 
 /// `a < b`, with -0 below +0.
@@ -100,9 +155,9 @@ fn below(a: f64, b: f64) -> bool {
 }
 
 /// Splits after the largest power of two below the length, and combines each part by the same rule.
-fn tree<T>(terms: &[Term], value: &impl Fn(Term) -> T, combine: &impl Fn(T, T) -> T) -> T {
+fn tree<L, T>(terms: &[L], value: &impl Fn(&L) -> T, combine: &impl Fn(T, T) -> T) -> T {
     if let [only] = terms {
-        return value(*only);
+        return value(only);
     }
     let (left, right) = terms.split_at(1 << (terms.len() - 1).ilog2());
     combine(tree(left, value, combine), tree(right, value, combine))

@@ -3,11 +3,12 @@
 use half::{bf16, f16};
 use oxccl_core::DataType::{self, *};
 use oxccl_core::ReduceOp::{self, *};
-use oxccl_reference::{Data, count_wrong, decode, encode, fill, first_wrong, reduce, reduce_with};
+use oxccl_reference::{Data, count_wrong, decode, encode, fill, first_wrong, reduce, reduce_across, reduce_with};
 
 const FLOATS: [DataType; 6] = [F16, F32, F64, Bf16, F8E4M3, F8E5M2];
 const INF: f64 = f64::INFINITY;
 const NAN: f64 = f64::NAN;
+const PLAIN: (Option<&[f64]>, Option<f64>) = (None, None);
 
 fn bytes(dtype: DataType, value: f64) -> Vec<u8> {
     let mut out = vec![0; dtype.size()];
@@ -23,13 +24,28 @@ fn check(dtype: DataType, op: ReduceOp, values: &[f64], expected: f64) {
 
 #[track_caller]
 fn check_with(dtype: DataType, op: ReduceOp, values: &[f64], scales: Option<&[f64]>, bias: Option<f64>, expected: f64) {
+    check_across((dtype, op), values, &vec![4; values.len()], (scales, bias), expected);
+}
+
+#[track_caller]
+fn check_across(
+    (dtype, op): (DataType, ReduceOp),
+    values: &[f64],
+    hosts: &[usize],
+    (scales, bias): (Option<&[f64]>, Option<f64>),
+    expected: f64,
+) {
     let encoded = |values: &[f64]| values.iter().flat_map(|&value| bytes(dtype, value)).collect::<Vec<_>>();
     let (inputs, scales, bias) = (encoded(values), scales.map(encoded), bias.map(|bias| bytes(dtype, bias)));
     let inputs: Vec<_> = inputs.chunks(dtype.size()).collect();
     let scales: Option<Vec<_>> = scales.as_ref().map(|scales| scales.chunks(dtype.size()).collect());
-    let actual = decode(dtype, &reduce_with(dtype, op, &inputs, scales.as_deref(), bias.as_deref()));
+    let actual = reduce_across(dtype, op, &inputs, hosts, scales.as_deref(), bias.as_deref());
+    if hosts.iter().all(|&host| host == hosts[0]) {
+        assert_eq!(actual, reduce_with(dtype, op, &inputs, scales.as_deref(), bias.as_deref()));
+    }
+    let actual = decode(dtype, &actual);
     let same = actual.to_bits() == expected.to_bits() || (actual.is_nan() && expected.is_nan());
-    assert!(same, "{dtype} {op} of {values:?} gave {actual:?}, not {expected:?}");
+    assert!(same, "{dtype} {op} of {values:?} on {hosts:?} gave {actual:?}, not {expected:?}");
 }
 
 #[test]
@@ -44,6 +60,61 @@ fn six_ranks_add_as_a_tree() {
     check(F32, Sum, &[big, 0.0, 0.0, 1.0, 1.0, 0.0], big);
     check(F32, Sum, &[1.0, 1.0, big], big + 2.0);
     check(F64, Sum, &[big, 1.0], big + 1.0);
+}
+
+#[test]
+fn each_hosts_ranks_add_first_and_then_the_hosts_by_their_lowest_ranks() {
+    let big = 16_777_216.0;
+    // (big + 0) + (1 + 1), where one host has (big + 1) + (0 + 1).
+    check_across((F32, Sum), &[big, 1.0, 0.0, 1.0], &[7, 3, 7, 3], PLAIN, big + 2.0);
+    check(F32, Sum, &[big, 1.0, 0.0, 1.0], big);
+    // (1 + 1) + big. In the order of the labels it would be (big + 1) + 1.
+    check_across((F32, Sum), &[1.0, 1.0, big], &[9, 5, 2], PLAIN, big + 2.0);
+    // (big + 1) + 1. In the order of the highest ranks it would be (1 + 1) + big.
+    check_across((F32, Sum), &[big, 1.0, 1.0, 0.0], &[0, 1, 2, 0], PLAIN, big);
+    // Hosts form a tree too.
+    check_across((F32, Sum), &[big, 1.0, 1.0, 1.0, 1.0, 1.0], &[0, 1, 2, 3, 4, 5], PLAIN, big + 4.0);
+    // Only the whole sum of integers is divided, after it has wrapped to 44.
+    check_across((U8, Avg), &[101.0, 100.0, 99.0], &[0, 1, 0], PLAIN, 14.0);
+}
+
+#[test]
+fn each_hosts_partial_is_rounded() {
+    // 257 is a tie that rounds to 256, twice.
+    check_across((Bf16, Sum), &[256.0, 1.0, 1.0], &[0, 0, 1], PLAIN, 256.0);
+    // The partials themselves add in f32.
+    check_across((Bf16, Sum), &[256.0, 1.0, 1.0], &[0, 1, 2], PLAIN, 258.0);
+    check_across((F16, Sum), &[65504.0, 65504.0, -65504.0], &[0, 0, 1], PLAIN, INF);
+    check_across((F8E4M3, Sum), &[448.0, 448.0, -448.0], &[0, 0, 1], PLAIN, 0.0);
+    // Even a lone rank's: 3 * 129 is a tie that rounds to 388, and an fp8 infinity saturates.
+    check_across((Bf16, Sum), &[129.0, -384.0], &[0, 1], (Some(&[3.0, 1.0]), None), 4.0);
+    check_with(Bf16, Sum, &[129.0, -384.0], Some(&[3.0, 1.0]), None, 3.0);
+    assert_eq!(reduce_across(F8E5M2, Sum, &[&[0x7c], &[0xfb]], &[0, 1], None, None), [0]);
+}
+
+#[test]
+fn partials_of_f16_and_fp8_averages_are_scaled_by_the_largest_host() {
+    // A quarter of each partial: 49128 rounds to 49120, and with 16376 that makes 65496, which rounds up.
+    check_across((F16, Avg), &[65504.0; 4], &[0, 0, 0, 1], PLAIN, 65504.0);
+    check_across((F8E4M3, Avg), &[448.0; 3], &[0, 1, 1], PLAIN, 448.0);
+    check_across((F8E5M2, Avg), &[57344.0; 3], &[0, 1, 1], PLAIN, 57344.0);
+    // The price is that half of the smallest value rounds to zero.
+    let tiny = 2f64.powi(-24);
+    check_across((F16, Avg), &[tiny, tiny], &[0, 1], PLAIN, tiny);
+    check_across((F16, Avg), &[tiny, 0.0, tiny], &[0, 0, 1], PLAIN, 0.0);
+    check_across((F16, Avg), &[2.0 * tiny, 0.0, 2.0 * tiny], &[0, 0, 1], PLAIN, tiny);
+    check_across((F16, Avg), &[2.0 * tiny, 0.0, 0.0, 2.0 * tiny], &[0, 0, 0, 1], PLAIN, 0.0);
+    // Neither bf16 nor a sum is scaled.
+    let least = 2f64.powi(-133);
+    check_across((Bf16, Avg), &[least, 0.0, least], &[0, 0, 1], PLAIN, least);
+    check_across((F16, Sum), &[tiny, 0.0, tiny], &[0, 0, 1], PLAIN, 2.0 * tiny);
+}
+
+#[test]
+fn across_hosts_a_bias_meets_the_unrounded_total() {
+    check_across((Bf16, Sum), &[256.0, 1.0], &[0, 1], (None, Some(1.0)), 258.0);
+    // (2 + 4 + 6) / 3 + 1, with the partials halved on the way.
+    check_across((F16, Avg), &[2.0, 4.0, 6.0], &[0, 1, 1], (None, Some(1.0)), 5.0);
 }
 
 #[test]
