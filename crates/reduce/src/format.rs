@@ -20,6 +20,18 @@ pub trait Format<const K: usize> {
     fn widen<V: Vector>(elements: V) -> [V; K];
     /// Rounds to nearest even, and gives every NaN the same bits.
     fn narrow<V: Vector>(totals: [V; K]) -> V;
+
+    /// Puts values that are in the order of their elements where `widen` would have.
+    #[inline(always)]
+    fn arrange<V: Vector>(values: [V; K]) -> [V; K] {
+        values
+    }
+
+    /// Undoes `arrange`.
+    #[inline(always)]
+    fn in_order<V: Vector>(values: [V; K]) -> [V; K] {
+        values
+    }
 }
 
 /// A type that is combined as it is.
@@ -70,6 +82,16 @@ impl Format<2> for Bf16 {
     fn narrow<V: Vector>(totals: [V; 2]) -> V {
         V::narrow_bf16(totals)
     }
+
+    #[inline(always)]
+    fn arrange<V: Vector>(values: [V; 2]) -> [V; 2] {
+        V::unzip_u32(values)
+    }
+
+    #[inline(always)]
+    fn in_order<V: Vector>(values: [V; 2]) -> [V; 2] {
+        V::zip_u32(values)
+    }
 }
 
 /// An OCP 8-bit float with `M` bits of mantissa, whose largest finite value is `LARGEST`.
@@ -93,6 +115,18 @@ impl<const M: u32, const LARGEST: u32> Format<4> for Fp8<M, LARGEST> {
         let even = V::narrow_u16([Self::round(a), Self::round(b)]);
         let odd = V::narrow_u16([Self::round(c), Self::round(d)]);
         even.or(odd.shl_u32(8))
+    }
+
+    #[inline(always)]
+    fn arrange<V: Vector>([first, second, third, fourth]: [V; 4]) -> [V; 4] {
+        let ([a, c], [b, d]) = (V::unzip_u32([first, second]), V::unzip_u32([third, fourth]));
+        [a, b, c, d]
+    }
+
+    #[inline(always)]
+    fn in_order<V: Vector>([a, b, c, d]: [V; 4]) -> [V; 4] {
+        let ([first, second], [third, fourth]) = (V::zip_u32([a, c]), V::zip_u32([b, d]));
+        [first, second, third, fourth]
     }
 }
 

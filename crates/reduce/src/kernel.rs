@@ -158,8 +158,9 @@ pub unsafe fn load<V: Vector>(from: *const u8, short: Option<usize>) -> V {
     }
 }
 
+/// Writes a vector, or only its first `short` bytes. They must be writable.
 #[inline(always)]
-unsafe fn store<V: Vector>(vector: V, to: *mut u8, short: Option<usize>) {
+pub unsafe fn store<V: Vector>(vector: V, to: *mut u8, short: Option<usize>) {
     // SAFETY: the caller vouches for these bytes.
     unsafe {
         match short {

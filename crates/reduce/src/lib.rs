@@ -1,7 +1,8 @@
 //! Ordered many-input reductions with run-time SIMD dispatch.
 //!
 //! There is one algorithm, in `kernel`. It is compiled for each element `format`, each `operator`, and each
-//! instruction set's `vector`; `table` lists the results. `adjusted` is its variant for scales and biases.
+//! instruction set's `vector`; `table` lists the results. `adjusted` is its variant for scales, biases and the
+//! unrounded operands of `mixed`.
 
 #[macro_use]
 mod kernel;
@@ -9,6 +10,7 @@ mod kernel;
 mod adjusted;
 mod float_mode;
 mod format;
+mod mixed;
 mod number;
 mod operator;
 mod table;
@@ -19,8 +21,10 @@ use std::fmt;
 use oxccl_core::{DataType, MAX_LOCAL_RANKS, ReduceOp, Result, Simd, error};
 
 pub use crate::adjusted::Adjustments;
+use crate::adjusted::Recipe;
 use crate::float_mode::DefaultFloatMode;
 use crate::kernel::Job;
+pub use crate::mixed::{Finish, Operand};
 use crate::table::Table;
 
 /// Reduces host memory with one instruction set. All instruction sets give the same bits.
@@ -93,9 +97,11 @@ impl Reducer {
         assert!(adjustments.scales.is_none_or(|scales| scales.len() == inputs.len()), "each input needs one scale");
         assert!((1..=2).contains(&outputs.len()), "a reduction takes 1 or 2 outputs");
         let job = Job { inputs, output: outputs[0], copy: outputs.get(1).copied(), bytes: count * dtype.size() };
+        let divisor = if op == ReduceOp::Avg { inputs.len() } else { 1 };
+        let recipe = Recipe { op, adjustments, exponent: 0, divisor, wide_inputs: 0, output_is_wide: false };
         let _mode = DefaultFloatMode::enter();
         // SAFETY: as in `reduce`.
-        unsafe { (self.table[dtype as usize].adjusted)(&job, op, adjustments) }
+        unsafe { (self.table[dtype as usize].adjusted)(&job, &recipe) }
     }
 }
 

@@ -7,6 +7,9 @@ use crate::vector::Vector;
 pub const NAN_F32: u32 = u32::MAX >> 1;
 const NAN_F64: u64 = u64::MAX >> 1;
 
+/// The most ranks of an average.
+pub const MAX_DIVISOR: usize = 1 << 20;
+
 /// A type that elements are combined in. Each function treats its vectors as lanes of that type.
 pub trait Number: Sized {
     /// Whether it is used enough to deserve a loop for each common number of inputs.
@@ -16,8 +19,14 @@ pub trait Number: Sized {
     fn mul<V: Vector>(a: V, b: V) -> V;
     fn min<V: Vector>(a: V, b: V) -> V;
     fn max<V: Vector>(a: V, b: V) -> V;
-    /// Divides by `n`, which is from 2 to 64.
+    /// Divides by `n`, which is from 2 to [`MAX_DIVISOR`].
     fn divide<V: Vector>(total: V, n: usize) -> V;
+
+    /// Only floats are ever scaled so.
+    #[inline(always)]
+    fn times_power_of_two<V: Vector>(total: V, _exponent: i8) -> V {
+        total
+    }
 
     /// Gives every NaN the same bits.
     #[inline(always)]
@@ -92,6 +101,11 @@ macro_rules! float {
             #[inline(always)]
             fn divide<V: Vector>(total: V, n: usize) -> V {
                 total.$div(total.splat(n as $type))
+            }
+
+            #[inline(always)]
+            fn times_power_of_two<V: Vector>(total: V, exponent: i8) -> V {
+                total.$mul(total.splat(f64::from_bits(((1023 + i64::from(exponent)) as u64) << 52) as $type))
             }
 
             #[inline(always)]

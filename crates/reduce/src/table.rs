@@ -2,7 +2,7 @@
 
 use oxccl_core::{DataType, ReduceOp, Simd};
 
-use crate::adjusted::Adjustments;
+use crate::adjusted::Recipe;
 use crate::format::{Bf16, E4M3, E5M2, F16, Format, Plain};
 use crate::kernel::Job;
 use crate::operator::{Avg, Max, Min, Prod, Sum};
@@ -14,7 +14,7 @@ pub type Table = [Row; DataType::ALL.len()];
 pub struct Row {
     /// In the order of [`ReduceOp::ALL`].
     pub plain: [unsafe fn(&Job); ReduceOp::ALL.len()],
-    pub adjusted: unsafe fn(&Job, ReduceOp, Adjustments),
+    pub adjusted: unsafe fn(&Job, &Recipe),
 }
 
 pub static PORTABLE: Table = table::<vector::Portable>();

@@ -2,10 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use oxccl_core::ReduceOp;
-
 use super::{Vector, short};
-use crate::adjusted::{self, Adjustments};
+use crate::adjusted::{self, Recipe};
 use crate::format::Format;
 use crate::kernel::{self, Job};
 use crate::operator::Operator;
@@ -29,9 +27,9 @@ unsafe impl Vector for Avx2 {
     }
 
     #[target_feature(enable = "avx2,f16c")]
-    unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, op: ReduceOp, adjustments: Adjustments) {
+    unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, recipe: &Recipe) {
         // SAFETY: the contract is the same.
-        unsafe { adjusted::run::<Self, F, K>(job, op, adjustments) }
+        unsafe { adjusted::run::<Self, F, K>(job, recipe) }
     }
 
     #[inline(always)]

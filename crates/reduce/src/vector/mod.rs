@@ -31,14 +31,13 @@ use std::ops::{Add, BitAnd, BitOr, Div, Mul};
 
 use bytemuck::Pod;
 use half::f16;
-use oxccl_core::ReduceOp;
 
 #[cfg(target_arch = "aarch64")]
 pub use self::neon::Neon;
 pub use self::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use self::{avx2::Avx2, avx512::Avx512};
-use crate::adjusted::Adjustments;
+use crate::adjusted::Recipe;
 use crate::format::Format;
 use crate::kernel::Job;
 use crate::number::NAN_F32;
@@ -68,7 +67,7 @@ pub unsafe trait Vector: Copy {
     unsafe fn run<F: Format<K>, O: Operator, const K: usize>(job: &Job);
 
     /// The same for [`adjusted::run`](crate::adjusted::run).
-    unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, op: ReduceOp, adjustments: Adjustments);
+    unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, recipe: &Recipe);
 
     /// # Safety
     /// The processor must have the instruction set, and a vector's bytes must be readable, at any alignment.
@@ -190,6 +189,21 @@ pub unsafe trait Vector: Copy {
     fn narrow_u16(halves: [Self; 2]) -> Self {
         let lanes = Self::BYTES / 4;
         halves[0].build(|i| halves[i / lanes].lanes::<u32>()[i % lanes] as u16)
+    }
+
+    /// The even and the odd u32 lanes of two vectors in a row.
+    #[inline]
+    fn unzip_u32(halves: [Self; 2]) -> [Self; 2] {
+        let lanes = Self::BYTES / 4;
+        let lane = |i: usize| halves[i / lanes].lanes::<u32>()[i % lanes];
+        [halves[0].build(|i| lane(2 * i)), halves[0].build(|i| lane(2 * i + 1))]
+    }
+
+    /// Undoes [`unzip_u32`](Self::unzip_u32).
+    #[inline]
+    fn zip_u32(parts: [Self; 2]) -> [Self; 2] {
+        let lane = |i: usize| parts[i % 2].lanes::<u32>()[i / 2];
+        [parts[0].build(lane), parts[0].build(|i| lane(i + Self::BYTES / 4))]
     }
 
     #[inline]

@@ -3,10 +3,8 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use oxccl_core::ReduceOp;
-
 use super::{Vector, short};
-use crate::adjusted::{self, Adjustments};
+use crate::adjusted::{self, Recipe};
 use crate::format::Format;
 use crate::kernel::{self, Job};
 use crate::operator::Operator;
@@ -22,9 +20,9 @@ unsafe impl Vector for Neon {
         unsafe { kernel::run::<Self, F, O, K>(job) }
     }
 
-    unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, op: ReduceOp, adjustments: Adjustments) {
+    unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, recipe: &Recipe) {
         // SAFETY: the contract is the same.
-        unsafe { adjusted::run::<Self, F, K>(job, op, adjustments) }
+        unsafe { adjusted::run::<Self, F, K>(job, recipe) }
     }
 
     #[inline(always)]

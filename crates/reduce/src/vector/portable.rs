@@ -1,9 +1,7 @@
 //! Plain Rust, which the compiler vectorises as far as the target's baseline allows.
 
-use oxccl_core::ReduceOp;
-
 use super::{Vector, short};
-use crate::adjusted::{self, Adjustments};
+use crate::adjusted::{self, Recipe};
 use crate::format::Format;
 use crate::kernel::{self, Job};
 use crate::operator::Operator;
@@ -21,9 +19,9 @@ unsafe impl Vector for Portable {
         unsafe { kernel::run::<Self, F, O, K>(job) }
     }
 
-    unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, op: ReduceOp, adjustments: Adjustments) {
+    unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, recipe: &Recipe) {
         // SAFETY: the contract is the same.
-        unsafe { adjusted::run::<Self, F, K>(job, op, adjustments) }
+        unsafe { adjusted::run::<Self, F, K>(job, recipe) }
     }
 
     #[inline(always)]

@@ -1,5 +1,7 @@
 //! Every instruction set that this processor has, bit for bit against the reference.
 
+mod mixed;
+
 use std::io::{Write, stderr};
 use std::sync::LazyLock;
 
