@@ -79,6 +79,16 @@ impl Gpu {
         Ok(free)
     }
 
+    /// Its PCI bus id, spelled as in sysfs, and its UUID. Partitions of one GPU may differ only in the UUID.
+    #[doc(hidden)]
+    pub fn identity(&self) -> Result<(String, [u8; 16])> {
+        let mut id = [0u8; 32];
+        // SAFETY: the driver writes at most the given length, which leaves the last zero in place.
+        unsafe { cuda!(self.driver, cuDeviceGetPCIBusId(id.as_mut_ptr().cast(), 31, self.ordinal))? };
+        let id = CStr::from_bytes_until_nul(&id).unwrap_or_default().to_string_lossy().to_lowercase();
+        Ok((id, self.uuid()?))
+    }
+
     pub(crate) fn uuid(&self) -> Result<[u8; 16]> {
         let mut uuid = [0; 16];
         // SAFETY: the pointer is to a live local of the size that the driver writes.

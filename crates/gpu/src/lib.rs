@@ -25,6 +25,7 @@ mod pointer;
 mod rendezvous;
 mod resources;
 mod rings;
+mod segments;
 mod shareable;
 mod sharers;
 mod stream;

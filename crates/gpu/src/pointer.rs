@@ -1,6 +1,7 @@
 //! What the driver knows about an address.
 
 use std::cell::RefCell;
+use std::ffi::c_int;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -53,13 +54,16 @@ impl Gpu {
         Ok(start..start + bytes as u64)
     }
 
-    fn memory_type(&self, address: Address) -> Result<Option<u32>> {
-        let (_context, mut kind) = (self.enter()?, 0u32);
-        // SAFETY: the driver only looks the address up, and writes an unsigned int.
-        match unsafe {
-            (self.driver.cuPointerGetAttribute)((&raw mut kind).cast(), table::POINTER_MEMORY_TYPE, address)
-        } {
-            0 => Ok(Some(kind)),
+    pub(crate) fn memory_type(&self, address: Address) -> Result<Option<u32>> {
+        self.pointer_attribute(table::POINTER_MEMORY_TYPE, address)
+    }
+
+    /// An attribute of at most 32 bits, or `None` for pageable memory.
+    pub(crate) fn pointer_attribute(&self, attribute: c_int, address: Address) -> Result<Option<u32>> {
+        let (_context, mut value) = (self.enter()?, 0u32);
+        // SAFETY: the driver only looks the address up, and writes at most an unsigned int.
+        match unsafe { (self.driver.cuPointerGetAttribute)((&raw mut value).cast(), attribute, address) } {
+            0 => Ok(Some(value)),
             table::ERROR_INVALID_VALUE => Ok(None),
             status => Err(self.driver.error("cuPointerGetAttribute", status)),
         }

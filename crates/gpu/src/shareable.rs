@@ -147,6 +147,9 @@ fn properties(gpu: Gpu) -> AllocationProperties {
         kind: table::ALLOCATION_PINNED,
         handle_types: table::HANDLE_TYPE_POSIX_FD,
         location: Location { kind: table::LOCATION_DEVICE, id: gpu.ordinal },
-        reserved: [0; 2],
+        before: [0; 9],
+        // Without this no NIC can be given the memory.
+        is_rdma_capable: gpu.attribute(table::ATTRIBUTE_RDMA_WITH_VMM_SUPPORTED) == Ok(1),
+        after: [0; 6],
     }
 }

@@ -31,7 +31,7 @@ impl GpuEngine {
     pub fn check_window(&self, buffer: &Range<usize>) -> Result<()> {
         let _context = self.gpu.enter_relaxed()?;
         let export = |segment: &Range<Address>| Physical::at(self.gpu, segment.start)?.export().map(drop);
-        self.segments(buffer).and_then(|segments| segments.iter().try_for_each(export)).map_err(|cause| {
+        self.gpu.allocations_behind(buffer).and_then(|segments| segments.iter().try_for_each(export)).map_err(|cause| {
             error!(
                 InvalidArgument,
                 "register_window: buff {:#x} is not {} bytes of device memory that can be shared, \
@@ -47,7 +47,8 @@ impl GpuEngine {
         if !self.reaches_peers() {
             return Ok(Mapping { views: Vec::new(), owner: Box::new(()) });
         }
-        let (_context, rank, own) = (self.gpu.enter_relaxed()?, self.roster.rank(), self.segments(buffer)?);
+        let (_context, rank, own) =
+            (self.gpu.enter_relaxed()?, self.roster.rank(), self.gpu.allocations_behind(buffer)?);
         let segments = own.iter().map(|segment| (segment.end - segment.start) as usize).collect();
         let lead = buffer.start - own[0].start as usize;
         let parts = exchange.all_gather(&Part { lead, bytes: buffer.len(), segments })?;
@@ -86,16 +87,5 @@ impl GpuEngine {
             self.gpu.copy(entries, views.as_ptr() as Address, bytes, stream)?;
             block_on(self.finish(stream, Pace::Block))
         }
-    }
-
-    /// The allocations that together hold `buffer`.
-    fn segments(&self, buffer: &Range<usize>) -> Result<Vec<Range<Address>>> {
-        let (mut segments, mut next) = (Vec::new(), buffer.start as Address);
-        while next < buffer.end as Address {
-            let segment = self.gpu.allocation_around(next)?;
-            next = segment.end;
-            segments.push(segment);
-        }
-        Ok(segments)
     }
 }

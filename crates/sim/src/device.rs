@@ -90,6 +90,15 @@ unsafe extern "C" fn cuDeviceGetName(name: *mut c_char, capacity: c_int, ordinal
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn cuDeviceGetPCIBusId(id: *mut c_char, capacity: c_int, ordinal: c_int) -> Result {
+    gpu(ordinal)?;
+    require(!id.is_null() && capacity > 0)?;
+    // SAFETY: the caller's buffer has `capacity` bytes, and the format takes one int.
+    unsafe { libc::snprintf(id, capacity as usize, c"FFFF:A%d:00.0".as_ptr(), ordinal) };
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, ordinal: c_int) -> Result {
     let mut bytes = *b"0 oxccl sim gpu.";
     bytes[0] += gpu(ordinal)? as u8;
@@ -103,6 +112,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, ordinal:
     const MULTIPROCESSOR_COUNT: c_int = 16;
     const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
     const COMPUTE_CAPABILITY_MINOR: c_int = 76;
+    const RDMA_WITH_VMM_SUPPORTED: c_int = 110;
     const CAN_USE_64_BIT_STREAM_MEM_OPS: c_int = 122;
 
     gpu(ordinal)?;
@@ -113,7 +123,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, ordinal:
         // No real GPU has this capability, so no kernel cache mixes the two up.
         COMPUTE_CAPABILITY_MAJOR => 0,
         COMPUTE_CAPABILITY_MINOR | WARP_SIZE => machine.wave,
-        CAN_USE_64_BIT_STREAM_MEM_OPS => 1,
+        CAN_USE_64_BIT_STREAM_MEM_OPS | RDMA_WITH_VMM_SUPPORTED => 1,
         _ => return Err(Error::INVALID_VALUE),
     })
 }

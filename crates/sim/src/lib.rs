@@ -22,6 +22,7 @@ mod capture;
 mod context;
 mod copy;
 mod device;
+mod dma_buf;
 mod event;
 mod graph;
 mod kernel;

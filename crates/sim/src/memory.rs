@@ -26,6 +26,7 @@ pub enum Backing {
 
 pub struct Allocation {
     gpu: Gpu,
+    pub is_managed: bool,
     _pages: Pages,
     _charge: Charge,
 }
@@ -60,7 +61,7 @@ pub fn type_of(start: Address, bytes: usize) -> Result<Option<MemoryType>> {
     Ok(Some(if matches!(region.backing, Backing::Registered) { MemoryType::Host } else { MemoryType::Device }))
 }
 
-fn allocate(bytes: usize) -> Result<(Address, Arc<Allocation>)> {
+fn allocate(bytes: usize, is_managed: bool) -> Result<(Address, Arc<Allocation>)> {
     const ALIGNMENT: usize = 256;
 
     let gpu = context::current()?;
@@ -70,7 +71,7 @@ fn allocate(bytes: usize) -> Result<(Address, Arc<Allocation>)> {
     pages.open_dirty(pages.start, pages.bytes)?;
     // As near to the faulting page as it can be, so that an overrun shows.
     let start = pages.start + pages.bytes - bytes.next_multiple_of(ALIGNMENT);
-    let allocation = Arc::new(Allocation { gpu, _pages: pages, _charge: charge });
+    let allocation = Arc::new(Allocation { gpu, is_managed, _pages: pages, _charge: charge });
     Regions::lock().0.insert(start, Region { bytes, backing: Backing::Allocated(allocation.clone()) });
     Ok((start, allocation))
 }
@@ -98,7 +99,13 @@ extern "C" fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) -> Result {
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAlloc_v2(address: Out<Address>, bytes: usize) -> Result {
     capture::check_mode()?;
-    address.set(allocate(bytes)?.0)
+    address.set(allocate(bytes, false)?.0)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemAllocManaged(address: Out<Address>, bytes: usize, _flags: c_uint) -> Result {
+    capture::check_mode()?;
+    address.set(allocate(bytes, true)?.0)
 }
 
 #[unsafe(no_mangle)]
@@ -118,7 +125,7 @@ extern "C" fn cuMemAllocAsync(address: Out<Address>, bytes: usize, stream: Handl
     if bytes == 0 {
         return address.set(0);
     }
-    let (start, allocation) = allocate(bytes)?;
+    let (start, allocation) = allocate(bytes, false)?;
     keep(&allocation, stream).inspect_err(|_| drop(Regions::lock().0.remove(&start)))?;
     address.set(start)
 }
@@ -168,10 +175,16 @@ extern "C" fn cuMemHostGetDevicePointer_v2(address: Out<Address>, host: Address,
 #[unsafe(no_mangle)]
 extern "C" fn cuPointerGetAttribute(value: Out<c_uint>, attribute: c_int, address: Address) -> Result {
     const MEMORY_TYPE: c_int = 2;
+    const IS_MANAGED: c_int = 8;
 
     Machine::get()?;
-    require(attribute == MEMORY_TYPE)?;
-    value.set(type_of(address, 1)?.ok_or(Error::INVALID_VALUE)? as c_uint)
+    let kind = type_of(address, 1)?.ok_or(Error::INVALID_VALUE)?;
+    let is_managed = |region: &Region| matches!(&region.backing, Backing::Allocated(it) if it.is_managed);
+    value.set(match attribute {
+        MEMORY_TYPE => kind as c_uint,
+        IS_MANAGED => Regions::lock().overlap(address, 1).is_some_and(|(region, _)| is_managed(region)).into(),
+        _ => return Err(Error::INVALID_VALUE),
+    })
 }
 
 #[unsafe(no_mangle)]

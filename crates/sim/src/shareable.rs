@@ -34,6 +34,8 @@ struct Properties {
     kind: c_int,
     handle_types: c_int,
     location: Location,
+    _before: [u8; 9],
+    is_rdma_capable: u8,
 }
 
 #[repr(C)]
@@ -47,6 +49,7 @@ struct Memory {
     bytes: usize,
     gpu: Gpu,
     exportable: bool,
+    is_rdma_capable: bool,
     /// Imported memory counts against its creator only.
     charge: Option<Charge>,
 }
@@ -66,6 +69,12 @@ impl Location {
     fn gpu(&self) -> Result<Gpu> {
         require(self.kind == LOCATION_DEVICE)?;
         device::gpu(self.id)
+    }
+}
+
+impl Mapping {
+    pub fn is_rdma_capable(&self) -> bool {
+        self.created.as_ref().is_some_and(|memory| memory.is_rdma_capable)
     }
 }
 
@@ -124,7 +133,8 @@ extern "C" fn cuMemCreate(handle: Out<Handle>, bytes: usize, properties: Option<
     view.replace(view.start, bytes, Some(&file))?;
     view.open_dirty(view.start, bytes)?;
     let exportable = properties.handle_types & HANDLE_TYPE_POSIX_FD != 0;
-    handle.set(Arc::new(Memory { file, bytes, gpu, exportable, charge }).into_handle())
+    let is_rdma_capable = properties.is_rdma_capable != 0;
+    handle.set(Arc::new(Memory { file, bytes, gpu, exportable, is_rdma_capable, charge }).into_handle())
 }
 
 #[unsafe(no_mangle)]
@@ -159,7 +169,9 @@ unsafe extern "C" fn cuMemImportFromShareableHandle(handle: Out<Handle>, descrip
     let mut ordinal = [0];
     file.read_exact_at(&mut ordinal, bytes as u64).map_err(|_| Error::INVALID_VALUE)?;
     let gpu = device::gpu(ordinal[0].into())?;
-    handle.set(Arc::new(Memory { file, bytes, gpu, exportable: true, charge: None }).into_handle())
+    handle.set(
+        Arc::new(Memory { file, bytes, gpu, exportable: true, is_rdma_capable: false, charge: None }).into_handle(),
+    )
 }
 
 #[unsafe(no_mangle)]

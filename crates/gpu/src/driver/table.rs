@@ -18,13 +18,16 @@ pub const ATTRIBUTE_MAX_THREADS_PER_BLOCK: c_int = 1;
 pub const ATTRIBUTE_MULTIPROCESSOR_COUNT: c_int = 16;
 pub const ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 pub const ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
+pub const ATTRIBUTE_RDMA_WITH_VMM_SUPPORTED: c_int = 110;
 pub const ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS: c_int = 122;
 
 pub const POINTER_MEMORY_TYPE: c_int = 2;
+pub const POINTER_IS_MANAGED: c_int = 8;
 pub const MEMORY_TYPE_DEVICE: c_uint = 2;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const HOST_REGISTER_PORTABLE_AND_MAPPED: c_uint = 3;
 pub const HANDLE_TYPE_POSIX_FD: c_int = 1;
+pub const RANGE_HANDLE_DMA_BUF: c_int = 1;
 pub const ALLOCATION_PINNED: c_int = 1;
 pub const LOCATION_DEVICE: c_int = 1;
 pub const ACCESS_READ_WRITE: c_int = 3;
@@ -54,7 +57,9 @@ pub struct AllocationProperties {
     pub kind: c_int,
     pub handle_types: c_int,
     pub location: Location,
-    pub reserved: [u64; 2],
+    pub before: [u8; 9],
+    pub is_rdma_capable: bool,
+    pub after: [u8; 6],
 }
 
 /// `CUmemAccessDesc`.
@@ -107,6 +112,7 @@ function_table!(Cuda {
     cuDeviceGetCount(*mut c_int);
     cuDeviceGetName(*mut c_char, c_int, c_int);
     cuDeviceGetUuid_v2(*mut [u8; 16], c_int);
+    cuDeviceGetPCIBusId(*mut c_char, c_int, c_int);
     cuDeviceGetAttribute(*mut c_int, c_int, c_int);
     cuDevicePrimaryCtxRetain(*mut Handle, c_int);
 
@@ -133,6 +139,7 @@ function_table!(Cuda {
     cuMemHostUnregister(*mut c_void);
     cuMemHostGetDevicePointer_v2(*mut Address, *mut c_void, c_uint);
     cuMemGetAddressRange_v2(*mut Address, *mut usize, Address);
+    cuMemGetHandleForAddressRange(*mut c_void, Address, usize, c_int, u64);
     cuPointerGetAttribute(*mut c_void, c_int, Address);
 
     cuMemGetAllocationGranularity(*mut usize, *const AllocationProperties, c_int);

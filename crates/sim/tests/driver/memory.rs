@@ -12,7 +12,9 @@ fn create(gpu: i32) -> u64 {
         kind: ALLOCATION_PINNED,
         handle_types: HANDLE_TYPE_POSIX_FD,
         location,
-        reserved: [0; 2],
+        before: [0; 9],
+        is_rdma_capable: false,
+        after: [0; 6],
     };
     get!(cuMemCreate(BYTES, &properties, 0))
 }
