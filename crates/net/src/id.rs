@@ -86,8 +86,23 @@ impl UniqueId {
     }
 
     /// A value that only holders of the id know. One purpose's key tells nothing of another's.
-    pub(crate) fn key(&self, purpose: &str) -> [u8; 32] {
+    #[doc(hidden)]
+    pub fn key(&self, purpose: &str) -> [u8; 32] {
         blake3::derive_key(&format!("oxccl {purpose}"), &self.0[SECRET])
+    }
+
+    /// A new id for ranks in this network namespace alone. It opens nothing, whatever the settings.
+    #[doc(hidden)]
+    pub fn local() -> Result<Self> {
+        Self::new()
+    }
+
+    /// The same secret, for ranks in this network namespace alone.
+    #[doc(hidden)]
+    pub fn localized(&self) -> Self {
+        let mut bytes = self.0;
+        bytes[HOST].copy_from_slice(&this_host());
+        Self::sealed(bytes)
     }
 
     pub(crate) fn was_made_here(&self) -> bool {

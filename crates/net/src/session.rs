@@ -73,6 +73,12 @@ impl Session {
         Ok((value, if let Role::Hub(hub) = self.role { Some(hub.into_door()) } else { None }))
     }
 
+    /// Whether all ranks are in one network namespace, so that files can be passed. It is known after the first
+    /// exchange, and the same on every rank.
+    pub fn is_local(&self) -> bool {
+        true
+    }
+
     fn fail(&self, error: &Error) {
         let message = Message::Failed(match error.kind() {
             // These already say who is at fault, and read the same on every rank.

@@ -1,9 +1,7 @@
 //! The ways to get a communicator.
 
-use std::str::FromStr;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::{env, thread};
+use std::thread;
 
 use oxccl_core::{Exchange, MAX_LOCAL_RANKS, Result, Settings, ensure, error, refused};
 use oxccl_net::{Session, UniqueId, Watch};
@@ -51,16 +49,6 @@ impl Communicator {
         Ok(Peers { engine: Mutex::new(engine), roster, lifeline })
     }
 
-    /// Joins the other processes that `oxccl run` started. Each call makes another communicator of them all.
-    /// Unless `config` has a device, it is [`Device::for_local_rank`].
-    pub fn from_env(config: &Config) -> Result<Self> {
-        static JOINED: AtomicU64 = AtomicU64::new(0);
-        let (id, rank, size): (UniqueId, _, _) =
-            (launch_var("OXCCL_ID")?, launch_var("RANK")?, launch_var("WORLD_SIZE")?);
-        let config = config.or_device(|| Device::for_local_rank(rank))?;
-        Self::join(&id.derive("launch", JOINED.fetch_add(1, Ordering::Relaxed)), rank, size, &config)
-    }
-
     /// All `size` ranks of a new communicator, in rank order, for threads of this process.
     /// Unless `config` has a device, each has [`Device::for_local_rank`].
     pub fn local(size: usize, config: &Config) -> Result<Vec<Self>> {
@@ -90,11 +78,6 @@ fn check_size(size: usize) -> Result<()> {
     ensure!(size > 0, InvalidArgument, "nranks is 0, but a communicator needs a rank");
     ensure!(size <= MAX_LOCAL_RANKS, InvalidArgument, "nranks is {size}, but a host holds at most {MAX_LOCAL_RANKS}");
     Ok(())
-}
-
-fn launch_var<T: FromStr<Err: ToString>>(name: &str) -> Result<T> {
-    let text = env::var(name).map_err(|_| error!(InvalidUsage, "{name} is not set: start this with `oxccl run`"))?;
-    text.trim().parse().map_err(|cause: T::Err| error!(InvalidUsage, "{name} is not valid: {}", cause.to_string()))
 }
 
 fn check_places(session: &mut Session, device: Device, settings: &Settings) -> Result<()> {

@@ -38,6 +38,7 @@ mod config;
 mod engine;
 mod group;
 mod join;
+mod launchers;
 mod meeting;
 mod memory;
 mod operator;

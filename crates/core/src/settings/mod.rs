@@ -19,7 +19,7 @@ pub use self::process::{list, lookup, names, reload};
 pub use self::rdma::RdmaSettings;
 pub(crate) use self::reader::Reader;
 pub use self::reader::Setting;
-pub use self::socket::SocketSettings;
+pub use self::socket::{Endpoint, Family, InterfaceFilter, Secret, SocketSettings};
 use self::sources::Definition;
 pub use self::sources::Source;
 pub use self::syntax::Binary;

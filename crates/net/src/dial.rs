@@ -1,0 +1,225 @@
+//! The connecting end: it finds an address that leads to a listener.
+//!
+//! A host has several addresses, of which some lead nowhere and some to another machine. They are tried in order, each
+//! a moment after the last and without giving that up, and the first at which the key is proven wins.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::AsFd;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use oxccl_core::settings::SocketSettings;
+use oxccl_core::{Error, ErrorKind, Result, Settings, ensure};
+
+use crate::attempt::{Attempt, Failure, Target};
+use crate::contact::{Contact, Place};
+use crate::interfaces::{Interface, is_link_local};
+use crate::proof::{Credentials, MAX_LABEL_BYTES};
+use crate::socket::{Socket, TICK, ready};
+
+/// An address's head start on the next. It has five times as long if something has accepted the connection.
+const HEAD_START: Duration = Duration::from_millis(200);
+/// A refusal may come from another machine with the same address, so the others get this long: enough to lose a packet.
+const DOUBT: Duration = Duration::from_millis(2500);
+
+/// The address at which each place was last reached. It is only a hint, so nobody waits for the lock.
+static PROVEN: Mutex<BTreeMap<(Place, Place), SocketAddr>> = Mutex::new(BTreeMap::new());
+
+/// Connects to a [`Port`](crate::Port), over its Unix socket if `local` and else over TCP, and returns once both ends
+/// have proven the `key`. The listener gets the `label`, which is at most 256 bytes and no secret.
+///
+/// The error is `Remote` if nobody listens there any more, and `System` if no address connects within the silence
+/// timeout. A listener that is slow to answer is waited for until `cancel` fails.
+pub fn dial(
+    contact: &Contact,
+    key: [u8; 32],
+    label: &[u8],
+    local: bool,
+    settings: &Settings,
+    cancel: &dyn Fn() -> Result<()>,
+) -> Result<Socket> {
+    let mut dialling = Dialling::new(contact, key, label, local, &settings.socket)?;
+    loop {
+        if let Some(socket) = dialling.advance(TICK)? {
+            return Ok(socket);
+        }
+        cancel()?;
+    }
+}
+
+/// A connection in the making.
+pub struct Dialling {
+    credentials: Credentials,
+    label: Vec<u8>,
+    silence_timeout: Duration,
+    /// From where to where.
+    route: (Place, Place),
+    /// The last is next.
+    untried: Vec<Target>,
+    attempts: Vec<Attempt>,
+    failures: Vec<(Target, Failure)>,
+    /// Where a refusal certainly comes from the listener's host.
+    trusted: Option<SocketAddr>,
+    /// The addresses are this host's own, though the listener is not near: a refusal says nothing of it.
+    is_last_resort: bool,
+    start: Instant,
+    latest_start: Instant,
+    first_refusal: Option<Instant>,
+}
+
+impl Dialling {
+    pub fn new(contact: &Contact, key: [u8; 32], label: &[u8], local: bool, settings: &SocketSettings) -> Result<Self> {
+        let mut dialling = Self::to(Vec::new(), Credentials { key, name: contact.name }, label, settings)?;
+        dialling.route.1 = contact.place;
+        let is_near = dialling.route.0 == contact.place;
+        if local {
+            ensure!(is_near, Internal, "a Unix socket cannot reach another host or network namespace");
+            dialling.untried.push(Target::Unix(contact.unix_address()));
+        } else {
+            dialling.plan(contact, is_near, settings)?;
+        }
+        Ok(dialling)
+    }
+
+    /// To a listener that has no contact, but only `addresses`.
+    pub fn to(
+        addresses: Vec<SocketAddr>,
+        credentials: Credentials,
+        label: &[u8],
+        settings: &SocketSettings,
+    ) -> Result<Self> {
+        ensure!(label.len() <= MAX_LABEL_BYTES, Internal, "a connection's label has {} bytes", label.len());
+        Ok(Self {
+            credentials,
+            label: label.to_vec(),
+            silence_timeout: settings.silence_timeout,
+            route: (Place::here(), Place([0; 8])),
+            untried: addresses.into_iter().rev().map(Target::Tcp).collect(),
+            attempts: Vec::new(),
+            failures: Vec::new(),
+            trusted: None,
+            is_last_resort: false,
+            start: Instant::now(),
+            latest_start: Instant::now(),
+            first_refusal: None,
+        })
+    }
+
+    /// Waits up to `limit` for news, and gives the socket once the key is proven.
+    pub fn advance(&mut self, limit: Duration) -> Result<Option<Socket>> {
+        while self.is_time_for_another()
+            && let Some(target) = self.untried.pop()
+        {
+            self.latest_start = Instant::now();
+            self.attempts.push(Attempt::new(target, self.silence_timeout));
+            if let Some(socket) = self.step()? {
+                return Ok(Some(socket));
+            }
+        }
+        self.check_hope()?;
+        let events = self.attempts.iter().filter_map(Attempt::awaits).map(|(socket, event)| (socket.as_fd(), event));
+        ready(events, self.attempts.iter().filter_map(Attempt::pause).fold(limit, Duration::min))?;
+        self.step()
+    }
+
+    fn plan(&mut self, contact: &Contact, is_near: bool, settings: &SocketSettings) -> Result<()> {
+        let prefers_loopback = settings.interfaces.is_none() || contact.addresses.is_empty();
+        let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
+        let loopback = loopback.iter().filter(|_| is_near && contact.is_everywhere && prefers_loopback);
+        let addresses = loopback.chain(&contact.addresses).copied().filter(|_| contact.port != 0);
+        let (addresses, ruled_out): (Vec<_>, Vec<_>) = addresses.partition(|&address| settings.allows(address));
+
+        let is_plain = is_near && !addresses.iter().copied().any(is_link_local);
+        let ours = if is_plain { Vec::new() } else { Interface::all()? };
+        let is_shared = |address: &IpAddr| !is_near && ours.iter().any(|it| it.address == *address);
+        // Some containers on the host's network have a boot id of their own, and so only seem far.
+        self.is_last_resort = addresses.iter().all(is_shared);
+        let (shared, addresses): (Vec<_>, Vec<_>) =
+            addresses.into_iter().partition(|address| is_shared(address) && !self.is_last_resort);
+
+        let reasons = [(ruled_out, "NCCL_SOCKET_FAMILY rules it out"), (shared, "this host has that address too")];
+        for (addresses, reason) in reasons {
+            let skip = |address| (Target::Tcp(SocketAddr::new(address, contact.port)), Failure::NoWay(reason.into()));
+            self.failures.extend(addresses.into_iter().map(skip));
+        }
+        let mut targets: Vec<_> = addresses.into_iter().flat_map(|it| on_each_link(it, contact.port, &ours)).collect();
+        self.trusted = PROVEN.try_lock().ok().and_then(|proven| proven.get(&self.route).copied()).filter(|_| !is_near);
+        self.trusted.iter_mut().for_each(|trusted| trusted.set_port(contact.port));
+        targets.sort_by_key(|&target| Some(target) != self.trusted);
+        self.untried = targets.into_iter().rev().map(Target::Tcp).collect();
+        Ok(())
+    }
+
+    fn is_time_for_another(&self) -> bool {
+        let is_accepted = self.attempts.iter().any(Attempt::is_connected);
+        self.attempts.is_empty() || self.latest_start.elapsed() >= HEAD_START * if is_accepted { 5 } else { 1 }
+    }
+
+    fn step(&mut self) -> Result<Option<Socket>> {
+        let mut index = 0;
+        while index < self.attempts.len() {
+            // The listener must not be given two connections, so only one at a time may answer its challenge.
+            let may_answer = !self.attempts.iter().any(Attempt::has_answered);
+            match self.attempts[index].advance(&self.credentials, &self.label, may_answer)? {
+                Ok(None) => index += 1,
+                Ok(Some(socket)) => {
+                    if let (Target::Tcp(address), Ok(mut proven)) = (&self.attempts[index].target, PROVEN.try_lock()) {
+                        proven.insert(self.route, *address);
+                    }
+                    return socket.stop_watching().map(|()| Some(socket));
+                }
+                Err(failure) => {
+                    let target = self.attempts.remove(index).target;
+                    if failure.is_refusal() && !self.is_last_resort {
+                        self.first_refusal.get_or_insert(Instant::now());
+                        if self.trusted.is_some_and(|trusted| target == Target::Tcp(trusted)) {
+                            self.untried.clear();
+                            self.attempts.clear();
+                        }
+                    }
+                    self.failures.push((target, failure));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn check_hope(&self) -> Result<()> {
+        let is_overdue = self.start.elapsed() >= self.silence_timeout
+            || self.first_refusal.is_some_and(|refusal| refusal.elapsed() >= DOUBT);
+        let is_accepted = self.attempts.iter().any(Attempt::is_connected);
+        if is_accepted || !self.untried.is_empty() || !self.attempts.is_empty() && !is_overdue {
+            return Ok(());
+        }
+        Err(Error::new(
+            if self.first_refusal.is_some() { ErrorKind::Remote } else { ErrorKind::System },
+            self.to_string(),
+        ))
+    }
+}
+
+/// What was tried, and what came of it.
+impl fmt::Display for Dialling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let failed = self.failures.iter().map(|(target, failure)| format!("{target} ({failure})"));
+        let waiting = self.attempts.iter().map(|attempt| format!("{} ({})", attempt.target, attempt.trouble()));
+        match (failed.chain(waiting).collect::<Vec<_>>().join(", "), self.first_refusal) {
+            (tried, _) if tried.is_empty() => write!(f, "no address connects: its host has none that leads here"),
+            (tried, Some(_)) => write!(f, "nobody listens at {tried}"),
+            (tried, None) => write!(f, "no address connects: tried {tried}"),
+        }
+    }
+}
+
+/// The listener cannot know which of our links its link-local address is on.
+fn on_each_link(address: IpAddr, port: u16, ours: &[Interface]) -> Vec<SocketAddr> {
+    match address {
+        IpAddr::V6(six) if is_link_local(address) => {
+            let links = ours.iter().filter(|interface| is_link_local(interface.address));
+            links.map(|interface| SocketAddrV6::new(six, port, 0, interface.scope).into()).collect()
+        }
+        _ => vec![SocketAddr::new(address, port)],
+    }
+}
