@@ -16,7 +16,7 @@ use std::time::Duration;
 
 pub(crate) use self::process::refresh;
 pub use self::process::{list, lookup, names, reload};
-pub use self::rdma::RdmaSettings;
+pub use self::rdma::{CastSettings, PortFilter, RdmaSettings, Subnet};
 pub(crate) use self::reader::Reader;
 pub use self::reader::Setting;
 pub use self::socket::{Endpoint, Family, InterfaceFilter, Secret, SocketSettings};

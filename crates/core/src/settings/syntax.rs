@@ -213,7 +213,7 @@ impl Syntax for CtaPolicy {
 const UNSET: Binary = Binary::I32(i32::MIN);
 
 /// A decimal, `0x` hexadecimal or `0` octal `int` that is not negative.
-fn c_integer(text: &str) -> Option<i32> {
+pub(super) fn c_integer(text: &str) -> Option<i32> {
     let (digits, radix) = match text.strip_prefix('+').unwrap_or(text).as_bytes() {
         [b'0', b'x' | b'X', digits @ ..] => (digits, 16),
         digits @ [b'0', ..] => (digits, 8),

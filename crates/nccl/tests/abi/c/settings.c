@@ -77,7 +77,7 @@ static void refusals(void) {
   } out = {.u64 = 7};
   const char *text = "stale", **table;
   int length = 1;
-  REFUSED(ncclParamBind(&handle, "NCCL_IB_TIMEOUT"), "NCCL_IB_TIMEOUT is not a setting");
+  REFUSED(ncclParamBind(&handle, "NCCL_NVLS_ENABLE"), "NCCL_NVLS_ENABLE is not a setting");
   REFUSED(ncclParamBind(&handle, NULL), "key is null");
   REFUSED(ncclParamBind(NULL, "NCCL_DEBUG"), "out is null");
   REFUSED(ncclParamGetParameter("DEBUG", &text, &length), "DEBUG is not a setting");
