@@ -26,7 +26,8 @@ pub fn quoted(text: &str) -> Option<(&str, &str)> {
 
 const QUOTES: [(char, char); 4] = [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')];
 
-fn decode(bytes: &[u8]) -> String {
+/// The text of a file that a user wrote, in UTF-8 or UTF-16.
+pub fn decode(bytes: &[u8]) -> String {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
     };

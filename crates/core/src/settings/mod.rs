@@ -14,6 +14,8 @@ pub(crate) mod syntax;
 use std::path::PathBuf;
 use std::time::Duration;
 
+#[doc(hidden)]
+pub use self::conf::decode;
 pub(crate) use self::process::refresh;
 pub use self::process::{list, lookup, names, reload};
 pub use self::rdma::{CastSettings, PortFilter, RdmaSettings, Subnet};
@@ -85,6 +87,10 @@ pub struct Settings {
     pub blocking: Option<bool>,
     /// `NCCL_NET`: the one network to use, in any letter case.
     pub net: Option<String>,
+    /// `NCCL_TOPO_FILE`: a description of the machine, which overrides what is found.
+    pub topo_file: Option<PathBuf>,
+    /// `NCCL_TOPO_DUMP_FILE`: where rank 0 writes its machine's topology.
+    pub topo_dump_file: Option<PathBuf>,
     /// Those of TCP.
     pub socket: SocketSettings,
     /// Those of RDMA.
@@ -131,6 +137,8 @@ impl Settings {
             zero_ctas: vars.or("NCCL_CTA_POLICY", CtaPolicy, 0) & CtaPolicy::ZERO != 0,
             blocking: vars.optional("NCCL_COMM_BLOCKING", Flag),
             net: vars.optional("NCCL_NET", Text),
+            topo_file: vars.optional("NCCL_TOPO_FILE", Text).map(PathBuf::from),
+            topo_dump_file: vars.optional("NCCL_TOPO_DUMP_FILE", Text).map(PathBuf::from),
             socket: SocketSettings::read(vars),
             rdma: RdmaSettings::read(vars),
         }
