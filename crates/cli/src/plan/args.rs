@@ -9,8 +9,11 @@ use clap::builder::RangedU64ValueParser;
 use oxccl_core::{Collective, DataType};
 use oxccl_plan::{Link, Links, MAX_RANKS, Request, Topology};
 
+use super::host::Host;
 use crate::bench::operation::{Operation, Operator};
 use crate::bench::words::{self, Choice};
+
+const DEFAULT_RANKS_PER_HOST: usize = 8;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -21,9 +24,13 @@ pub struct Args {
     /// How many hosts
     #[arg(long, value_parser = host_count())]
     hosts: usize,
-    /// The ranks on a host, or a list such as 8,8,4 that is repeated over the hosts
-    #[arg(long, value_name = "RANKS", value_delimiter = ',', default_value = "8", value_parser = crate::rank_count())]
+    /// The ranks on a host, or a list such as 8,8,4 that is repeated over the hosts [default: 8]
+    #[arg(long, value_name = "RANKS", value_delimiter = ',', value_parser = crate::rank_count())]
     ranks_per_host: Vec<usize>,
+    /// Take the defaults for a host's ranks and bandwidths from an NCCL topology file, or from this machine with
+    /// `local` [default: NCCL_TOPO_FILE]
+    #[arg(long, value_name = "FILE")]
+    topology: Option<PathBuf>,
     /// Bytes of the larger buffer, such as 64K or 1G; a barrier needs none
     #[arg(short, long, value_parser = words::bytes)]
     size: Option<usize>,
@@ -72,14 +79,19 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn topology(&self) -> Result<Topology> {
+    pub fn host(&self) -> Result<Option<Host>> {
+        Host::load(self.topology.as_deref(), self.ranks_per_host.iter().copied().max())
+    }
+
+    pub fn topology(&self, host: Option<&Host>) -> Result<Topology> {
         let Self { hosts, domains, .. } = *self;
         ensure!(domains <= hosts, "--domains {domains} is more than --hosts {hosts}");
         let listed = self.ranks_per_host.len();
         ensure!(listed <= hosts, "--ranks-per-host lists {listed} hosts, but --hosts is {hosts}");
-        let sizes = (0..hosts as u64).zip(self.ranks_per_host.iter().cycle());
+        let default = [host.map(|host| host.gpus.len()).filter(|&gpus| gpus > 0).unwrap_or(DEFAULT_RANKS_PER_HOST)];
+        let sizes = (0..hosts as u64).zip(if listed > 0 { &self.ranks_per_host[..] } else { &default }.iter().cycle());
         let topology = Topology::new(sizes.flat_map(|(host, &ranks)| iter::repeat_n(host, ranks)))?;
-        Ok(topology.with_domains(|host| (host * domains / hosts) as u64).with_links(self.links()))
+        Ok(topology.with_domains(|host| (host * domains / hosts) as u64).with_links(self.links(host)))
     }
 
     pub fn request(&self, ranks: usize) -> Result<Request> {
@@ -100,16 +112,18 @@ impl Args {
         Ok(request)
     }
 
-    fn links(&self) -> Links {
+    fn links(&self, host: Option<&Host>) -> Links {
         let link = |latency: Option<u32>, bandwidth: Option<NonZeroU32>, default: Link| Link {
             latency_ns: latency.unwrap_or(default.latency_ns),
             megabytes_per_s: bandwidth.unwrap_or(default.megabytes_per_s),
         };
-        let network = link(self.network_latency, self.network_bandwidth, Links::default().network);
+        let within = self.host_bandwidth.or_else(|| host?.slowest(|gpu| gpu.host_gbps));
+        let between = self.network_bandwidth.or_else(|| host?.slowest(|gpu| gpu.network_gbps));
+        let network = link(self.network_latency, between, Links::default().network);
         let half = NonZeroU32::new(network.megabytes_per_s.get() / 2).unwrap_or(NonZeroU32::MIN);
         let spine = Link { latency_ns: 2 * network.latency_ns, megabytes_per_s: half };
         Links {
-            host: link(self.host_latency, self.host_bandwidth, Links::default().host),
+            host: link(self.host_latency, within, Links::default().host),
             network,
             spine: link(self.spine_latency, self.spine_bandwidth, spine),
         }

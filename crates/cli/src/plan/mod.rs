@@ -1,6 +1,7 @@
 //! `oxccl plan`: plans one call for a described cluster, and shows the outcome. Nothing is run.
 
 mod args;
+mod host;
 mod report;
 mod svg;
 mod text;
@@ -22,11 +23,12 @@ const MAX_VERIFIED_STEPS: usize = 100_000_000;
 pub fn run(args: &Args) -> Result<ExitCode> {
     let policy = Policy::parse(settings::lookup)?;
     let order = if policy.allows_any_order() { "any" } else { "fixed" };
-    let planner = Planner::new(args.topology()?, policy).with_scratch(args.scratch);
+    let host = args.host()?;
+    let planner = Planner::new(args.topology(host.as_ref())?, policy).with_scratch(args.scratch);
     let request = args.request(planner.topology().ranks())?;
     let plan = planner.plan(request)?;
     let proof = args.verify.then(|| verify(&plan, planner.topology().ranks(), request.root)).transpose()?;
-    let report = Report::new(args, order, &planner, request, &plan, proof)?;
+    let report = Report::new(args, order, &planner, request, &plan, proof, host)?;
     if let Some(path) = &args.svg {
         let picture = svg::Picture { report: &report, topology: planner.topology() };
         fs::write(path, picture.to_string()).with_context(|| format!("cannot write {}", path.display()))?;

@@ -7,6 +7,7 @@ use oxccl_plan::{Link, Phase, Plan, Planner, Proof, Request, Stage, Step};
 use serde::Serialize;
 
 use super::Args;
+use super::host::Host;
 use crate::bench::words::type_name;
 
 /// It rises when a field goes or changes its meaning.
@@ -29,6 +30,7 @@ pub struct Report {
     pub rails: usize,
     pub domains: usize,
     pub links: Vec<LinkRow>,
+    pub topology: Option<Host>,
     pub algorithm: String,
     pub protocol: String,
     pub rounds: usize,
@@ -93,6 +95,7 @@ impl Report {
         request: Request,
         plan: &Plan,
         proof: Option<Proof>,
+        host: Option<Host>,
     ) -> Result<Self> {
         let (topology, choice, prediction) = (planner.topology(), plan.choice(), plan.prediction());
         let (collective, links) = (request.collective, topology.links());
@@ -121,6 +124,7 @@ impl Report {
             rails: topology.rails(),
             domains: topology.domains(),
             links: links.into_iter().take(used_links).map(LinkRow::new).collect(),
+            topology: host,
             algorithm: choice.algorithm.to_string(),
             protocol: choice.protocol.to_string(),
             rounds: plan.rounds(),

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use super::host::Host;
 use super::report::{Report, bytes, time};
 
 impl Display for Report {
@@ -10,6 +11,9 @@ impl Display for Report {
         writeln!(f, "Call       {}; {} order", self.call(), self.order)?;
         writeln!(f, "Cluster    {}", self.cluster())?;
         writeln!(f, "Links      {}", Vec::from_iter(links).join("; "))?;
+        if let Some(host) = &self.topology {
+            write!(f, "{host}")?;
+        }
         writeln!(f)?;
         writeln!(f, "Choice     {}; {}", self.algorithm, self.protocol)?;
         writeln!(f, "Pipeline   {}", self.pipeline())?;
@@ -57,5 +61,22 @@ impl Display for Report {
             }
         }
         writeln!(f, "\nTimes come from the cost model. Nothing was run.")
+    }
+}
+
+impl Display for Host {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if self.gpus.is_empty() {
+            return writeln!(f, "Topology   {}: no GPU, so the defaults stand", self.source);
+        }
+        writeln!(f, "Topology   {}", self.source)?;
+        writeln!(f, "\n{:<6}{:<14}{:>10}{:>14}  nearest NIC", "Rank", "GPU", "host GB/s", "network GB/s")?;
+        for (rank, gpu) in self.gpus.iter().enumerate() {
+            let [host, network] =
+                [gpu.host_gbps, gpu.network_gbps].map(|it| it.map_or("unknown".into(), |it| format!("{it:.1}")));
+            let nics = gpu.nearness.as_ref().map_or("none".into(), |near| format!("{} ({near})", gpu.nics.join(", ")));
+            writeln!(f, "{rank:<6}{:<14}{host:>10}{network:>14}  {nics}", gpu.bus_id)?;
+        }
+        Ok(())
     }
 }

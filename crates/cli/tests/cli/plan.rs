@@ -10,7 +10,8 @@ use crate::support::{Ended, oxccl};
 /// With none of the planner's settings, even in an `nccl.conf`.
 fn plan(words: &str) -> Command {
     let mut command = oxccl(&format!("plan {words}"));
-    command.envs(["OXCCL_ORDER", "NCCL_ALGO", "NCCL_PROTO", "NCCL_RINGS", "RCCL_TREES"].map(|name| (name, "")));
+    let settings = ["OXCCL_ORDER", "NCCL_ALGO", "NCCL_PROTO", "NCCL_RINGS", "RCCL_TREES", "NCCL_TOPO_FILE"];
+    command.envs(settings.map(|name| (name, "")));
     command
 }
 
@@ -61,6 +62,41 @@ fn the_links_decide_the_bound() {
     assert_eq!([bound(""), bound("--network-bandwidth 12.5")], [20.0, 80.0]);
 }
 
+/// Two GPUs on NVSwitches, and a 200 Gb/s NIC on their PCIe switch.
+const HOST: &str = r#"<system version="1"><cpu numaid="0"><pci busid="eeee:01:00.0">
+  <pci busid="eeee:03:00.0"><gpu sm="90"><nvlink target="eeee:ff:00.0" count="18" tclass="0x068000"/></gpu></pci>
+  <pci busid="eeee:02:00.0"><gpu sm="90"><nvlink target="eeee:ff:00.0" count="12" tclass="0x068000"/></gpu></pci>
+  <pci busid="eeee:04:00.0"><nic><net name="mlx5_7" speed="200000" port="1"/></nic></pci>
+</pci></cpu></system>"#;
+
+#[test]
+fn a_topology_gives_the_defaults_for_ranks_and_speeds() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, HOST).unwrap();
+    let with_variable = |flags: &str| {
+        let mut command = plan(&format!("all_reduce --hosts 3 -s 1M {flags}"));
+        command.env("NCCL_TOPO_FILE", file.path());
+        command
+    };
+    let figures = |command: &mut Command| {
+        let report = json(command);
+        [&report["ranks"], &report["links"][0]["bandwidth_gbps"], &report["links"][1]["bandwidth_gbps"]]
+            .map(|figure| figure.as_f64().unwrap())
+    };
+    assert_eq!(figures(&mut with_variable("")), [6.0, 300.0, 12.5]);
+    assert_eq!(figures(&mut with_variable("--ranks-per-host 4")), [12.0, 150.0, 6.25]);
+    assert_eq!(figures(&mut with_variable("--host-bandwidth 7 --network-bandwidth 3")), [6.0, 7.0, 3.0]);
+    assert_eq!(figures(with_variable("--topology").arg(file.path()).env("NCCL_TOPO_FILE", "/")), [6.0, 300.0, 12.5]);
+    let text = Ended::run(&mut with_variable("")).expect(0, "").stdout;
+    let row = text.lines().find(|line| line.contains("eeee:03:00.0")).unwrap();
+    assert_eq!(Vec::from_iter(row.split_whitespace()).join(" "), "1 eeee:03:00.0 450.0 12.5 mlx5_7 (same switch)");
+    assert_eq!(json(&mut plan("barrier --hosts 2 --topology local"))["topology"]["source"], "this machine");
+
+    fs::write(&file, &HOST[..100]).unwrap();
+    Ended::run(&mut with_variable(""))
+        .expect(1, &format!("NCCL_TOPO_FILE={} is not valid: line 2", file.path().display()));
+}
+
 #[test]
 fn settings_come_from_the_environment_and_then_from_nccl_conf() {
     let folder = tempfile::tempdir().unwrap();
@@ -98,6 +134,7 @@ fn bad_input_is_named() {
         ("reduce --hosts 2 -s 1M -r 16", 1, "root 16 is out of range"),
         ("all_gather --hosts 64 -s 1M --scratch 100", 1, "scratch"),
         ("all_to_all --hosts 16384 -s 1G --verify", 1, "--verify takes up to"),
+        ("barrier --hosts 2 --topology /", 1, "--topology /: cannot read it"),
         ("barrier --hosts 2 --svg /", 1, "cannot write /"),
     ] {
         Ended::run(&mut plan(words)).expect(code, message);
