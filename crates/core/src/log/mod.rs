@@ -42,7 +42,13 @@ macro_rules! log {
 /// Whether the details of `subsystem` are printed.
 #[inline]
 pub fn enabled(subsystem: Subsystem) -> bool {
-    DETAILED.load(Ordering::Relaxed) & subsystem as u64 != 0
+    any_enabled(subsystem as u64)
+}
+
+/// The same for any of these bits of NCCL's, as a plugin gives them.
+#[inline]
+pub fn any_enabled(subsystems: u64) -> bool {
+    DETAILED.load(Ordering::Relaxed) & subsystems != 0
 }
 
 /// Prints a detail of set-up, if the settings ask for those.

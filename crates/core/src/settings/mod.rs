@@ -87,6 +87,8 @@ pub struct Settings {
     pub blocking: Option<bool>,
     /// `NCCL_NET`: the one network to use, in any letter case.
     pub net: Option<String>,
+    /// `NCCL_NET_PLUGIN`: the network plugins to try, joined by commas, or `none`.
+    pub net_plugin: Option<String>,
     /// `NCCL_TOPO_FILE`: a description of the machine, which overrides what is found.
     pub topo_file: Option<PathBuf>,
     /// `NCCL_TOPO_DUMP_FILE`: where rank 0 writes its machine's topology.
@@ -137,6 +139,7 @@ impl Settings {
             zero_ctas: vars.or("NCCL_CTA_POLICY", CtaPolicy, 0) & CtaPolicy::ZERO != 0,
             blocking: vars.optional("NCCL_COMM_BLOCKING", Flag),
             net: vars.optional("NCCL_NET", Text),
+            net_plugin: vars.optional("NCCL_NET_PLUGIN", Text),
             topo_file: vars.optional("NCCL_TOPO_FILE", Text).map(PathBuf::from),
             topo_dump_file: vars.optional("NCCL_TOPO_DUMP_FILE", Text).map(PathBuf::from),
             socket: SocketSettings::read(vars),

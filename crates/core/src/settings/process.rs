@@ -109,7 +109,7 @@ impl Loaded {
 fn unused(name: &str, source: &Source) -> Option<String> {
     let is_read_elsewhere = name == "OXCCL_ID" || name.starts_with("OXCCL_SIM_");
     let is_plugin = name.ends_with("_PLUGIN");
-    let verdict = if is_plugin { "is ignored: oxccl loads no plugins" } else { "has no effect in oxccl" };
+    let verdict = if is_plugin { "is ignored: oxccl loads only network plugins" } else { "has no effect in oxccl" };
     (conf::is_ours(name) && !names().contains(&name) && !is_read_elsewhere)
         .then(|| format!("{name} ({source}) {verdict}"))
 }

@@ -1,0 +1,137 @@
+//! Making a channel's connections.
+//!
+//! Neither `connect` nor `accept` blocks, and neither need notice that the peer has given up. So both ends work in
+//! short rounds, and tell each other over the wire after each how they stand.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use oxccl_core::{Result, ensure, error};
+use oxccl_transport::Wire;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::abi::{self, Address};
+use crate::channel::PluginChannel;
+use crate::connection::Connection;
+use crate::context::{Context, Listener};
+use crate::control::{Reader, STANDING_RECEIVES, Writer};
+use crate::data::Mover;
+use crate::registry::Registry;
+
+const ROUND: Duration = Duration::from_millis(20);
+
+/// The first connection each way is for data, and the others are the control lanes.
+pub fn connect(
+    context: &Arc<Context>,
+    registry: Arc<Registry>,
+    wire: &mut dyn Wire,
+    patience: Duration,
+) -> Result<PluginChannel> {
+    let (name, deadline) = (&context.plugin.name, Deadline::after(patience));
+    let lanes = STANDING_RECEIVES.div_ceil(abi::max_requests(context.plugin.version));
+    let listening = (0..=lanes).map(|_| context.listen()).collect::<Result<(Vec<_>, Vec<_>)>>();
+    let hello = listening.as_ref().map(|(_, addresses)| (name.clone(), addresses.clone())).map_err(Clone::clone);
+    let (peers_name, addresses) = swap(wire, hello)?;
+    ensure!(peers_name == *name, Mismatch, "the peer's network plugin is {peers_name}, and this rank's is {name}");
+    ensure!((2..=STANDING_RECEIVES).contains(&addresses.len()), Remote, "the peer has {} listeners", addresses.len());
+
+    let mut meeting = Meeting::new(context, listening?.0, addresses);
+    together(wire, deadline, || meeting.step())?;
+    let (mut outgoing, mut incoming) = meeting.finish();
+    let (sender, receiver) = (Mover::new(outgoing.remove(0)), Mover::new(incoming.remove(0)));
+
+    let mut control = Writer::new(outgoing).and_then(|writer| Ok((writer, Reader::new(incoming)?)));
+    together(wire, deadline, || {
+        let (_, reader) = control.as_mut().map_err(|error| error.clone())?;
+        reader.post().map(|_| reader.is_ready())
+    })?;
+    let (writer, reader) = control?;
+    Ok(PluginChannel::new(writer, reader, sender, receiver, registry))
+}
+
+/// A connection from this rank to itself: its receiving end, and its sending end.
+pub fn connect_to_self(context: &Arc<Context>, patience: Duration) -> Result<[Connection; 2]> {
+    let ((listener, address), deadline) = (context.listen()?, Deadline::after(patience));
+    let mut meeting = Meeting::new(context, vec![listener], vec![address]);
+    while !round(deadline, || meeting.step())? {}
+    let (mut outgoing, mut incoming) = meeting.finish();
+    Ok([incoming.remove(0), outgoing.remove(0)])
+}
+
+/// Connections that are being made. Each is asked for until it is there.
+struct Meeting<'a> {
+    context: &'a Arc<Context>,
+    incoming: Vec<(Listener, Option<Connection>)>,
+    outgoing: Vec<(Address, Option<Connection>)>,
+}
+
+impl<'a> Meeting<'a> {
+    fn new(context: &'a Arc<Context>, listeners: Vec<Listener>, addresses: Vec<Address>) -> Self {
+        let incoming = listeners.into_iter().map(|listener| (listener, None)).collect();
+        Self { context, incoming, outgoing: addresses.into_iter().map(|address| (address, None)).collect() }
+    }
+
+    /// Returns whether all are there.
+    fn step(&mut self) -> Result<bool> {
+        let mut is_complete = true;
+        for (address, connection) in self.outgoing.iter_mut().filter(|(_, connection)| connection.is_none()) {
+            *connection = self.context.connect(address)?;
+            is_complete &= connection.is_some();
+        }
+        for (listener, connection) in self.incoming.iter_mut().filter(|(_, connection)| connection.is_none()) {
+            *connection = listener.accept()?;
+            is_complete &= connection.is_some();
+        }
+        Ok(is_complete)
+    }
+
+    fn finish(self) -> (Vec<Connection>, Vec<Connection>) {
+        let outgoing = self.outgoing.into_iter().filter_map(|(_, connection)| connection).collect();
+        (outgoing, self.incoming.into_iter().filter_map(|(_, connection)| connection).collect())
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Deadline {
+    start: Instant,
+    patience: Duration,
+}
+
+impl Deadline {
+    fn after(patience: Duration) -> Self {
+        Self { start: Instant::now(), patience }
+    }
+}
+
+/// Repeats `step` until it has returned true at both ends, or has failed at either.
+fn together(wire: &mut dyn Wire, deadline: Deadline, mut step: impl FnMut() -> Result<bool>) -> Result<()> {
+    loop {
+        let own = round(deadline, &mut step);
+        if swap(wire, own.clone())? && own? {
+            return Ok(());
+        }
+    }
+}
+
+fn round(Deadline { start, patience }: Deadline, mut step: impl FnMut() -> Result<bool>) -> Result<bool> {
+    let end = Instant::now() + ROUND;
+    while !step()? {
+        ensure!(start.elapsed() < patience, Timeout, "the network plugin has not connected after {patience:.1?}");
+        if Instant::now() >= end {
+            return Ok(false);
+        }
+        thread::sleep(Duration::from_micros(100));
+    }
+    Ok(true)
+}
+
+/// The peer's value, unless either end has failed.
+fn swap<T: Serialize + DeserializeOwned>(wire: &mut dyn Wire, own: Result<T>) -> Result<T> {
+    let answer = wire.swap(&postcard::to_stdvec(&own).expect("it has no value that cannot be encoded"));
+    own?;
+    let peers: Result<T> =
+        postcard::from_bytes(&answer?).map_err(|_| error!(Remote, "the peer's set-up is garbled"))?;
+    peers.map_err(|cause| error!(Remote, "at the peer, {cause}"))
+}

@@ -1,0 +1,7 @@
+//! The transport, over the toy plugin in `c/`.
+
+mod contract;
+mod failures;
+mod loading;
+mod memory;
+mod toy;
