@@ -7,6 +7,9 @@
 #include "buffers.h"
 #include "layout.h"
 
+#define KERNEL(name, Argument, argument) \
+  extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) name(const __grid_constant__ Argument argument)
+
 // The rank `turn` places after this one. Ranks start with different peers, which spreads the load on the links.
 DEVICE u32 peer_at(const Launch& launch, u32 turn) {
   return launch.rank + turn < launch.size ? launch.rank + turn : launch.rank + turn - launch.size;
@@ -48,12 +51,22 @@ struct Call {
     return !__syncthreads_or(halt);
   }
 
-  // The device's one wait. False if the host has given up on the call, and then nothing more may be sent.
+  // The device's one wait for a peer. False if the host has given up on the call, and then nothing more may be sent.
   template <class Ready>
   DEVICE bool wait(u32 peer, Ready ready) const {
     NO_UNROLL for (u32 spins = 1; !ready(); ++spins) {
       spin_hint();
       if (spins % kSpinsPerCheck == 0 && !keep_waiting(peer, ready)) return false;
+    }
+    return true;
+  }
+
+  // A wait for the proxy, which reports late and lost peers itself.
+  template <class Ready>
+  DEVICE bool wait_for_host(Ready ready) const {
+    NO_UNROLL for (u32 spins = 1; !ready(); ++spins) {
+      spin_hint();
+      if (spins % kSpinsPerCheck == 0 && is_released()) return false;
     }
     return true;
   }
@@ -163,8 +176,12 @@ struct Call {
       state().finished_blocks = 0;
     }
     const bool ends_call = launch.end_step == launch.steps;
-    if (ends_call && !is_collective()) state().other_calls += 1;
-    if (ends_call && is_collective()) {
+    const bool has_met_peers = is_collective() && launch.role != kRoleRelay;
+    if (ends_call && !has_met_peers) {
+      state().other_calls += 1;
+      state().relayed_calls += launch.uncounted_calls;
+    }
+    if (ends_call && has_met_peers) {
       state().calls = number;
       state().steps = steps_before + steps;
       if (state().halt == 0) refresh_one_packet();
@@ -228,7 +245,8 @@ struct Call {
 
   // Tells the host which call this is, for its messages.
   DEVICE void announce() const {
-    const u64 label = is_collective() ? number + launch.uncounted_calls : ~state().other_calls;
+    const u64 counted = launch.role == kRoleWhole ? number : state().relayed_calls;
+    const u64 label = is_collective() ? counted + launch.uncounted_calls : ~state().other_calls;
     store_relaxed(&board(launch.rank).call_number, label);
     store_relaxed(&board(launch.rank).call_shape, launch.shape);
     store_relaxed(&board(launch.rank).call_count, launch.count);

@@ -4,9 +4,6 @@
 #include "staged.h"
 #include "transfers.h"
 
-#define KERNEL(name, Argument, argument) \
-  extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) name(const __grid_constant__ Argument argument)
-
 #define COLLECTIVE_KERNELS(suffix, Element)                     \
   KERNEL(oxccl_packets_##suffix, Launch, launch) {              \
     const Call call(launch);                                    \
@@ -44,7 +41,7 @@ KERNEL(oxccl_fused, Fused, fused) {
 
 KERNEL(oxccl_transfers, TransferList, list) {
   const Call call(list.launch);
-  if (call.may_start()) Transfers{call, list.launch, list}.run();
+  if (call.may_start()) Transfers{call, list.launch, list, blockIdx.x, gridDim.x}.run();
   call.end_launch(0);
 }
 

@@ -11,6 +11,8 @@ struct Transfers {
   const Call& call;
   const Launch& launch;
   const TransferList& list;
+  // This one among the blocks that serve the rings.
+  u32 block, blocks;
 
   DEVICE void run() const {
     __shared__ Cursor cursors[2 * kMaxLanes];
@@ -18,9 +20,9 @@ struct Transfers {
     const u32 items = list.queue_count * list.lanes_used;
     if (threadIdx.x == 0) {
       if (blockIdx.x == 0) call.claim_communicator();
-      NO_UNROLL for (u32 item = blockIdx.x; item < items; item += gridDim.x) cursors[item] = start(item);
+      NO_UNROLL for (u32 item = block; item < items; item += blocks) cursors[item] = start(item);
     }
-    NO_UNROLL for (u32 item = blockIdx.x;;) {
+    NO_UNROLL for (u32 item = block;;) {
       if (threadIdx.x == 0) chosen = choose(cursors, items, item);
       __syncthreads();
       const Move move = chosen;
@@ -92,8 +94,8 @@ struct Transfers {
   DEVICE Move choose(const Cursor* cursors, u32 items, u32& item) const {
     NO_UNROLL for (u32 spins = 1;; ++spins) {
       bool is_unfinished = false;
-      NO_UNROLL for (u32 looked = blockIdx.x; looked < items; looked += gridDim.x) {
-        item = item + gridDim.x < items ? item + gridDim.x : blockIdx.x;
+      NO_UNROLL for (u32 looked = block; looked < items; looked += blocks) {
+        item = item + blocks < items ? item + blocks : block;
         const Cursor& cursor = cursors[item];
         if (cursor.entry == cursor.end) continue;
         is_unfinished = true;

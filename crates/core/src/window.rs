@@ -18,6 +18,19 @@ pub struct Window {
     serial: u64,
 }
 
+impl Window {
+    /// For a kernel to carry.
+    #[doc(hidden)]
+    pub fn to_words(self) -> [u64; 2] {
+        [self.slot as u64, self.serial]
+    }
+
+    #[doc(hidden)]
+    pub fn from_words([slot, serial]: [u64; 2]) -> Self {
+        Self { slot: slot as usize, serial }
+    }
+}
+
 /// A window's buffers, as one rank has mapped them.
 pub struct Mapping {
     /// The addresses of each rank's buffer. Empty if the ranks cannot reach each other's memory.

@@ -14,6 +14,26 @@ use crate::order::Queue;
 use crate::pageable::{Residence, StandIn};
 use crate::plan::Plan;
 
+/// How the launches of one collective are queued.
+#[derive(Clone, Copy)]
+pub struct Turn<'a> {
+    pub queue: Queue,
+    pub stream: StreamHandle,
+    /// Whether a kernel may wait for a sibling's that has yet to be launched.
+    pub may_wait: bool,
+    pub name: &'static str,
+    pub pace: Pace<'a>,
+}
+
+impl Turn<'_> {
+    /// The first step and the end of each launch of a kernel that has `steps`.
+    #[inline]
+    pub fn launches(self, steps: u32, has_doorbells: bool) -> impl Iterator<Item = (u32, u32)> + use<> {
+        let each = if self.may_wait && !has_doorbells { steps } else { 1 };
+        (0..steps).step_by(each as usize).map(move |first| (first, first + each))
+    }
+}
+
 impl GpuEngine {
     /// Queues `call`, and as many of those that follow it on its stream as can share its launch. Returns how many it
     /// queued. The future must be polled to its end.
@@ -31,6 +51,10 @@ impl GpuEngine {
     ) -> Result<usize> {
         // SAFETY: the caller's promise.
         let queue = unsafe { Queue::of(self.gpu, call.stream)? };
+        if self.relay.is_some() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.queue_relayed(call, queue, pace) }.await.map(|()| 1);
+        }
         let is_copied = self.topology.zero_ctas || call.zero_ctas;
         let calls = iter::once(call).chain(following).take(MAX_FUSED);
         let mut together = calls.clone().take_while(|call| !is_copied && self.planner.can_fuse(call)).count().max(1);
@@ -50,17 +74,23 @@ impl GpuEngine {
                 return self.meet_siblings(queue, pace, name).await.map(|()| together);
             }
         }
-        let mut plan = self.plan(call, windows);
-        plan.launch.ticket = self.order.next_ticket(queue);
-        let steps = plan.launch.steps;
-        let steps_per_launch = if together == 1 && plan.launch.rings_doorbells == 0 { steps } else { 1 };
-        for first_step in (0..steps).step_by(steps_per_launch as usize) {
-            (plan.launch.first_step, plan.launch.end_step) = (first_step, first_step + steps_per_launch);
+        let turn = Turn { queue, stream: call.stream, may_wait: together == 1, name, pace };
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_steps(self.plan(call, windows), turn) }.await.map(|()| 1)
+    }
+
+    /// # Safety
+    /// As for [`Self::launch`].
+    #[inline]
+    pub(crate) async unsafe fn launch_steps(&mut self, mut plan: Plan, turn: Turn<'_>) -> Result<()> {
+        plan.launch.ticket = self.order.next_ticket(turn.queue);
+        for steps in turn.launches(plan.launch.steps, plan.launch.rings_doorbells != 0) {
+            (plan.launch.first_step, plan.launch.end_step) = steps;
             // SAFETY: the caller's promise.
-            unsafe { self.launch(&plan, queue, call.stream)? };
-            self.meet_siblings(queue, pace, name).await?;
+            unsafe { self.launch(&plan, turn.queue, turn.stream)? };
+            self.meet_siblings(turn.queue, turn.pace, turn.name).await?;
         }
-        Ok(1)
+        Ok(())
     }
 
     /// Does `call` and waits for it. Unless it uses memory that the driver knows, no stream of the caller's is involved.
@@ -74,7 +104,7 @@ impl GpuEngine {
         windows: &Windows,
         pace: Pace<'_>,
     ) -> Result<()> {
-        let (gpu, rank, size) = (self.gpu, self.roster.rank(), self.roster.size());
+        let (gpu, (rank, size)) = (self.gpu, self.rank_and_size());
         let (send_bytes, recv_bytes) = (call.send_bytes(rank, size), call.recv_bytes(rank, size));
         let stream = if residence.any_known { call.stream } else { self.resources().stream.as_raw() };
         // SAFETY: the caller's promise. The stand-ins have the buffers' sizes, and outlive the work on the stream.
@@ -107,6 +137,9 @@ impl GpuEngine {
 
     /// The algorithm that `call` would take, and the blocks in its kernel.
     pub fn route(&self, call: &Call, windows: &Windows) -> (Algorithm, usize) {
+        if self.relay.is_some() {
+            return (Algorithm::Staged, self.relayed_blocks(call));
+        }
         if self.topology.zero_ctas || call.zero_ctas {
             return (Algorithm::CopyEngines, if call.collective.reduces() { self.plan_adds(call).blocks } else { 0 });
         }

@@ -16,9 +16,12 @@ macro_rules! kernel_files {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../../kernels/", $name)))),*] };
 }
 
-/// The program, and then its headers.
-const SOURCES: &[(&str, &str)] = kernel_files!(
-    "collectives.cu",
+/// A file's name and text.
+pub type Source = (&'static str, &'static str);
+
+pub const COLLECTIVES: Source = kernel_files!("collectives.cu")[0];
+pub const RELAY: Source = kernel_files!("relay.cu")[0];
+const HEADERS: &[Source] = kernel_files!(
     "buffers.h",
     "call.h",
     "direct.h",
@@ -35,13 +38,13 @@ const SOURCES: &[(&str, &str)] = kernel_files!(
 const OPTIONS: &[&str] =
     &["--std=c++17", "--device-as-default-execution-space", "--fmad=false", "--ftz=false", "--prec-div=true"];
 
-/// The kernels' code for `target`, such as `sm_90`.
-pub fn kernel_image(target: &str, settings: &Settings) -> Result<Vec<u8>> {
-    let program = Program::new(Nvrtc::get(settings)?, target);
+/// The code of the kernels in `source` for `target`, such as `sm_90`.
+pub fn kernel_image(source: Source, target: &str, settings: &Settings) -> Result<Vec<u8>> {
+    let program = Program::new(Nvrtc::get(settings)?, source, target);
     let compile = || {
         let start = Instant::now();
         let image = program.compile()?;
-        log::info(settings, format_args!("compiled the kernels for {target} in {:.1?}", start.elapsed()));
+        log::info(settings, format_args!("compiled {} for {target} in {:.1?}", source.0, start.elapsed()));
         Ok(image)
     };
     match &settings.cache_dir {
@@ -87,10 +90,10 @@ struct Program {
 }
 
 impl Program {
-    fn new(compiler: &'static Nvrtc, target: &str) -> Self {
+    fn new(compiler: &'static Nvrtc, source: Source, target: &str) -> Self {
         let c_string = |text: &str| CString::new(text).expect("source text has no zero byte");
         let (header, architecture) = (layout::header(), format!("--gpu-architecture={target}"));
-        let files = SOURCES.iter().copied().chain([("layout.h", header.as_str())]);
+        let files = [source].into_iter().chain(HEADERS.iter().copied()).chain([("layout.h", header.as_str())]);
         let (names, texts) = files.map(|(name, text)| (c_string(name), c_string(text))).unzip();
         let options = OPTIONS.iter().copied().chain([architecture.as_str()]).map(c_string).collect();
         Self { compiler, names, texts, options }
@@ -159,8 +162,8 @@ mod tests {
             let _ = writeln!(std::io::stderr(), "skipped nvrtc_compiles_the_kernels: {error}");
             return;
         }
-        for target in ["sm_80", "sm_90"] {
-            assert!(kernel_image(target, &settings).unwrap().starts_with(b"\x7fELF"));
+        for (source, target) in [COLLECTIVES, RELAY].into_iter().flat_map(|it| [(it, "sm_80"), (it, "sm_90")]) {
+            assert!(kernel_image(source, target, &settings).unwrap().starts_with(b"\x7fELF"));
         }
     }
 }

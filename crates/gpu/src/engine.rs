@@ -16,9 +16,10 @@ use crate::kernels::Kernels;
 use crate::monitor::{Boards, Monitor};
 use crate::order::{Order, Queue};
 use crate::plan::Planner;
+use crate::relay::Relay;
 use crate::resources::Resources;
 use crate::switchboard::Switchboard;
-use crate::topology::Topology;
+use crate::topology::{Site, Topology};
 
 /// How long a drop waits for the memory to be freed. After that, it is freed whenever the GPU allows.
 const FREE_PATIENCE: Duration = Duration::from_millis(500);
@@ -36,7 +37,9 @@ pub struct GpuEngine {
     /// The collectives made so far, and those of them that the copy engines ran. Replays are not counted.
     pub(crate) calls: u64,
     pub(crate) copied_calls: u64,
-    boards: Boards,
+    /// For the ranks that the roster lacks, if the communicator has any.
+    pub(crate) relay: Option<Relay>,
+    pub(crate) boards: Boards,
     /// Only `None` during the drop.
     resources: Option<Resources>,
 }
@@ -51,10 +54,25 @@ impl GpuEngine {
         lifeline: &Lifeline,
         first_count: u64,
     ) -> Result<Self> {
+        let (engine, sites) = Self::open_quietly(exchange, gpu, roster, lifeline, first_count)?;
+        Site::warn_of_sharing(&sites, exchange.rank());
+        Ok(engine)
+    }
+
+    pub(crate) fn open_quietly(
+        exchange: &mut impl Exchange,
+        gpu: Gpu,
+        roster: Arc<Roster>,
+        lifeline: &Lifeline,
+        first_count: u64,
+    ) -> Result<(Self, Vec<Option<Site>>)> {
         let (_context, settings) = (gpu.enter_relaxed()?, roster.settings());
         let kernels = Kernels::of(gpu, settings)?;
-        let topology = Topology::discover(exchange, gpu, kernels, settings)?;
-        log::info(settings, format_args!("rank {} of {} is on {gpu:?}: {topology:?}", roster.rank(), roster.size()));
+        let (topology, sites) = Topology::discover(exchange, gpu, kernels, settings)?;
+        log::info(
+            settings,
+            format_args!("rank {} is on {gpu:?}, as one of {}: {topology:?}", roster.number(), roster.size()),
+        );
         let boards = Boards::open(exchange)?;
         let gate = Gate::open(exchange, topology.siblings, &kernels.sharers)?;
         let resources = Resources::open(exchange, gpu, kernels, &topology, &boards, settings, first_count)?;
@@ -65,7 +83,7 @@ impl GpuEngine {
         let mut monitor = Monitor::new(boards.clone(), roster.clone());
         lifeline.add_chore(move || monitor.tick());
         let (calls, copied_calls, resources) = (first_count, 0, Some(resources));
-        Ok(Self {
+        let engine = Self {
             gpu,
             roster,
             kernels,
@@ -76,9 +94,11 @@ impl GpuEngine {
             switchboard,
             calls,
             copied_calls,
+            relay: None,
             boards,
             resources,
-        })
+        };
+        Ok((engine, sites))
     }
 
     /// Frees the scratch memory. Every rank must have flushed.
@@ -139,6 +159,12 @@ impl GpuEngine {
 
     pub(crate) fn resources(&self) -> &Resources {
         self.resources.as_ref().expect("only the drop takes them")
+    }
+
+    /// This rank's number in the communicator, and the communicator's size.
+    #[inline]
+    pub(crate) fn rank_and_size(&self) -> (usize, usize) {
+        (self.roster.number(), self.relay.as_ref().map_or(self.roster.size(), |relay| relay.size))
     }
 
     /// Whether the host matches a message or a signal on `queue` with its other end, on `peer`.

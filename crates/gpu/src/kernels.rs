@@ -2,7 +2,7 @@
 
 use std::ffi::{CString, c_void};
 use std::ptr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use oxccl_core::{Result, Settings, StreamHandle};
 
@@ -36,6 +36,8 @@ pub enum Kernel {
     Put,
     Signal,
     Probe,
+    Relay,
+    RelayAndRings,
 }
 
 /// Loaded once a context and kept, since unloading would wait for every running kernel.
@@ -46,6 +48,7 @@ pub struct Kernels {
     staged: Vec<usize>,
     direct: Vec<usize>,
     others: Vec<usize>,
+    relay: OnceLock<Result<[usize; 2]>>,
     pub threads_per_block: usize,
     pub multiprocessors: usize,
     pub sharers: Sharers,
@@ -65,19 +68,17 @@ impl Kernels {
         Ok(kernels)
     }
 
-    fn load(gpu: Gpu, settings: &Settings) -> Result<Self> {
-        let major = gpu.attribute(table::ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = gpu.attribute(table::ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        let image = compile::kernel_image(&format!("sm_{major}{minor}"), settings)?.leak();
-        let mut module = ptr::null_mut();
-        // SAFETY: the image is the compiler's whole output, and stays in place for a driver that loads lazily.
-        unsafe { cuda!(gpu.driver, cuModuleLoadData(&mut module, image.as_ptr().cast()))? };
-        let find = |name: String| {
-            let (name, mut function) = (CString::new(name).expect("the name has no zero byte"), ptr::null_mut());
-            // SAFETY: the module is loaded, and the pointers are to live locals.
-            unsafe { cuda!(gpu.driver, cuModuleGetFunction(&mut function, module, name.as_ptr()))? };
-            Ok(function as usize)
+    /// Loads the relay's too, which few jobs need. The context must be current.
+    pub fn load_relay(&self, settings: &Settings) -> Result<()> {
+        let load = || {
+            let find = load_module(self.gpu, compile::RELAY, settings)?;
+            Ok([find("oxccl_relay".into())?, find("oxccl_relay_and_rings".into())?])
         };
+        self.relay.get_or_init(load).clone().map(drop)
+    }
+
+    fn load(gpu: Gpu, settings: &Settings) -> Result<Self> {
+        let find = &load_module(gpu, compile::COLLECTIVES, settings)?;
         let family = |family| FLAVOUR_NAMES.iter().map(move |flavour| find(format!("oxccl_{family}_{flavour}")));
         Ok(Self {
             gpu,
@@ -85,6 +86,7 @@ impl Kernels {
             staged: family("staged").collect::<Result<_>>()?,
             direct: family("direct").collect::<Result<_>>()?,
             others: OTHER_NAMES.iter().map(|name| find(format!("oxccl_{name}"))).collect::<Result<_>>()?,
+            relay: OnceLock::new(),
             threads_per_block: gpu.attribute(table::ATTRIBUTE_MAX_THREADS_PER_BLOCK)?.min(MAX_THREADS),
             multiprocessors: gpu.attribute(table::ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             sharers: Sharers::default(),
@@ -113,6 +115,9 @@ impl Kernels {
             Kernel::Put => self.others[4],
             Kernel::Signal => self.others[5],
             Kernel::Probe => self.others[6],
+            Kernel::Relay | Kernel::RelayAndRings => {
+                self.relay.get().expect("a relay loads them").clone()?[usize::from(kernel == Kernel::RelayAndRings)]
+            }
         } as Handle;
         let mut size = size_of::<T>();
         let mut options: [*mut c_void; 5] = [
@@ -131,4 +136,20 @@ impl Kernels {
             )
         }
     }
+}
+
+/// Returns what finds a kernel in it by name. The context must be current.
+fn load_module(gpu: Gpu, source: compile::Source, settings: &Settings) -> Result<impl Fn(String) -> Result<usize>> {
+    let major = gpu.attribute(table::ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = gpu.attribute(table::ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    let image = compile::kernel_image(source, &format!("sm_{major}{minor}"), settings)?.leak();
+    let mut module = ptr::null_mut();
+    // SAFETY: the image is the compiler's whole output, and stays in place for a driver that loads lazily.
+    unsafe { cuda!(gpu.driver, cuModuleLoadData(&mut module, image.as_ptr().cast()))? };
+    Ok(move |name: String| {
+        let (name, mut function) = (CString::new(name).expect("the name has no zero byte"), ptr::null_mut());
+        // SAFETY: the module is loaded, and the pointers are to live locals.
+        unsafe { cuda!(gpu.driver, cuModuleGetFunction(&mut function, module, name.as_ptr()))? };
+        Ok(function as usize)
+    })
 }

@@ -24,6 +24,23 @@ pub const MAX_MESSAGES: usize = 32 << 10;
 pub const INLINE_MESSAGES: usize = 32;
 pub const UPLOAD_WORDS: usize = 500;
 
+/// The most blocks that copy between a GPU and the host. A few fill PCIe.
+pub const RELAY_BLOCKS: usize = 8;
+/// The requests and the tasks that the relay's queues hold, and the words in each.
+pub const REQUESTS: usize = 16;
+pub const REQUEST_WORDS: usize = 64;
+pub const TASKS: usize = 512;
+pub const TASK_WORDS: usize = size_of::<Task>() / size_of::<u64>();
+/// The words that describe one relayed message.
+pub const MESSAGE_WORDS: usize = 3;
+/// The proxy begins a step only once the step that many before it is done.
+pub const STEPS_AHEAD: usize = 2;
+
+/// What a launch is to the caller's call: all of it, a part among the ranks of a host, or the relay's part.
+const ROLE_WHOLE: u32 = 0;
+pub const ROLE_PHASE: u32 = 1;
+pub const ROLE_RELAY: u32 = 2;
+
 /// An inbox starts with a [`Control`].
 pub const RINGS_OFFSET: usize = 2 << 20;
 const _: () = assert!(size_of::<Control>() <= RINGS_OFFSET);
@@ -63,7 +80,8 @@ macro_rules! c_types {
         }
     )*};
 }
-c_types!(u32 => "u32", AtomicU32 => "u32", u64 => "u64", AtomicU64 => "u64", Launch => "Launch");
+c_types!(u16 => "u16", u32 => "u32", AtomicU32 => "u32", u64 => "u64", AtomicU64 => "u64");
+c_types!(Launch => "Launch", TransferList => "TransferList", Errand => "Errand");
 
 impl<T: CType, const N: usize> CType for [T; N] {
     fn declare(name: &str) -> String {
@@ -103,7 +121,8 @@ shared_structs! {
         inboxes: u64,
         /// Every rank's packets and staging buffers, `scratch_bytes` apart.
         scratches: u64,
-        /// The earlier collectives that no kernel has counted, for messages.
+        /// The earlier collectives that no kernel has counted, for messages. The relay's first kernel of a collective
+        /// has 1, and counts that.
         uncounted_calls: u64,
         /// The call's signature.
         shape: u64,
@@ -142,6 +161,7 @@ shared_structs! {
         end_step: u32,
         /// What to leave in [`State::ticket`]. Zero in a graph.
         ticket: u32,
+        role: u32,
     }
 
     struct Fused {
@@ -168,6 +188,54 @@ shared_structs! {
         to: u64,
         count: u64,
         words: [u64; UPLOAD_WORDS],
+    }
+
+    /// What the relay's kernel needs besides its [`Launch`].
+    #[derive(Clone, Copy)]
+    struct Errand {
+        queues: u64,
+        slots: u64,
+        /// The first so many blocks of the grid are the relay's.
+        blocks: u32,
+        word_count: u32,
+        /// The request, which only the proxy understands.
+        words: [u64; REQUEST_WORDS],
+    }
+
+    struct Relayed {
+        launch: Launch,
+        errand: Errand,
+    }
+
+    struct RelayedBesideRings {
+        list: TransferList,
+        errand: Errand,
+    }
+
+    /// A copy of `rows` times `bytes`, which are `stride` apart in the buffer and packed in the slots.
+    #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+    struct Task {
+        buffer: u64,
+        stride: u64,
+        slot_offset: u32,
+        bytes: u32,
+        rows: u32,
+        /// From the buffer to the slots, or else the other way.
+        fetches: u16,
+        ends_step: u16,
+    }
+
+    /// Where the relay's kernels and the proxy talk, in host memory. The counters only ever grow.
+    struct Queues {
+        /// From the proxy.
+        tasks: [AtomicU64; TASKS * TASK_WORDS],
+        issued: AtomicU64,
+        /// From the kernels: the requests, and the words of one that is too long for its place.
+        overflow: [AtomicU64; MAX_MESSAGES * MESSAGE_WORDS],
+        requests: [AtomicU64; REQUESTS * REQUEST_WORDS],
+        posted: AtomicU64,
+        /// From each block: the tasks that it has done.
+        done: [AtomicU64; RELAY_BLOCKS],
     }
 
     /// The start of an inbox, which begins as zeros. Arrays are indexed by the peer first, unless they say otherwise.
@@ -206,6 +274,10 @@ shared_structs! {
         calls: u64,
         other_calls: u64,
         steps: u64,
+        /// With a relay: the caller's collectives, the requests posted, and each block's tasks.
+        relayed_calls: u64,
+        requests: u64,
+        tasks_done: [u64; RELAY_BLOCKS],
         /// Why kernels must not start, or zero.
         halt: u32,
         rings: u32,
@@ -249,6 +321,8 @@ shared_structs! {
         gone: [AtomicU32; MAX_LOCAL_RANKS],
         /// From the peers' kernels: not zero once a peer has finished the step that this rank's stream waits for.
         doorbells: [AtomicU32; MAX_LOCAL_RANKS],
+        /// From the proxy: not zero once the relay's next step has tasks. Steps take turns on them.
+        relay_doorbells: [AtomicU32; STEPS_AHEAD],
     }
 }
 
@@ -285,6 +359,7 @@ pub fn header() -> String {
         MAX_THREADS UNROLLED_RANKS PACKET_BYTES MAX_LANES RING_SLOTS RINGS_OFFSET SIGNALS TRANSFERS_SHAPE SIGNAL_SHAPE
         UNSCALED SCALE_AT_ADDRESS HALT_BROKEN HALT_SUSPENDED
         FAULT_MISMATCH FAULT_LOST FAULT_OVERLAP FAULT_LENGTH FAULT_WINDOW FAULT_SUSPENDED
+        RELAY_BLOCKS REQUESTS REQUEST_WORDS TASKS TASK_WORDS STEPS_AHEAD ROLE_WHOLE ROLE_RELAY
     );
     declare_structs(&mut out);
     out

@@ -1,7 +1,8 @@
 //! Collectives on GPU memory.
 //!
 //! Every rank has an *inbox* that all ranks map, and launches its own kernel (`kernels/`), which exchanges signatures,
-//! flags and data through the inboxes. Kernels and the host talk through a *board* in host memory.
+//! flags and data through the inboxes. Kernels and the host talk through a *board* in host memory. Ranks that
+//! cannot map the inboxes are reached through the *relay*.
 
 mod buffer;
 mod collective;
@@ -22,6 +23,7 @@ mod order;
 mod pageable;
 mod plan;
 mod pointer;
+mod relay;
 mod rendezvous;
 mod resources;
 mod rings;
@@ -40,5 +42,7 @@ pub use engine::GpuEngine;
 pub use layout::MAX_FUSED;
 pub use memory::Allocation;
 pub use pageable::Residence;
+pub use relay::{Desk, Phase, Portion, Request, Rows, Spread, Ticket};
 pub use stream::{Event, Graph, Stream};
+pub use topology::Site;
 pub use transfer::Rejoin;

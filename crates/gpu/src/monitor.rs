@@ -49,7 +49,7 @@ impl Boards {
 
     /// Doorbells only save kernels from spinning. Without them a kernel runs, and can see what has gone wrong.
     fn open_doorbells(&self) {
-        for doorbell in &self.own().doorbells {
+        for doorbell in self.own().doorbells.iter().chain(&self.own().relay_doorbells) {
             doorbell.fetch_or(DOORBELL_OPEN, Relaxed);
         }
     }
@@ -129,15 +129,16 @@ impl Monitor {
         self.waiting.take_if(|waiting| waiting.0 != number);
         let (_, since, patience) =
             self.waiting.get_or_insert((number, Instant::now(), Patience::new(self.roster.settings())));
-        patience.check(self.roster.rank(), since.elapsed(), || format!("{missing} in {call}"))
+        patience.check(self.roster.number(), since.elapsed(), || format!("{} in {call}", self.roster.name(missing)))
     }
 
     /// The error for this rank's waiting kernel and a peer's other call.
     fn disagreement(&self, number: u64, (peer, theirs): (usize, Signature)) -> Error {
-        let (rank, (_, ours)) = (self.roster.rank(), self.call());
+        let (rank, (_, ours), board) = (self.roster.number(), self.call(), self.boards.of(peer));
+        let peer = self.roster.number_of(peer);
         match other_call(ours) {
             Some(call) => {
-                let theirs = theirs.label(self.boards.of(peer).copied_call[0].load(Relaxed));
+                let theirs = theirs.label(board.copied_call[0].load(Relaxed));
                 error!(Mismatch, "ranks disagree: rank {rank} waits in {call}, but rank {peer} called {theirs}")
             }
             None => Signature::mismatch(number, (rank, ours), (peer, theirs)),
@@ -154,13 +155,15 @@ impl Monitor {
         let board = self.boards.own();
         // Acquire: pairs with the fence in the kernel's `report`.
         let fault = board.fault.load(Acquire);
-        let ((number, ours), rank, peer) = (self.call(), self.roster.rank(), board.peer.load(Relaxed) as usize);
+        let ((number, ours), rank, peer) = (self.call(), self.roster.number(), board.peer.load(Relaxed) as usize);
         let theirs = Signature { shape: board.peer_shape.load(Relaxed), count: board.peer_count.load(Relaxed) };
         let call = || label(ours, number);
         Some(match fault {
             0 => return None,
             layout::FAULT_MISMATCH => self.disagreement(number, (peer, theirs)),
-            layout::FAULT_LENGTH => Transfer::mismatch((peer, theirs.count), (rank, theirs.shape)),
+            layout::FAULT_LENGTH => {
+                Transfer::mismatch((self.roster.number_of(peer), theirs.count), (rank, theirs.shape))
+            }
             layout::FAULT_WINDOW => Windows::unknown_place(peer),
             layout::FAULT_LOST => self.roster.loss(RankSet::from_iter([peer]), &call()),
             layout::FAULT_OVERLAP => error!(

@@ -14,20 +14,33 @@ impl GpuEngine {
     /// Queues the copy to `destination`, and then the signal.
     ///
     /// # Safety
-    /// `put` is validated, `destination` is where its window is mapped, and its source and stream live until it is done.
+    /// `put` is validated, and its source and stream live until it is done. `destination` is where its window is
+    /// mapped, unless the put goes through the relay.
     pub unsafe fn put(&mut self, put: &Put, destination: usize) -> Result<()> {
-        let put = &put.with_stream(self.stream_for(put.stream, put.is_streamless)?);
-        // SAFETY: the caller's promise.
+        let (gpu, put) = (self.gpu, &put.with_stream(self.stream_for(put.stream, put.is_streamless)?));
+        // SAFETY: the caller's promise, and the stand-in outlives the work on the stream.
         let queue = unsafe {
-            let (_context, queue) = (self.gpu.enter()?, Queue::of(self.gpu, put.stream)?);
+            let (_context, queue) = (gpu.enter()?, Queue::of(gpu, put.stream)?);
             self.order.before_call(queue, put.stream)?;
-            if put.count > 0 {
-                self.write(put, destination as Address, queue)?;
+            // The copy engines take any memory.
+            let needs_reach = put.count > 0 && !self.topology.zero_ctas;
+            let is_pageable = needs_reach && gpu.is_pageable("put_signal", "localbuff", put.source, put.stream)?;
+            let stand_in = is_pageable.then(|| StandIn::copy_of(gpu, put.source, put.bytes(), put.stream));
+            let (stand_in, mut put) = (stand_in.transpose()?, *put);
+            put.source = stand_in.as_ref().map_or(put.source, |stand_in| stand_in.address as _);
+            match self.reached_peer(put.peer) {
+                Some(peer) => {
+                    if put.count > 0 {
+                        self.write(&put, destination as Address, queue)?;
+                    }
+                    self.launch_signal((peer, put.signal), 0, queue, put.stream)?;
+                }
+                None => self.relay_put(&put, queue)?,
             }
-            self.launch_signal((put.peer, put.signal), 0, queue, put.stream).map(|()| queue)?
+            queue
         };
-        if self.uses_switchboard(put.peer, queue) {
-            self.switchboard.raise(&self.roster, put);
+        if let Some(sibling) = self.roster.find(put.peer).filter(|&peer| self.uses_switchboard(peer, queue)) {
+            self.switchboard.raise(&self.roster, sibling, put);
         }
         Ok(())
     }
@@ -40,11 +53,23 @@ impl GpuEngine {
         let wait = &wait.with_stream(self.stream_for(wait.stream, wait.is_streamless)?);
         // SAFETY: the caller's promise.
         let queue = unsafe { Queue::of(self.gpu, wait.stream)? };
-        if self.uses_switchboard(wait.peer, queue) {
-            self.switchboard.await_raised(&self.roster, wait)?;
+        if let Some(sibling) = self.roster.find(wait.peer).filter(|&peer| self.uses_switchboard(peer, queue)) {
+            self.switchboard.await_raised(&self.roster, sibling, wait)?;
         }
         // SAFETY: the caller's promise.
-        unsafe { self.launch_signal((wait.peer, wait.signal), wait.count, queue, wait.stream) }
+        unsafe {
+            match self.reached_peer(wait.peer) {
+                Some(peer) => self.launch_signal((peer, wait.signal), wait.count, queue, wait.stream),
+                None => self.relay_wait(wait, queue),
+            }
+        }
+    }
+
+    /// The roster's name for the rank with `number`, unless its puts and signals go through the relay.
+    fn reached_peer(&self, number: usize) -> Option<usize> {
+        self.roster
+            .find(number)
+            .filter(|_| self.relay.is_none() || self.reaches_peers() || number == self.roster.number())
     }
 
     /// Siblings share the null stream, so a wait on it could hold up the very put that it depends on.
@@ -53,17 +78,15 @@ impl GpuEngine {
     }
 
     /// # Safety
-    /// As for [`Self::put`]. The context is current, and the put's stream has `queue`.
+    /// As for [`Self::put`]. The context is current, the put's stream has `queue`, and its source is within reach.
     unsafe fn write(&self, put: &Put, destination: Address, queue: Queue) -> Result<()> {
         let (gpu, stream, bytes, threads) = (self.gpu, put.stream, put.bytes(), self.kernels.threads_per_block);
-        // SAFETY: the caller's promise, and the stand-in outlives the work on the stream.
+        // SAFETY: the caller's promise.
         unsafe {
             if self.topology.zero_ctas {
                 return gpu.copy(destination, put.source as Address, bytes, stream);
             }
-            let is_pageable = gpu.is_pageable("put_signal", "localbuff", put.source, stream)?;
-            let stand_in = is_pageable.then(|| StandIn::copy_of(gpu, put.source, bytes, stream)).transpose()?;
-            let send = stand_in.as_ref().map_or(put.source as Address, |stand_in| stand_in.address);
+            let send = put.source as Address;
             let launch =
                 Launch { send, recv: destination, total_bytes: bytes as u64, ..self.other_call(SIGNAL_SHAPE, queue) };
             let blocks = bytes.div_ceil(threads * VECTOR_BYTES).min(self.topology.channels);

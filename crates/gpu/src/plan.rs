@@ -97,6 +97,11 @@ impl Planner {
         plan
     }
 
+    /// A reduce-scatter or an all-gather of `call.bytes()` from each of `shards`, as a part of some larger call.
+    pub fn phase(&self, call: &Call, shards: Shards) -> Plan {
+        self.staged_shards(call, self.describe(call), (shards, call.bytes()), self.most_piece)
+    }
+
     #[inline]
     fn describe(&self, call: &Call) -> Launch {
         let (rank, size) = (self.template.rank as usize, self.template.size as usize);
@@ -160,20 +165,24 @@ impl Planner {
 
     fn staged(&self, call: &Call, launch: Launch, most_piece: usize) -> Plan {
         // Each rank adds its own bias before rounding, so it needs the whole sum unrounded, and works that out itself.
-        let (whole, has_bias) = (call.bytes(), !call.bias.is_null());
-        let shards = if has_bias {
-            Shards { stride: whole, total: whole }
-        } else {
-            Shards::of(call, launch.size as usize, LINE_BYTES)
+        let shards = match call.bias.is_null() {
+            true => Shards::of(call, launch.size as usize, LINE_BYTES),
+            false => Shards { stride: call.bytes(), total: call.bytes() },
         };
-        let rounds = shards.stride.div_ceil(self.channels * most_piece);
-        let piece = shards.stride.div_ceil(rounds * self.channels).next_multiple_of(LINE_BYTES);
+        self.staged_shards(call, launch, (shards, shards.stride), most_piece)
+    }
+
+    /// Moves the first `bytes` of each shard.
+    fn staged_shards(&self, call: &Call, launch: Launch, (shards, bytes): (Shards, usize), most_piece: usize) -> Plan {
+        let has_bias = !call.bias.is_null();
+        let rounds = bytes.div_ceil(self.channels * most_piece);
+        let piece = bytes.div_ceil(rounds * self.channels).next_multiple_of(LINE_BYTES);
         let piece = piece.max(LEAST_PIECE.min(most_piece));
-        let channels = shards.stride.div_ceil(piece).min(self.channels);
+        let channels = bytes.div_ceil(piece).min(self.channels);
         let stages = if has_bias || call.collective.has_parts() { 2 } else { 3 };
         let launch = Launch {
             shard_stride: if has_bias { 0 } else { shards.stride as u64 },
-            shard_bytes: shards.stride as u64,
+            shard_bytes: bytes as u64,
             total_bytes: shards.total as u64,
             channels: channels as u32,
             piece_bytes: piece as u32,

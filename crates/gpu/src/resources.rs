@@ -55,7 +55,14 @@ impl Resources {
         let stream = Stream::new(gpu)?;
         let state = Allocation::private(gpu, size_of::<State>())?;
         let (calls, short_count) = (first_count, first_count as u32);
-        let first = State { calls, steps: calls, rings: short_count, ticket: short_count, ..State::default() };
+        let first = State {
+            calls,
+            relayed_calls: calls,
+            steps: calls,
+            rings: short_count,
+            ticket: short_count,
+            ..State::default()
+        };
         // SAFETY: both have that size, and `first` outlives the wait.
         unsafe { gpu.copy(state.address, (&raw const first) as Address, size_of::<State>(), stream.as_raw())? };
         stream.synchronize()?;

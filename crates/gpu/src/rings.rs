@@ -5,8 +5,10 @@ use std::mem::offset_of;
 use oxccl_core::{Direction, MAX_LOCAL_RANKS, Result, StreamHandle, Transfer};
 
 use crate::GpuEngine;
+use crate::driver::table::Address;
 use crate::kernels::Kernel;
 use crate::layout::{Control, INLINE_MESSAGES, Launch, MAX_LANES, RING_SLOTS, TransferList, UPLOAD_WORDS, Upload};
+use crate::order::Queue;
 use crate::plan::LINE_BYTES;
 
 /// A pair gets more lanes only while their slots stay this large.
@@ -20,17 +22,43 @@ fn geometry(room: usize, size: usize, channels: usize) -> (usize, usize) {
 }
 
 impl GpuEngine {
+    /// Launches one kernel for the messages of the rings, whose peers are those of the roster, and those of the relay.
+    ///
     /// # Safety
     /// As for [`Self::transfer`]. The context is current, and `stream` has been ordered after the call before.
     pub(crate) unsafe fn launch_transfers(
         &self,
-        transfers: &mut [&Transfer],
+        (ringed, relayed): (&mut [Transfer], Vec<Transfer>),
+        launch: Launch,
+        (queue, stream): (Queue, StreamHandle),
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let rings = (!ringed.is_empty()).then(|| self.list_transfers(ringed, launch, stream)).transpose()?;
+            let launch_kernel = |(list, blocks)| {
+                let grid = (self.resident_blocks(blocks), self.kernels.threads_per_block);
+                self.kernels.launch::<TransferList>(Kernel::Transfers, grid, &list, stream)
+            };
+            match relayed.is_empty() {
+                true => rings.map_or(Ok(()), launch_kernel),
+                false => self.relay_transfers(relayed, rings, launch, (queue, stream)),
+            }
+        }
+    }
+
+    /// The argument of the rings' kernel, and the most blocks that are of use to it.
+    ///
+    /// # Safety
+    /// As for [`Self::launch_transfers`].
+    unsafe fn list_transfers(
+        &self,
+        transfers: &mut [Transfer],
         launch: Launch,
         stream: StreamHandle,
-    ) -> Result<()> {
+    ) -> Result<(TransferList, usize)> {
         let key = |transfer: &Transfer| 2 * transfer.peer as u32 + u32::from(transfer.direction == Direction::Send);
         // The sort is stable, so each queue keeps its order.
-        transfers.sort_by_key(|transfer| key(transfer));
+        transfers.sort_by_key(key);
         let words: Vec<_> = transfers.iter().flat_map(|it| [it.buffer as u64, it.bytes() as u64]).collect();
 
         let room = self.resources().inboxes.sizes().rings;
@@ -48,26 +76,24 @@ impl GpuEngine {
         };
         let mut first = 0;
         for queue in transfers.chunk_by(|a, b| key(a) == key(b)) {
-            list.queues[list.queue_count as usize] = first << 8 | key(queue[0]);
+            list.queues[list.queue_count as usize] = first << 8 | key(&queue[0]);
             (list.queue_count, first) = (list.queue_count + 1, first + queue.len() as u32);
         }
         list.queues[list.queue_count as usize] = first << 8;
 
-        let blocks = self.resident_blocks(((list.queue_count * list.lanes_used) as usize).min(self.topology.channels));
-        // SAFETY: the caller's promise, and the table has room for the words.
-        unsafe {
-            match list.messages.get_mut(..words.len()) {
-                Some(inline) => inline.copy_from_slice(&words),
-                None => self.upload(&words, stream)?,
-            }
-            self.kernels.launch(Kernel::Transfers, (blocks, self.kernels.threads_per_block), &list, stream)
+        let table = self.resources().launch.inbox(self.roster.rank()) + offset_of!(Control, messages) as u64;
+        match list.messages.get_mut(..words.len()) {
+            Some(inline) => inline.copy_from_slice(&words),
+            // SAFETY: the caller's promise, and the table has room for the words.
+            None => unsafe { self.upload(table, &words, stream)? },
         }
+        let blocks = ((list.queue_count * list.lanes_used) as usize).min(self.topology.channels);
+        Ok((list, blocks))
     }
 
     /// # Safety
-    /// The context is current, `stream` is alive, and the words fit [`Control::messages`].
-    unsafe fn upload(&self, words: &[u64], stream: StreamHandle) -> Result<()> {
-        let mut to = self.resources().launch.inbox(self.roster.rank()) + offset_of!(Control, messages) as u64;
+    /// The context is current, `stream` is alive, and there is room for the words at `to`.
+    pub(crate) unsafe fn upload(&self, mut to: Address, words: &[u64], stream: StreamHandle) -> Result<()> {
         for chunk in words.chunks(UPLOAD_WORDS) {
             let mut upload = Upload { to, count: chunk.len() as u64, words: [0; UPLOAD_WORDS] };
             upload.words[..chunk.len()].copy_from_slice(chunk);

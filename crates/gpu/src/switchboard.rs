@@ -70,7 +70,7 @@ impl Switchboard {
     pub async unsafe fn transfer(
         &self,
         engine: &GpuEngine,
-        transfers: &[&Transfer],
+        transfers: &[Transfer],
         stream: StreamHandle,
         pace: Pace<'_>,
     ) -> Result<()> {
@@ -94,17 +94,17 @@ impl Switchboard {
         outcome.and(events.iter().try_for_each(|event| unsafe { event.precede_raw(stream) }))
     }
 
-    /// Notes that a signal has been queued.
-    pub fn raise(&self, roster: &Roster, put: &Put) {
-        self.add_to_signal((roster.rank(), put.peer), put.signal, 1);
+    /// Notes that a signal to `peer` has been queued.
+    pub fn raise(&self, roster: &Roster, peer: usize, put: &Put) {
+        self.add_to_signal((roster.rank(), peer), put.signal, 1);
         Bell::ring([&self.bell]);
     }
 
-    /// Waits until the signals that `wait` needs have been queued.
-    pub fn await_raised(&self, roster: &Roster, wait: &Wait) -> Result<()> {
-        let line = (wait.peer, roster.rank());
+    /// Waits until the signals that `wait` needs of `peer` have been queued.
+    pub fn await_raised(&self, roster: &Roster, peer: usize, wait: &Wait) -> Result<()> {
+        let line = (peer, roster.rank());
         self.add_to_signal(line, wait.signal, -i64::from(wait.count));
-        let (peer, is_raised) = (RankSet::from_iter([wait.peer]), |_| self.add_to_signal(line, wait.signal, 0) >= 0);
+        let (peer, is_raised) = (RankSet::from_iter([peer]), |_| self.add_to_signal(line, wait.signal, 0) >= 0);
         block_on(roster.meet(peer, &self.bell, Pace::Block, is_raised, || "wait_signal".to_owned()))
     }
 
@@ -115,7 +115,7 @@ impl Switchboard {
     unsafe fn connect(
         &self,
         engine: &GpuEngine,
-        transfers: &[&Transfer],
+        transfers: &[Transfer],
         stream: StreamHandle,
         awaited: &mut Vec<(usize, Answer)>,
     ) -> Result<()> {
@@ -131,7 +131,7 @@ impl Switchboard {
         unsafe {
             let ready = Arc::new(Event::at_end_of(gpu, stream)?);
             let (mut lines, mut answers) = (self.lines(), Vec::new());
-            for &transfer in transfers {
+            for transfer in transfers {
                 let (direction, own, bytes) = (transfer.direction, transfer.buffer as Address, transfer.bytes());
                 let sends = direction == Direction::Send;
                 let ends = if sends { (rank, transfer.peer) } else { (transfer.peer, rank) };
@@ -141,7 +141,8 @@ impl Switchboard {
                     let other = (offer.mail_slot.map_or(offer.buffer, |slot| mail(ends, slot)), offer.bytes);
                     let ((from, sent), (to, room)) = if sends { ((own, bytes), other) } else { (other, (own, bytes)) };
                     if sent != room {
-                        return Err(Transfer::mismatch((ends.0, sent as u64), (ends.1, room as u64)));
+                        let [sender, receiver] = [ends.0, ends.1].map(|end| engine.roster.number_of(end));
+                        return Err(Transfer::mismatch((sender, sent as u64), (receiver, room as u64)));
                     }
                     offer.ready.precede_raw(stream)?;
                     gpu.copy(to, from, bytes, stream)?;

@@ -1,5 +1,6 @@
 //! Who shares a GPU with whom, and what follows from that. Every rank works it out from the same facts.
 
+use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -14,11 +15,44 @@ use crate::layout::MAX_CHANNELS;
 /// Enough to fill a link, while most of the GPU goes on computing.
 const CHANNELS_ON_OWN_GPU: usize = 32;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Place {
+/// Where a rank's kernels run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Site {
     gpu: [u8; 16],
     /// The process, by its id and that id's namespace, and the context within it.
     context: (u32, u64, usize),
+}
+
+impl Site {
+    /// That of this process's ranks on `gpu`.
+    pub fn of(gpu: Gpu) -> Result<Self> {
+        let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino());
+        Ok(Self { gpu: gpu.uuid()?, context: (std::process::id(), namespace, gpu.context) })
+    }
+
+    /// Whether the two share a GPU, which then runs their kernels in turn.
+    pub(crate) fn takes_turns_with(self, other: Self) -> bool {
+        self.gpu == other.gpu && self.context != other.context
+    }
+
+    /// Has the first of a communicator's ranks that share a GPU say so, once a process.
+    pub(crate) fn warn_of_sharing(sites: &[Option<Self>], rank: usize) {
+        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+        let mut ranks_on = HashMap::new();
+        sites.iter().flatten().for_each(|site| *ranks_on.entry(site.gpu).or_insert(0) += 1);
+        let sharers = (0..sites.len()).filter(|&rank| sites[rank].is_some_and(|site| ranks_on[&site.gpu] > 1));
+        if sharers.clone().next() == Some(rank) && !HAS_WARNED.swap(true, Ordering::Relaxed) {
+            log::warn(format_args!(
+                "ranks share a GPU ({}): results are right, but they share its memory and its time",
+                name_ranks(sharers)
+            ));
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Place {
+    site: Site,
     multiprocessors: usize,
     max_blocks: Option<usize>,
     p2p_disable: bool,
@@ -42,40 +76,35 @@ pub struct Topology {
 }
 
 impl Topology {
-    pub fn discover(exchange: &mut impl Exchange, gpu: Gpu, kernels: &Kernels, settings: &Settings) -> Result<Self> {
-        let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino());
+    /// Also returns each rank's site.
+    pub fn discover(
+        exchange: &mut impl Exchange,
+        gpu: Gpu,
+        kernels: &Kernels,
+        settings: &Settings,
+    ) -> Result<(Self, Vec<Option<Site>>)> {
         let places = exchange.all_gather(&Place {
-            gpu: gpu.uuid()?,
-            context: (std::process::id(), namespace, gpu.context),
+            site: Site::of(gpu)?,
             multiprocessors: kernels.multiprocessors,
             max_blocks: settings.max_blocks,
             p2p_disable: settings.p2p_disable,
             zero_ctas: settings.zero_ctas,
         })?;
-        let shares = |rank: &usize| places.iter().filter(|other| other.gpu == places[*rank].gpu).count() > 1;
-        let sharers: Vec<_> = (0..places.len()).filter(shares).collect();
-        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
-        if sharers.first() == Some(&exchange.rank()) && !HAS_WARNED.swap(true, Ordering::Relaxed) {
-            log::warn(format_args!(
-                "ranks share a GPU ({}): results are right, but they share its memory and its time",
-                name_ranks(sharers)
-            ));
-        }
-        Ok(Self::of(&places, exchange.rank()))
+        Ok((Self::of(&places, exchange.rank()), places.iter().map(|place| Some(place.site)).collect()))
     }
 
     fn of(places: &[Place], rank: usize) -> Self {
-        let in_context = |place: &Place| places.iter().filter(|other| other.context == place.context).count();
+        let in_context = |place: &Place| places.iter().filter(|other| other.site.context == place.site.context).count();
         let channels = |place: &Place| {
-            let on_gpu = places.iter().filter(|other| other.gpu == place.gpu).count();
+            let on_gpu = places.iter().filter(|other| other.site.gpu == place.site.gpu).count();
             let budget = if on_gpu == 1 { CHANNELS_ON_OWN_GPU } else { place.multiprocessors / in_context(place) };
             budget.min(place.multiprocessors).min(place.max_blocks.unwrap_or(usize::MAX))
         };
         Self {
-            siblings: (0..places.len()).filter(|&r| r != rank && places[r].context == places[rank].context).collect(),
+            siblings: (0..places.len()).filter(|&r| r != rank && places[r].site == places[rank].site).collect(),
             most_in_context: places.iter().map(in_context).max().unwrap_or(1),
-            time_sliced: places.iter().any(|a| places.iter().any(|b| a.gpu == b.gpu && a.context != b.context)),
-            one_gpu: places.iter().all(|place| place.gpu == places[0].gpu),
+            time_sliced: places.iter().any(|a| places.iter().any(|b| a.site.takes_turns_with(b.site))),
+            one_gpu: places.iter().all(|place| place.site.gpu == places[0].site.gpu),
             p2p_disable: places.iter().any(|place| place.p2p_disable),
             zero_ctas: places.iter().any(|place| place.zero_ctas),
             channels: places.iter().map(channels).min().unwrap_or(1).clamp(1, MAX_CHANNELS),
@@ -89,8 +118,7 @@ mod tests {
 
     fn topology(gpus_and_processes: &[(u8, u32)]) -> Topology {
         let place = |&(gpu, process): &(u8, u32)| Place {
-            gpu: [gpu; 16],
-            context: (process, 0, gpu.into()),
+            site: Site { gpu: [gpu; 16], context: (process, 0, gpu.into()) },
             multiprocessors: 132,
             max_blocks: None,
             p2p_disable: false,

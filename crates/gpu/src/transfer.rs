@@ -143,7 +143,7 @@ impl GpuEngine {
         stream: StreamHandle,
         pace: Pace<'_>,
     ) -> Result<()> {
-        let (gpu, rank) = (self.gpu, self.roster.rank());
+        let (gpu, rank) = (self.gpu, self.roster.number());
         // SAFETY: the caller's promise, and the side stream is ours.
         unsafe {
             let (context, queue) = (gpu.enter()?, Queue::of(gpu, stream)?);
@@ -151,18 +151,26 @@ impl GpuEngine {
             for (send, recv) in Transfer::to_self(transfers, rank) {
                 gpu.copy(recv.buffer as Address, send.buffer as Address, send.bytes(), stream)?;
             }
-            let remote = transfers.iter().filter(|transfer| transfer.peer != rank);
-            let (near, mut far): (Vec<_>, Vec<_>) = remote.partition(|it| self.uses_switchboard(it.peer, queue));
+            let (mut near, mut ringed, mut relayed) = (Vec::new(), Vec::new(), Vec::new());
+            for mut transfer in transfers.iter().copied().filter(|transfer| transfer.peer != rank) {
+                let Some(peer) = self.roster.find(transfer.peer) else {
+                    relayed.push(transfer);
+                    continue;
+                };
+                transfer.peer = peer;
+                if self.uses_switchboard(peer, queue) { near.push(transfer) } else { ringed.push(transfer) }
+            }
             let mut launch = self.other_call(TRANSFERS_SHAPE, queue);
-            if near.is_empty() && !far.is_empty() {
-                self.launch_transfers(&mut far, launch, stream)?;
+            let (has_far, far) = (!ringed.is_empty() || !relayed.is_empty(), (&mut ringed[..], relayed));
+            if near.is_empty() && has_far {
+                self.launch_transfers(far, launch, (queue, stream))?;
                 return self.order.after_call(queue, stream);
             }
             let mut rings_stream = None;
-            if !far.is_empty() {
+            if has_far {
                 let side = self.resources().side_stream(Side::Rings)?;
                 Event::at_end_of(gpu, stream)?.precede_raw(side)?;
-                self.launch_transfers(&mut far, Launch { ticket: 0, ..launch }, side)?;
+                self.launch_transfers(far, Launch { ticket: 0, ..launch }, (queue, side))?;
                 rings_stream = Some(side);
             }
             drop(context);

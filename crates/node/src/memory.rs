@@ -30,6 +30,11 @@ impl SharedMemory {
         Ok(memory)
     }
 
+    /// `bytes` that only this process maps.
+    pub fn private(bytes: usize) -> Result<Self> {
+        Self::map(&sealed_file(bytes)?)
+    }
+
     /// Maps the whole of a file that some rank has made and shared.
     pub fn map(file: &OwnedFd) -> Result<Self> {
         let bytes = fs::fstat(file).map_err(refused("inspect shared memory"))?.st_size as usize;

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
-use oxccl_core::{Error, ErrorKind, Exchange, Health, Result, Settings, error};
+use oxccl_core::{Error, ErrorKind, Exchange, Health, Result, Settings, error, name_ranks};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::{Lifeline, RankSet, SharedMemory};
@@ -18,6 +18,8 @@ pub struct Roster {
     rank: usize,
     size: usize,
     peers: RankSet,
+    /// Each rank's number in the communicator.
+    members: Vec<usize>,
     crowded: bool,
     settings: Settings,
     health: Arc<Health>,
@@ -30,6 +32,17 @@ impl Roster {
         settings: &Settings,
         health: Arc<Health>,
     ) -> Result<(Arc<Self>, Lifeline)> {
+        let members = (0..exchange.size()).collect();
+        Self::open_among(exchange, members, settings, health)
+    }
+
+    /// As [`Self::open`], for a part of a communicator: the ranks of `exchange` are its `members`, in ascending order.
+    pub fn open_among(
+        exchange: &mut impl Exchange,
+        members: Vec<usize>,
+        settings: &Settings,
+        health: Arc<Health>,
+    ) -> Result<(Arc<Self>, Lifeline)> {
         let (rank, size) = (exchange.rank(), exchange.size());
         // Launchers often bind each rank to its own core, so only the union says whether there are enough.
         let cores: HashSet<usize> = exchange.all_gather(&usable_cores())?.into_iter().flatten().collect();
@@ -38,6 +51,7 @@ impl Roster {
             rank,
             size,
             peers: (0..size).filter(|&peer| peer != rank).collect(),
+            members,
             crowded: cores.len() < size,
             settings: settings.clone(),
             health,
@@ -66,6 +80,29 @@ impl Roster {
     #[inline]
     pub fn peers(&self) -> RankSet {
         self.peers
+    }
+
+    /// The number that `rank` has in the communicator, by which callers and messages know it.
+    #[inline]
+    pub fn number_of(&self, rank: usize) -> usize {
+        self.members[rank]
+    }
+
+    /// This rank's number in the communicator.
+    #[inline]
+    pub fn number(&self) -> usize {
+        self.number_of(self.rank)
+    }
+
+    /// The rank that has `number` in the communicator, if it is one of these.
+    #[inline]
+    pub fn find(&self, number: usize) -> Option<usize> {
+        self.members.binary_search(&number).ok()
+    }
+
+    /// "rank 1, rank 4", for messages.
+    pub fn name(&self, ranks: RankSet) -> String {
+        name_ranks(ranks.map(|rank| self.number_of(rank)))
     }
 
     /// Whether there are more ranks than cores. All ranks give the same answer.
@@ -119,7 +156,7 @@ impl Roster {
             LEFT => "which has destroyed its communicator".to_owned(),
             _ => format!("which has failed: {}", seat.cause()),
         };
-        error!(Remote, "{call} on rank {} needs rank {peer}, {fate}", self.rank)
+        error!(Remote, "{call} on rank {} needs rank {}, {fate}", self.number(), self.number_of(peer))
     }
 
     pub(crate) fn seat(&self, rank: usize) -> &Seat {

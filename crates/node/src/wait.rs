@@ -246,7 +246,8 @@ impl<'a> LongWait<'a> {
         if !gone.is_empty() {
             return Err(self.roster.loss(gone, &(self.call)()));
         }
-        self.patience.check(self.roster.rank(), waited, || format!("{missing} in {}", (self.call)()))
+        self.patience
+            .check(self.roster.number(), waited, || format!("{} in {}", self.roster.name(missing), (self.call)()))
     }
 }
 
