@@ -119,7 +119,7 @@ impl PluginChannel {
                     receiver.push(key, place, source);
                 }
             }
-            Kind::Farewell => {}
+            Kind::Greeting | Kind::Farewell => {}
         }
         Ok(())
     }

@@ -33,6 +33,8 @@ pub enum Kind {
     Put,
     /// The source's layout. The put is next on the data connection.
     Start,
+    /// Nothing. It is the first record, and ends set-up.
+    Greeting,
     /// Nothing. It has a frame to itself, and is sent once for each standing receive when the channel has been dropped.
     Farewell,
 }
@@ -218,7 +220,7 @@ impl Reader {
 
 impl<'a> Frame<'a> {
     pub fn next_record(&mut self) -> Result<Option<(Kind, Key, &'a [u8])>> {
-        const KINDS: [Kind; 5] = [Kind::Note, Kind::Offer, Kind::Put, Kind::Start, Kind::Farewell];
+        const KINDS: [Kind; 6] = [Kind::Note, Kind::Offer, Kind::Put, Kind::Start, Kind::Greeting, Kind::Farewell];
         if self.0.is_empty() {
             return Ok(None);
         }
@@ -240,7 +242,7 @@ mod tests {
     fn a_garbled_frame_is_refused() {
         let frame = |kind, body_bytes| [bytemuck::bytes_of(&Header { key: [1, 2], kind, body_bytes }), b"abc"].concat();
         assert_eq!(Frame(&frame(2, 3)).next_record().unwrap(), Some((Kind::Put, Key(1, 2), &b"abc"[..])));
-        for bytes in [&frame(5, 3), &frame(0, 4), &frame(0, u32::MAX), &frame(0, 0)[..23]] {
+        for bytes in [&frame(6, 3), &frame(0, 4), &frame(0, u32::MAX), &frame(0, 0)[..23]] {
             assert!(Frame(bytes).next_record().is_err());
         }
     }

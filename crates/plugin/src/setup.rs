@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use oxccl_core::{Result, ensure, error};
-use oxccl_transport::Wire;
+use oxccl_transport::{Key, Wire};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -16,7 +16,7 @@ use crate::abi::{self, Address};
 use crate::channel::PluginChannel;
 use crate::connection::Connection;
 use crate::context::{Context, Listener};
-use crate::control::{Reader, STANDING_RECEIVES, Writer};
+use crate::control::{Kind, Reader, STANDING_RECEIVES, Writer};
 use crate::data::Mover;
 use crate::registry::Registry;
 
@@ -42,10 +42,18 @@ pub fn connect(
     let (mut outgoing, mut incoming) = meeting.finish();
     let (sender, receiver) = (Mover::new(outgoing.remove(0)), Mover::new(incoming.remove(0)));
 
-    let mut control = Writer::new(outgoing).and_then(|writer| Ok((writer, Reader::new(incoming)?)));
+    // A plugin may finish connecting only at the first send, and need polls at both ends for that, as libfabric's does.
+    let mut control = Writer::new(outgoing).and_then(|mut writer| {
+        writer.push(Kind::Greeting, Key(0, 0), &[]);
+        Ok((writer, Reader::new(incoming)?))
+    });
+    let mut is_greeted = false;
     together(wire, deadline, || {
-        let (_, reader) = control.as_mut().map_err(|error| error.clone())?;
-        reader.post().map(|_| reader.is_ready())
+        let (writer, reader) = control.as_mut().map_err(|error| error.clone())?;
+        is_greeted = is_greeted || reader.receive()?.is_some();
+        reader.post()?;
+        writer.advance()?;
+        Ok(is_greeted && reader.is_ready() && writer.is_idle())
     })?;
     let (writer, reader) = control?;
     Ok(PluginChannel::new(writer, reader, sender, receiver, registry))

@@ -1,6 +1,7 @@
 //! The suite that every transport passes.
 
 use oxccl_contract::Suite;
+use oxccl_core::Settings;
 
 use crate::toy::{NEWEST, Toy, VERSIONS};
 
@@ -37,4 +38,13 @@ fn every_version_carries_notes_and_puts() {
         suite.many_puts_go_both_ways_at_once();
         suite.delivered_notes_outlive_their_sender();
     }
+}
+
+#[test]
+#[ignore = "it is for a real plugin, which NCCL_NET_PLUGIN names"]
+fn an_installed_plugin_keeps_the_contract() {
+    let settings = Settings::from_env().unwrap();
+    let [first, second] = [(); 2].map(|()| oxccl_plugin::open(&settings, &[], 1).unwrap().1);
+    eprintln!("testing {}", first.describe());
+    Suite::of_transports(&*first, &*second).run();
 }

@@ -11,7 +11,7 @@ use crate::toy::{NEWEST, Toy, open};
 
 #[test]
 fn a_failure_in_set_up_is_reported_at_both_ends() {
-    for (call, allowed) in [("listen", 1), ("connect", 3), ("accept", 5), ("regMr", 1), ("irecv", 20)] {
+    for (call, allowed) in [("listen", 1), ("connect", 3), ("accept", 5), ("regMr", 1), ("irecv", 20), ("isend", 0)] {
         let (faulty, sound) = (Toy::new(NEWEST).with(call, allowed), Toy::new(NEWEST));
         let (first, second) = (faulty.open(), sound.open());
         let [own, peers] = try_connect(&*first, &*second).map(|outcome| outcome.err().expect("it fails"));
