@@ -18,6 +18,8 @@ pub enum Algorithm {
     Direct,
     /// On a GPU: the copy engines move the data, and kernels only add.
     CopyEngines,
+    /// Among ranks that cannot all share memory: the planner's steps, over links.
+    Planned,
 }
 
 /// The memory that one rank of a communicator holds on its device, without the user's windows.

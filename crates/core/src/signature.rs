@@ -1,9 +1,11 @@
 //! What the ranks of a call must agree on, packed small enough to travel with the first flag.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Call, Collective, DataType, Error, ReduceOp, error};
 
 /// A call without its buffers. Two ranks' calls agree exactly when their signatures are equal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Signature {
     /// From the low end: 8 bits of collective, 4 of type, 4 of operator and 24 of root, then some flags. Below 2^56.
@@ -19,6 +21,9 @@ const ON_WINDOWS: u64 = 1 << 41;
 const ZERO_CTAS: u64 = 1 << 42;
 
 impl Signature {
+    /// That of the exchanges in which ranks change their communicator.
+    pub const MEETING: Self = Self { shape: 0xff, count: 0 };
+
     /// The signature of a validated call.
     #[inline]
     pub fn of(call: &Call) -> Self {
@@ -64,7 +69,9 @@ impl Signature {
     }
 
     fn collective_name(self) -> &'static str {
-        self.collective().map_or("an unknown collective", Collective::name)
+        let other =
+            if self == Self::MEETING { "split, suspend, resume or register_window" } else { "an unknown collective" };
+        self.collective().map_or(other, Collective::name)
     }
 
     fn fields(self) -> [String; 7] {

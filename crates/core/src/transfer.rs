@@ -99,6 +99,19 @@ impl Transfer {
         Self::own(transfers, rank, Direction::Send).zip(Self::own(transfers, rank, Direction::Recv))
     }
 
+    /// Makes `rank`'s sends to itself.
+    ///
+    /// # Safety
+    /// They have passed [`Self::validate_together`], and their buffers are host memory that nothing else uses.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn copy_to_self(transfers: &[Self], rank: usize) {
+        for (send, recv) in Self::to_self(transfers, rank).filter(|(send, recv)| send.buffer != recv.buffer) {
+            // SAFETY: the caller's promise: they are equally long, and the same or apart.
+            unsafe { ptr::copy_nonoverlapping(send.buffer, recv.buffer, send.bytes()) };
+        }
+    }
+
     /// Refuses transfers that are made together unless `rank`'s sends to itself match its receives.
     #[doc(hidden)]
     #[inline]

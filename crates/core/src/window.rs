@@ -29,6 +29,12 @@ impl Window {
     pub fn from_words([slot, serial]: [u64; 2]) -> Self {
         Self { slot: slot as usize, serial }
     }
+
+    /// The number that it has on every rank.
+    #[doc(hidden)]
+    pub fn slot(self) -> usize {
+        self.slot
+    }
 }
 
 /// A window's buffers, as one rank has mapped them.

@@ -23,3 +23,4 @@ mod two_shot;
 mod window;
 
 pub use engine::HostEngine;
+pub use window::window_allocation;

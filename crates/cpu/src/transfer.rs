@@ -3,8 +3,6 @@
 //! A batch has a queue for each peer and direction. Each pass moves one fragment of every queue that can move, and the
 //! rank waits only when none can, so no order of the transfers can deadlock.
 
-use std::ptr;
-
 use oxccl_core::{Direction, Result, Transfer};
 use oxccl_node::{Bell, Pace, RankSet};
 
@@ -80,10 +78,8 @@ impl HostEngine {
         // The first fragments go before the copies, so that peers need not wait for those.
         // SAFETY: the caller's promise.
         unsafe { self.pass(transfers, &mut unfinished, pace)? };
-        for (send, recv) in Transfer::to_self(transfers, rank).filter(|(send, recv)| send.buffer != recv.buffer) {
-            // SAFETY: `validate_together` found them equally long, and the same or apart.
-            unsafe { ptr::copy_nonoverlapping(send.buffer, recv.buffer, send.bytes()) };
-        }
+        // SAFETY: the caller's promise.
+        unsafe { Transfer::copy_to_self(transfers, rank) };
         while !unfinished.peers().is_empty() {
             let Self { area, links, roster, .. } = &*self;
             let can_move = |peer: usize| {

@@ -9,14 +9,9 @@ use oxccl_node::{HostAllocation, SharedMemory};
 use crate::HostEngine;
 
 impl HostEngine {
-    /// Refuses memory that cannot be a window, as an invalid argument.
-    pub fn check_window(&self, buffer: &Range<usize>) -> Result<()> {
-        allocation_of(buffer).map(drop)
-    }
-
     /// Maps every rank's checked `buffer`. Every rank calls this.
     pub fn map_window(&mut self, exchange: &mut impl Exchange, buffer: &Range<usize>) -> Result<Mapping> {
-        let own = allocation_of(buffer)?;
+        let own = window_allocation(buffer)?;
         let start = own.as_ptr().expose_provenance();
         let spans = exchange.all_gather(&(buffer.start - start..buffer.end - start))?;
         let (mut views, mut mapped) = (Vec::new(), Vec::new());
@@ -38,7 +33,8 @@ impl HostEngine {
     }
 }
 
-fn allocation_of(buffer: &Range<usize>) -> Result<Arc<HostAllocation>> {
+/// The allocation that holds `buffer`. Memory that cannot be a window is an invalid argument.
+pub fn window_allocation(buffer: &Range<usize>) -> Result<Arc<HostAllocation>> {
     HostAllocation::around(buffer).ok_or_else(|| {
         error!(
             InvalidArgument,

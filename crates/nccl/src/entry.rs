@@ -19,15 +19,15 @@ pub struct Entry {
     pub busy: Busy,
     pub options: Options,
     pub operators: Registry<PreMulSum>,
-    pub hints: Registry<()>,
+    pub buffers: Registry<oxccl::raw::Registration>,
     pub windows: Registry<Arc<Registration>>,
 }
 
 impl Entry {
     pub fn new(options: Options) -> Self {
         let (comm, abort_flag, busy) = Default::default();
-        let (operators, hints, windows) = (Registry::new(), Registry::new(), Registry::new());
-        Self { comm, abort_flag, busy, options, operators, hints, windows }
+        let (operators, buffers, windows) = (Registry::new(), Registry::new(), Registry::new());
+        Self { comm, abort_flag, busy, options, operators, buffers, windows }
     }
 
     /// The config for its set-up, which [`Self::abort`] can end.

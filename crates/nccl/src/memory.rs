@@ -1,4 +1,4 @@
-//! Allocating memory, and hinting at its use.
+//! Allocating memory, and registering it with the network.
 
 use std::collections::BTreeMap;
 use std::ptr;
@@ -8,7 +8,7 @@ use oxccl::Device;
 use oxccl::raw::Memory;
 use oxccl_core::{ensure, error};
 
-use crate::argument::{non_null, put};
+use crate::argument::put;
 use crate::export::export;
 use crate::handle::Handle;
 use crate::registry::Token;
@@ -37,17 +37,15 @@ export! {
         Ok(())
     }
 
-    /// Any buffer takes the same path whether or not it is registered, so only the handle is kept.
     fn ncclCommRegister(comm: Handle, buff: *mut u8, size: usize, handle: *mut Token) -> Result<()> {
         let entry = comm.hold()?;
         // SAFETY: the caller's promise.
         unsafe { put("handle", handle, Token::NULL)? };
-        if size > 0 {
-            let fits = non_null("buff", buff)?.addr().checked_add(size).is_some();
-            ensure!(fits, InvalidArgument, "buff {buff:p} is not the address of {size} bytes");
-        }
         // SAFETY: the caller's promise.
-        unsafe { put("handle", handle, Token::new(entry.hints.insert(()))) }
+        unsafe {
+            let registration = entry.communicator()?.register_buffer(buff, size)?;
+            put("handle", handle, Token::new(entry.buffers.insert(registration)))
+        }
     }
 
     fn ncclCommDeregister(comm: Handle, handle: Token) -> Result<()> {
@@ -56,7 +54,7 @@ export! {
             return Ok(());
         }
         let unknown = || error!(InvalidArgument, "handle {:p} is not registered with this communicator", handle.0);
-        handle.key().and_then(|key| entry.hints.remove(key)).ok_or_else(unknown)
+        handle.key().and_then(|key| entry.buffers.remove(key)).map(drop).ok_or_else(unknown)
     }
 }
 

@@ -13,7 +13,7 @@ use crate::handle::Handle;
 /// Our algorithms are numbered from here, so that a caller never takes one for one of RCCL's.
 const FIRST_ALGORITHM: usize = 100;
 
-const ALGORITHMS: [(Algorithm, &CStr); 7] = [
+const ALGORITHMS: [(Algorithm, &CStr); 8] = [
     (Algorithm::Local, c"Local"),
     (Algorithm::OneShot, c"OneShot"),
     (Algorithm::TwoShot, c"TwoShot"),
@@ -21,6 +21,7 @@ const ALGORITHMS: [(Algorithm, &CStr); 7] = [
     (Algorithm::Staged, c"Staged"),
     (Algorithm::Direct, c"Direct"),
     (Algorithm::CopyEngines, c"CopyEngines"),
+    (Algorithm::Planned, c"Planned"),
 ];
 
 /// The protocol in which data carries its own flags.

@@ -26,4 +26,4 @@ pub use hub::Door;
 pub use id::UniqueId;
 pub use port::Port;
 pub use session::{Session, Watch};
-pub use socket::Socket;
+pub use socket::{CLOSED, SILENT, Socket};

@@ -201,8 +201,9 @@ impl Incoming {
     }
 }
 
-/// The messages of a connection that has ended.
+/// The message of a connection that the other end has ended.
 pub const CLOSED: &str = "the connection was closed";
+/// The message of one that ended for want of an answer.
 pub const SILENT: &str = "its host has gone silent";
 
 fn broken(cause: Errno) -> Error {

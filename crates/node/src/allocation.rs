@@ -47,6 +47,15 @@ impl HostAllocation {
         self.as_ptr().addr()..self.as_ptr().addr() + self.memory.bytes()
     }
 
+    /// Gives its pages back to the system. They are zeros again.
+    ///
+    /// # Safety
+    /// Nobody is using them, or needs what they hold.
+    pub unsafe fn discard(&self) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.memory.discard(0..self.memory.bytes()) }
+    }
+
     /// A file for [`SharedMemory::map`].
     pub fn share(&self) -> Result<OwnedFd> {
         self.file.try_clone().map_err(refused("share memory"))

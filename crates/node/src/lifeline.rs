@@ -32,11 +32,16 @@ impl Lifeline {
                 seat.leave();
             }
         };
-        let thread = thread::Builder::new().name("oxccl-lifeline".into()).stack_size(256 << 10).spawn(live);
-        let lifeline = Self(Some((sender, thread.map_err(refused("start a thread"))?)));
+        let lifeline = Self(Some((sender, spawn(live)?)));
         let taken = seated.recv().map_err(|_| error!(Internal, "the lifeline thread ended as it began"))?;
         taken.map_err(refused("lock a robust mutex"))?;
         Ok(lifeline)
+    }
+
+    /// One that only runs chores, for a rank whose peers see its presence otherwise.
+    pub fn without_seat() -> Result<Self> {
+        let (sender, new_chores) = mpsc::channel::<Chore>();
+        Ok(Self(Some((sender, spawn(move || run_chores(&new_chores))?))))
     }
 
     /// Runs `chore` every few milliseconds from now on. It must not block for long.
@@ -54,6 +59,14 @@ impl Drop for Lifeline {
             let _ = thread.join();
         }
     }
+}
+
+fn spawn(live: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    thread::Builder::new()
+        .name("oxccl-lifeline".into())
+        .stack_size(256 << 10)
+        .spawn(live)
+        .map_err(refused("start a thread"))
 }
 
 fn run_chores(new_chores: &mpsc::Receiver<Chore>) {

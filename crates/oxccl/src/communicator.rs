@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::{fmt, mem};
 
+use oxccl_cluster::Cluster;
 use oxccl_core::{Error, Health, Result, ensure, error};
 use oxccl_gpu::Stream;
 use oxccl_net::UniqueId;
@@ -34,8 +35,16 @@ pub struct Communicator {
 /// In the order of their drops: the engine finishes its work before the lifeline says that the rank has left.
 pub(crate) struct Peers {
     pub engine: Mutex<Engine>,
-    pub roster: Arc<Roster>,
-    pub lifeline: Lifeline,
+    pub company: Company,
+    pub lifeline: Option<Lifeline>,
+}
+
+/// How a rank knows the others.
+#[derive(Clone)]
+pub(crate) enum Company {
+    /// All are alike, and share memory.
+    Host(Arc<Roster>),
+    Cluster(Arc<Cluster>),
 }
 
 impl Communicator {
@@ -70,6 +79,12 @@ impl Communicator {
     #[inline]
     pub fn device(&self) -> Device {
         self.device
+    }
+
+    /// Each rank's host. Hosts are numbered from 0 in the order of their lowest ranks, which is that of the adds.
+    pub fn hosts(&self) -> Vec<usize> {
+        let host_of = |rank| self.cluster().map_or(0, |cluster| cluster.directory().topology().host_of(rank));
+        (0..self.size).map(host_of).collect()
     }
 
     /// A number that all ranks of this communicator share, and that tells it from others.
@@ -110,13 +125,20 @@ impl Communicator {
     /// Waits until the calls queued so far are done, on whatever stream, or one fails. Replays of graphs do not count.
     pub fn flush(&self) -> Result<()> {
         self.check()?;
-        self.peers.get().map_or(Ok(()), |peers| peers.lock()?.flush())
+        if self.peers.get().is_some() { self.engine()?.flush() } else { Ok(()) }
+    }
+
+    pub(crate) fn cluster(&self) -> Option<&Arc<Cluster>> {
+        if let Company::Cluster(cluster) = &self.peers.get()?.company { Some(cluster) } else { None }
     }
 
     /// This rank's turn on the engine.
     #[inline(always)]
     pub(crate) fn engine(&self) -> Result<MutexGuard<'_, Engine>> {
-        self.peers()?.lock()
+        let engine =
+            self.peers()?.engine.lock().map_err(|_| self.health.fail(error!(Internal, "an earlier call panicked")))?;
+        // The call that had the engine before may have failed in mid-step.
+        self.health.check().map(|()| engine)
     }
 
     #[inline(always)]
@@ -125,15 +147,6 @@ impl Communicator {
             Some(peers) => Ok(peers),
             None => self.connect_alone().map(|peers| self.peers.get_or_init(|| peers)),
         }
-    }
-}
-
-impl Peers {
-    #[inline(always)]
-    pub fn lock(&self) -> Result<MutexGuard<'_, Engine>> {
-        let engine = self.engine.lock().map_err(|_| self.roster.fail(error!(Internal, "an earlier call panicked")))?;
-        // The call that had the engine before may have failed in mid-step.
-        self.roster.check().map(|()| engine)
     }
 }
 

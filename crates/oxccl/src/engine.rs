@@ -3,40 +3,55 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use oxccl_core::{Algorithm, Call, Exchange, Mapping, MemoryStats, Put, Result, Transfer, Wait, Windows};
+use oxccl_cluster::{Cluster, InPlace};
+use oxccl_core::{
+    Algorithm, Call, Exchange, Health, Mapping, MemoryStats, Put, Region, Result, Transfer, Wait, Windows, ensure,
+};
 use oxccl_cpu::HostEngine;
 use oxccl_gpu::{GpuEngine, Rejoin, Residence};
-use oxccl_node::{Lifeline, Pace, Roster};
+use oxccl_node::{Lifeline, Pace, Roster, block_on};
 
-use crate::Device;
 use crate::submit::Checked;
+use crate::{Communicator, Device};
 
 pub struct Engine {
     backend: Backend,
     pub windows: Windows,
-    roster: Arc<Roster>,
+    health: Arc<Health>,
 }
 
 enum Backend {
     Host(Box<HostEngine>),
     Gpu(Box<GpuEngine>),
+    /// A rank on the CPU that has links to its peers.
+    Cluster(Arc<Cluster>),
 }
 
 impl Engine {
-    /// Every rank calls this.
-    pub fn open(
+    /// For ranks that are alike and share memory. Every rank calls this.
+    pub fn on_host(
         exchange: &mut impl Exchange,
-        device: Device,
+        comm: &Communicator,
         (roster, lifeline): (&Arc<Roster>, &Lifeline),
-        first_count: u64,
     ) -> Result<Self> {
-        let backend = match device {
+        let first_count = comm.config.first_count;
+        let backend = match comm.device() {
             Device::Cpu => Backend::Host(HostEngine::open(exchange, roster.clone(), first_count)?.into()),
             Device::Gpu(gpu) => {
                 Backend::Gpu(GpuEngine::open(exchange, gpu, roster.clone(), lifeline, first_count)?.into())
             }
         };
-        Ok(Self { backend, windows: Windows::default(), roster: roster.clone() })
+        Ok(Self { backend, windows: Windows::default(), health: comm.health.clone() })
+    }
+
+    /// For all others. Every rank calls this.
+    pub fn in_cluster(cluster: &Arc<Cluster>, comm: &Communicator) -> Result<Self> {
+        ensure!(comm.device() == Device::Cpu, Unsupported, "a rank on a GPU needs all ranks on the GPUs of its host");
+        Ok(Self {
+            backend: Backend::Cluster(cluster.clone()),
+            windows: Windows::default(),
+            health: comm.health.clone(),
+        })
     }
 
     /// Makes `call`, and as many of those that follow it as it can fuse with it. Returns how many it made.
@@ -56,6 +71,7 @@ impl Engine {
         let made = unsafe {
             match &mut self.backend {
                 Backend::Host(host) => host.run(call, windows, pace).await.map(|()| 1),
+                Backend::Cluster(cluster) => Box::pin(cluster.run(call, pace)).await.map(|()| 1),
                 Backend::Gpu(gpu) if residence.blocks() => {
                     gpu.run_to_end(call, residence, windows, pace).await.map(|()| 1)
                 }
@@ -72,9 +88,14 @@ impl Engine {
     /// As for [`Self::run`].
     #[inline(always)]
     pub unsafe fn run_on_host(&mut self, call: &Call) -> Result<()> {
-        let Backend::Host(host) = &mut self.backend else { unreachable!("the rank is on the host") };
         // SAFETY: the caller's promise.
-        let outcome = unsafe { host.run_now(call, &self.windows) };
+        let outcome = unsafe {
+            match &mut self.backend {
+                Backend::Host(host) => host.run_now(call, &self.windows),
+                Backend::Cluster(cluster) => run_in_cluster(cluster, call),
+                Backend::Gpu(_) => unreachable!("the rank is on the host"),
+            }
+        };
         self.settle(outcome)
     }
 
@@ -93,6 +114,11 @@ impl Engine {
         let outcome = unsafe {
             match &mut self.backend {
                 Backend::Host(host) => host.transfer(transfers, pace).await.map(|()| None),
+                Backend::Cluster(cluster) => {
+                    Transfer::copy_to_self(transfers, cluster.rank());
+                    let mut buffers = InPlace(|message: usize| transfers[message].buffer.cast_const());
+                    Box::pin(cluster.transfer(transfers, &mut buffers, pace)).await.map(|()| None)
+                }
                 Backend::Gpu(gpu) => gpu.transfer(transfers, aside, pace).await,
             }
         };
@@ -110,6 +136,7 @@ impl Engine {
                     host.put(put, destination);
                     Ok(())
                 }
+                Backend::Cluster(cluster) => block_on(cluster.put(put, &mut InPlace(|_| put.source), Pace::Block)),
                 Backend::Gpu(gpu) => gpu.put(put, destination),
             }
         };
@@ -121,6 +148,7 @@ impl Engine {
     pub unsafe fn wait(&mut self, wait: &Wait) -> Result<()> {
         let outcome = match &mut self.backend {
             Backend::Host(host) => host.wait(wait),
+            Backend::Cluster(cluster) => block_on(cluster.wait(wait, Pace::Block)),
             // SAFETY: the caller's promise.
             Backend::Gpu(gpu) => unsafe { gpu.wait(wait) },
         };
@@ -138,6 +166,7 @@ impl Engine {
     pub fn route(&self, call: &Call) -> (Algorithm, usize) {
         match &self.backend {
             Backend::Host(host) => (host.algorithm(call, &self.windows), 0),
+            Backend::Cluster(_) => (Algorithm::Planned, 0),
             Backend::Gpu(gpu) => gpu.route(call, &self.windows),
         }
     }
@@ -149,7 +178,7 @@ impl Engine {
     /// A refusal leaves the communicator usable.
     pub fn check_window(&self, buffer: &Range<usize>) -> Result<()> {
         match &self.backend {
-            Backend::Host(host) => host.check_window(buffer),
+            Backend::Host(_) | Backend::Cluster(_) => oxccl_cpu::window_allocation(buffer).map(drop),
             Backend::Gpu(gpu) => gpu.check_window(buffer),
         }
     }
@@ -157,6 +186,11 @@ impl Engine {
     pub fn map_window(&mut self, exchange: &mut impl Exchange, buffer: &Range<usize>, slot: usize) -> Result<Mapping> {
         match &mut self.backend {
             Backend::Host(host) => host.map_window(exchange, buffer),
+            Backend::Cluster(cluster) => {
+                let allocation = oxccl_cpu::window_allocation(buffer)?;
+                // SAFETY: the window holds the allocation, and drops it after the registration.
+                unsafe { cluster.share_window(exchange, slot, &Region::host(buffer.clone()), Box::new(allocation)) }
+            }
             Backend::Gpu(gpu) => gpu.map_window(exchange, buffer, slot),
         }
     }
@@ -179,6 +213,7 @@ impl Engine {
     pub fn suspend(&mut self) -> Result<()> {
         match &mut self.backend {
             Backend::Host(host) => host.suspend(),
+            Backend::Cluster(cluster) => cluster.suspend(),
             Backend::Gpu(gpu) => gpu.suspend(),
         }
     }
@@ -190,14 +225,25 @@ impl Engine {
     pub fn memory(&self) -> MemoryStats {
         match &self.backend {
             Backend::Host(host) => host.memory(),
+            Backend::Cluster(cluster) => cluster.memory(),
             Backend::Gpu(gpu) => gpu.memory(),
         }
     }
 
     #[inline]
     fn settle<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.map_err(|error| self.roster.fail(error))
+        outcome.map_err(|error| self.health.fail(error))
     }
+}
+
+/// Apart, so that the future's size costs the calls of one host nothing.
+///
+/// # Safety
+/// As for [`Engine::run`].
+#[inline(never)]
+unsafe fn run_in_cluster(cluster: &Cluster, call: &Call) -> Result<()> {
+    // SAFETY: the caller's promise.
+    block_on(unsafe { cluster.run(call, Pace::Block) })
 }
 
 impl Drop for Engine {

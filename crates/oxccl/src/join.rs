@@ -1,13 +1,14 @@
 //! The ways to get a communicator.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::thread;
 
+use oxccl_cluster::{Candidate, Card, MAX_RANKS, Seat};
 use oxccl_core::{Exchange, MAX_LOCAL_RANKS, Result, Settings, ensure, error, refused};
 use oxccl_net::{Session, UniqueId, Watch};
-use oxccl_node::Roster;
+use oxccl_node::{Lifeline, Roster};
 
-use crate::communicator::Peers;
+use crate::communicator::{Company, Peers};
 use crate::engine::Engine;
 use crate::{Communicator, Config, Device};
 
@@ -24,10 +25,11 @@ impl Communicator {
         let settings = config.settings()?;
         let mut comm = Self::new(*id, (rank, size), config.device.map_or_else(Device::current, Ok)?, config);
         if size > 1 {
-            let session = Session::open(id, rank, size, &settings, watch)?;
-            let (peers, door) = session.conduct(|session| comm.connect(session, &settings))?;
+            let session = Session::open(id, rank, size, &settings, watch.clone())?;
+            let (mut peers, door) = session.conduct(|session| comm.connect(session, &settings, watch))?;
             if let Some(mut door) = door {
-                peers.lifeline.add_chore(move || door.turn_away_latecomers());
+                let lifeline = peers.lifeline.take().map_or_else(Lifeline::without_seat, Ok)?;
+                peers.lifeline.insert(lifeline).add_chore(move || door.turn_away_latecomers());
             }
             comm.peers = peers.into();
         }
@@ -38,22 +40,50 @@ impl Communicator {
     #[cold]
     pub(crate) fn connect_alone(&self) -> Result<Peers> {
         let settings = self.config.settings()?;
-        let session = Session::open(&UniqueId::new()?, 0, 1, &settings, self.config.watch(0))?;
-        session.conduct(|session| self.connect(session, &settings)).map(|(peers, _)| peers)
+        let session = Session::open(&UniqueId::local()?, 0, 1, &settings, self.config.watch(0))?;
+        session.conduct(|session| self.connect_host(session, &settings)).map(|(peers, _)| peers)
     }
 
-    fn connect(&self, session: &mut Session, settings: &Settings) -> Result<Peers> {
-        check_places(session, self.device(), settings)?;
+    fn connect(&self, session: &mut Session, settings: &Settings, watch: Watch) -> Result<Peers> {
+        let seats = session.all_gather(&Seat::here(settings, self.device() != Device::Cpu))?;
+        if session.is_local() && fit_one_engine(&seats) {
+            return self.connect_host(session, settings);
+        }
+        let candidate = self.candidate(&seats, settings)?;
+        let cards = session.all_gather(candidate.card())?;
+        self.connect_cluster(candidate, cards, watch)
+    }
+
+    fn connect_host(&self, session: &mut Session, settings: &Settings) -> Result<Peers> {
         let (roster, lifeline) = Roster::open(session, settings, self.health.clone())?;
-        let engine = Engine::open(session, self.device(), (&roster, &lifeline), self.config.first_count)?;
-        Ok(Peers { engine: Mutex::new(engine), roster, lifeline })
+        let engine = Engine::on_host(session, self, (&roster, &lifeline))?;
+        Ok(Peers { engine: Mutex::new(engine), company: Company::Host(roster), lifeline: Some(lifeline) })
+    }
+
+    /// This rank, ready for links to the ranks in `seats`.
+    pub(crate) fn candidate(&self, seats: &[Seat], settings: &Settings) -> Result<Candidate> {
+        let gpu = if let Device::Gpu(gpu) = self.device() { Some(gpu.identity()?) } else { None };
+        let gpu = gpu.as_ref().map(|(bus_id, uuid)| (&**bus_id, *uuid));
+        Candidate::new(&self.id, (self.rank(), seats), settings, gpu)
+    }
+
+    pub(crate) fn connect_cluster(&self, candidate: Candidate, cards: Vec<Card>, watch: Watch) -> Result<Peers> {
+        let cluster =
+            Arc::new(candidate.join(cards, self.rank(), self.health.clone(), watch, self.config.first_count)?);
+        let engine = Engine::in_cluster(&cluster, self).map_err(|error| self.health.fail(error))?;
+        Ok(Peers { engine: Mutex::new(engine), company: Company::Cluster(cluster), lifeline: None })
     }
 
     /// All `size` ranks of a new communicator, in rank order, for threads of this process.
     /// Unless `config` has a device, each has [`Device::for_local_rank`].
     pub fn local(size: usize, config: &Config) -> Result<Vec<Self>> {
         check_size(size)?;
-        let id = UniqueId::new()?;
+        ensure!(
+            size <= MAX_LOCAL_RANKS,
+            InvalidArgument,
+            "nranks is {size}, but a host holds at most {MAX_LOCAL_RANKS}"
+        );
+        let id = UniqueId::local()?;
         let configs = (0..size).map(|rank| config.or_device(|| Device::for_local_rank(rank)));
         let configs = configs.collect::<Result<Vec<_>>>()?;
         // No rank may start to wait for the others before all their threads exist.
@@ -76,17 +106,11 @@ impl Communicator {
 
 fn check_size(size: usize) -> Result<()> {
     ensure!(size > 0, InvalidArgument, "nranks is 0, but a communicator needs a rank");
-    ensure!(size <= MAX_LOCAL_RANKS, InvalidArgument, "nranks is {size}, but a host holds at most {MAX_LOCAL_RANKS}");
+    ensure!(size <= MAX_RANKS, InvalidArgument, "nranks is {size}, but a communicator holds at most {MAX_RANKS}");
     Ok(())
 }
 
-fn check_places(session: &mut Session, device: Device, settings: &Settings) -> Result<()> {
-    let host = settings.host_id.as_ref().map(|id| *blake3::hash(id.as_bytes()).as_bytes());
-    let places = session.all_gather(&(host, device == Device::Cpu))?;
-    for (rank, (host, on_cpu)) in places.iter().enumerate() {
-        let differs = "and this version of oxccl needs all ranks alike";
-        ensure!(*host == places[0].0, Unsupported, "rank 0 and rank {rank} differ in NCCL_HOSTID, {differs}");
-        ensure!(*on_cpu == places[0].1, Unsupported, "one of rank 0 and rank {rank} is on a GPU, {differs}");
-    }
-    Ok(())
+/// Whether ranks in these seats, if they can reach each other's memory, need no links.
+pub(crate) fn fit_one_engine(seats: &[Seat]) -> bool {
+    seats.len() <= MAX_LOCAL_RANKS && seats.iter().all(|seat| *seat == seats[0] && seat.shares_memory)
 }

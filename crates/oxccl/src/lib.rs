@@ -70,4 +70,5 @@ pub mod raw {
     pub use crate::group::Group;
     pub use crate::memory::Memory;
     pub use crate::route::Route;
+    pub use crate::window::Registration;
 }

@@ -1,13 +1,24 @@
-//! The calls that change a communicator. For each, the ranks find each other again as they did in set-up.
+//! The calls that change a communicator. For each, the ranks meet: on one host as they did in set-up, and else over
+//! their links.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use oxccl_cluster::{Cluster, Route};
 use oxccl_core::{Exchange, MemoryStats, Result, ensure, error};
 use oxccl_net::{Session, UniqueId, Watch};
 use oxccl_node::RankSet;
 
+use crate::communicator::Company;
+use crate::join::fit_one_engine;
 use crate::{Communicator, Config};
+
+/// Where ranks meet.
+pub enum Forum<'a> {
+    Session(&'a mut Session),
+    Links(&'a Cluster),
+}
 
 impl Communicator {
     /// Divides the ranks into new communicators, one for each `color`, and waits until this rank's is ready.
@@ -18,17 +29,48 @@ impl Communicator {
         self.check()?;
         let config = config.unwrap_or(&self.config).clone().device(self.device());
         if self.size() == 1 {
-            return color.map(|_| Self::join(&UniqueId::new()?, 0, 1, &config)).transpose();
+            return color.map(|_| Self::join(&UniqueId::local()?, 0, 1, &config)).transpose();
         }
-        let gather = |session: &mut Session, id: &UniqueId| Ok((*id, session.all_gather(&(color, key))?));
-        let (id, choices) = self.meet("split", &config, gather)?;
-        let Some(color) = color else { return Ok(None) };
-        let mut members: Vec<_> = (0..self.size()).filter(|&rank| choices[rank].0 == Some(color)).collect();
-        members.sort_by_key(|&rank| choices[rank].1);
-        let rank = members.iter().position(|&member| member == self.rank()).expect("this rank has its own colour");
+        let divide = |forum: &mut Forum, id: &UniqueId| {
+            let choices = forum.all_gather(&(color, key))?;
+            let mut members =
+                Vec::from_iter((0..self.size()).filter(|&rank| color.is_some() && choices[rank].0 == color));
+            members.sort_by_key(|&rank| choices[rank].1);
+            let id = id.derive("colour", color.unwrap_or(0).into());
+            let child =
+                if let Forum::Links(links) = forum { self.split_links(links, &id, &members, &config)? } else { None };
+            Ok((id, members, child))
+        };
+        let (id, members, child) = self.meet("split", &config, divide)?;
+        let Some(rank) = members.iter().position(|&member| member == self.rank()).filter(|_| child.is_none()) else {
+            return Ok(child);
+        };
         let (size, parent) = (members.len(), self.watch("split", &config)?);
         let watch = move |missing: &[usize]| parent(&missing.iter().map(|&new| members[new]).collect::<Vec<_>>());
-        Self::join_watched(&id.derive("colour", color.into()), rank, size, &config, Arc::new(watch)).map(Some)
+        Self::join_watched(&id.localized(), rank, size, &config, Arc::new(watch)).map(Some)
+    }
+
+    /// Makes the child of `members`, unless they are none or can meet on their own. Every rank calls it.
+    fn split_links(
+        &self,
+        mut links: &Cluster,
+        id: &UniqueId,
+        members: &[usize],
+        config: &Config,
+    ) -> Result<Option<Self>> {
+        let directory = links.directory();
+        let seats = Vec::from_iter(members.iter().map(|&member| directory.seat(member)));
+        let are_near = members.iter().all(|&member| directory.route(self.rank(), member) == Route::Shared);
+        let place = members.iter().position(|&member| member == self.rank());
+        let place = place.filter(|_| members.len() > 1 && !(are_near && fit_one_engine(&seats)));
+        let child = place.map(|rank| Self::new(*id, (rank, members.len()), self.device(), config));
+        let candidate = child.as_ref().map(|child| child.candidate(&seats, &config.settings()?)).transpose()?;
+        let cards = links.all_gather(&candidate.as_ref().map(|candidate| candidate.card().clone()))?;
+        let Some((mut child, candidate)) = child.zip(candidate) else { return Ok(None) };
+        let cards = members.iter().map(|&member| cards[member].clone()).collect::<Option<_>>();
+        let cards = cards.ok_or_else(|| error!(Internal, "ranks disagree on whether they need links"))?;
+        child.peers = child.connect_cluster(candidate, cards, self.watch("split", config)?)?.into();
+        Ok(Some(child))
     }
 
     /// Gives most of the communicator's memory back, once every rank has called this and its queued calls are done.
@@ -50,7 +92,7 @@ impl Communicator {
         self.check()?;
         ensure!(self.is_suspended.load(Ordering::Relaxed), InvalidUsage, "the communicator is not suspended");
         if self.peers.get().is_some() {
-            self.meet("resume", &self.config, |session, _| self.engine()?.resume(session))?;
+            self.meet("resume", &self.config, |forum, _| self.engine()?.resume(forum))?;
         }
         self.is_suspended.store(false, Ordering::Relaxed);
         Ok(())
@@ -59,8 +101,7 @@ impl Communicator {
     /// The memory that this rank holds on its device.
     pub fn memory(&self) -> Result<MemoryStats> {
         self.check()?;
-        let mut stats =
-            self.peers.get().map_or(Ok(MemoryStats::default()), |peers| peers.lock().map(|it| it.memory()))?;
+        let mut stats = if self.peers.get().is_some() { self.engine()?.memory() } else { MemoryStats::default() };
         stats.is_suspended = self.is_suspended.load(Ordering::Relaxed);
         Ok(stats)
     }
@@ -71,31 +112,70 @@ impl Communicator {
         &self,
         purpose: &'static str,
         config: &Config,
-        business: impl FnOnce(&mut Session, &UniqueId) -> Result<T>,
+        business: impl FnOnce(&mut Forum, &UniqueId) -> Result<T>,
     ) -> Result<T> {
-        let (roster, watch) = (&self.peers()?.roster, self.watch(purpose, config)?);
+        let (company, watch) = (&self.peers()?.company, self.watch(purpose, config)?);
         let id = self.id.derive("meeting", self.meetings.fetch_add(1, Ordering::Relaxed));
         // A lone rank's id was never checked, and may be another host's or in use by other lone ranks.
-        let id = if self.size() == 1 { UniqueId::new()? } else { id };
-        let attend = |session: &mut Session| {
-            let purposes = session.all_gather(&purpose.to_owned())?;
+        let id = if self.size() == 1 { UniqueId::local()? } else { id.localized() };
+        let attend = |forum: &mut Forum| {
+            let purposes = forum.all_gather(&purpose.to_owned())?;
             if let Some(rank) = purposes.iter().position(|other| *other != purposes[0]) {
                 let (ours, theirs) = (&purposes[0], &purposes[rank]);
                 return Err(error!(Mismatch, "ranks disagree: rank 0 called {ours}, but rank {rank} called {theirs}"));
             }
-            business(session, &id)
+            business(forum, &id)
         };
-        let session = Session::open(&id, self.rank(), self.size(), roster.settings(), watch);
-        session.and_then(|session| session.conduct(attend)).map(|(value, _)| value).map_err(|error| roster.fail(error))
+        let outcome = match company {
+            Company::Host(roster) => Session::open(&id, self.rank(), self.size(), roster.settings(), watch)
+                .and_then(|session| session.conduct(|session| attend(&mut Forum::Session(session))))
+                .map(|(value, _)| value),
+            // The meeting's exchanges take their turns after the queued calls.
+            Company::Cluster(cluster) => self.flush().and_then(|()| {
+                cluster.meet(purpose, watch, |mut links| {
+                    attend(&mut Forum::Links(links)).and_then(|it| links.barrier().map(|()| it))
+                })
+            }),
+        };
+        outcome.map_err(|error| self.health.fail(error))
     }
 
     /// Ends a wait for ranks that will never come.
     fn watch(&self, purpose: &'static str, config: &Config) -> Result<Watch> {
-        let (roster, abort_flag) = (self.peers()?.roster.clone(), config.watch(self.rank()));
+        let (company, abort_flag) = (self.peers()?.company.clone(), config.watch(self.rank()));
+        let health = self.health.clone();
         Ok(Arc::new(move |missing| {
-            roster.check().and_then(|()| abort_flag(missing))?;
-            let gone: RankSet = missing.iter().copied().filter(|&rank| roster.is_gone(rank)).collect();
-            if gone.is_empty() { Ok(()) } else { Err(roster.loss(gone, purpose)) }
+            health.check().and_then(|()| abort_flag(missing))?;
+            match &company {
+                Company::Host(roster) => {
+                    let gone: RankSet = missing.iter().copied().filter(|&rank| roster.is_gone(rank)).collect();
+                    if gone.is_empty() { Ok(()) } else { Err(roster.loss(gone, purpose)) }
+                }
+                Company::Cluster(cluster) => cluster.check_presence(missing, purpose),
+            }
         }))
+    }
+}
+
+impl Exchange for Forum<'_> {
+    fn rank(&self) -> usize {
+        match self {
+            Self::Session(session) => session.rank(),
+            Self::Links(links) => links.rank(),
+        }
+    }
+
+    fn size(&self) -> usize {
+        match self {
+            Self::Session(session) => session.size(),
+            Self::Links(links) => links.size(),
+        }
+    }
+
+    fn exchange(&mut self, bytes: Vec<u8>, file: Option<OwnedFd>) -> Result<(Vec<Vec<u8>>, Option<OwnedFd>)> {
+        match self {
+            Self::Session(session) => session.exchange(bytes, file),
+            Self::Links(links) => links.exchange(bytes, file),
+        }
     }
 }

@@ -1,12 +1,18 @@
-//! Registering windows.
+//! Registering windows and buffers.
 
 use std::any::Any;
 use std::ops::Range;
 
-use oxccl_core::{Element, Exchange, MAX_WINDOWS, Mapping, Place, Result, Window, ensure, error, log};
+use oxccl_core::{Element, Exchange, MAX_WINDOWS, Mapping, Place, Region, Result, Window, ensure, error, log};
 use oxccl_gpu::DeviceBuffer;
 
-use crate::{Communicator, HostBuffer, OnStream};
+use crate::{Communicator, Device, HostBuffer, OnStream};
+
+/// Keeps a buffer registered with the network. See [`Communicator::register_buffer`].
+#[derive(Clone, Debug)]
+pub struct Registration {
+    _held: Option<oxccl_cluster::Registration>,
+}
 
 impl Communicator {
     /// Makes `buffer` this rank's part of a symmetric window. Every rank calls it, each with a buffer of any length.
@@ -43,7 +49,26 @@ impl Communicator {
     /// Whether ranks can reach each other's windows. If not, puts are refused and collectives ignore windows.
     pub fn reaches_peers(&self) -> Result<bool> {
         self.check()?;
-        self.peers.get().map_or(Ok(true), |peers| peers.lock().map(|engine| engine.reaches_peers()))
+        Ok(self.peers.get().is_none() || self.engine()?.reaches_peers())
+    }
+
+    /// Lets the network send from and receive into this memory with no copy, for as long as the result lives. Where it
+    /// cannot, calls stage the memory as they do any other.
+    ///
+    /// # Safety
+    /// The memory is not freed until the result has been dropped, and the calls that use it are done.
+    pub unsafe fn register_buffer(&self, start: *const u8, bytes: usize) -> Result<Registration> {
+        self.check()?;
+        let range = start.addr()..start.addr().saturating_add(bytes);
+        ensure!(!start.is_null() || bytes == 0, InvalidArgument, "buff is null");
+        ensure!(range.len() == bytes, InvalidArgument, "buff {start:p} is not the address of {bytes} bytes");
+        let Some(cluster) = self.cluster().filter(|_| bytes > 0) else { return Ok(Registration { _held: None }) };
+        let region = match self.device() {
+            Device::Cpu => Ok(Region::host(range)),
+            Device::Gpu(gpu) => gpu.region(range).inspect_err(|refusal| log!(Reg, "{self:?}: {refusal}")),
+        };
+        // SAFETY: the caller's promise.
+        Ok(Registration { _held: region.ok().and_then(|region| unsafe { cluster.register(&region) }) })
     }
 
     /// The checks of a registration that need no other rank. Returns the buffer's addresses.
@@ -61,10 +86,10 @@ impl Communicator {
     fn register(&self, start: usize, bytes: usize, symmetric: bool, keep: Box<dyn Any + Send>) -> Result<Window> {
         let buffer = self.check_window(start, bytes)?;
         // The inner error is the same on every rank, and leaves the communicator usable.
-        self.meet("register_window", &self.config, |session, _| {
+        self.meet("register_window", &self.config, |forum, _| {
             let mut engine = self.engine()?;
             engine.release_retired_windows()?;
-            let offers = session.all_gather(&(engine.windows.slots(), symmetric))?;
+            let offers = forum.all_gather(&(engine.windows.slots(), symmetric))?;
             if let Some(rank) = offers.iter().position(|offer| offer.1 != offers[0].1) {
                 let only = "ranks disagree on the flags of a window: it is symmetric on only one of rank 0 and rank";
                 return Ok(Err(error!(InvalidArgument, "{only} {rank}")));
@@ -76,7 +101,7 @@ impl Communicator {
                     "the communicator has {MAX_WINDOWS} windows, and can have no more"
                 )));
             };
-            let Mapping { views, owner } = engine.map_window(session, &buffer, slot)?;
+            let Mapping { views, owner } = engine.map_window(forum, &buffer, slot)?;
             log!(Reg, "{self:?}: window {slot} is {bytes} bytes at {start:#x}, symmetric: {symmetric}");
             let mapping = Mapping { views, owner: Box::new((owner, keep)) };
             Ok(Ok(engine.windows.insert(slot, buffer, symmetric, mapping)))

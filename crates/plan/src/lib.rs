@@ -32,7 +32,7 @@ mod verify;
 
 pub use algorithm::{Algorithm, Choice, Protocol};
 pub use cost::{Prediction, StagePrediction};
-pub use plan::Plan;
+pub use plan::{Plan, Recipe};
 pub use planner::{Exclusion, Planner};
 pub use policy::Policy;
 pub use request::Request;

@@ -6,7 +6,9 @@ use oxccl_core::Collective;
 
 use crate::grid::{Cut, Grid};
 use crate::request::Numerics;
-use crate::{Algorithm, Buffer, Cells, Choice, Policy, Prediction, Request, Span, Stage, Topology, cost, schedule};
+use crate::{
+    Algorithm, Buffer, Cells, Choice, Policy, Prediction, Protocol, Request, Span, Stage, Topology, cost, schedule,
+};
 
 /// How a call is run. It is the same on every rank.
 ///
@@ -18,12 +20,43 @@ pub struct Plan<'a> {
     pub(crate) choice: Choice,
     /// A lane's scratch, in bytes if a cell held one element.
     pub(crate) footprint: usize,
+    /// Elements from one part of a buffer to the next.
+    pub(crate) stride: usize,
+}
+
+/// What was chosen for a request, from which [`Planner::resume`](crate::Planner::resume) makes the plan again.
+#[derive(Clone, Copy, Debug)]
+pub struct Recipe {
+    pub(crate) request: Request,
+    pub(crate) choice: Choice,
+    pub(crate) footprint: usize,
 }
 
 impl<'a> Plan<'a> {
     /// What was chosen.
     pub fn choice(&self) -> Choice {
         self.choice
+    }
+
+    /// What it is for.
+    pub fn request(&self) -> Request {
+        self.job.request
+    }
+
+    /// What to keep of it, since choosing takes far longer than a small call.
+    pub fn recipe(&self) -> Recipe {
+        Recipe { request: self.job.request, choice: self.choice, footprint: self.footprint }
+    }
+
+    /// The same for a piece of a larger call, whose parts lie `elements` apart.
+    #[must_use]
+    pub fn with_stride(self, elements: usize) -> Self {
+        Self { stride: elements, ..self }
+    }
+
+    /// Whether the settings let data travel ahead of a fence or a credit.
+    pub fn allows_packets(&self) -> bool {
+        self.job.policy.protocols(self.job.request.collective).contains(&Protocol::Packets)
     }
 
     /// How many rounds there are, on all lanes together. A collective of count 0 has none, but a barrier has one.
@@ -53,7 +86,7 @@ impl<'a> Plan<'a> {
     /// range, except for a range a cell in a buffer that has a part for each rank. Ranges past the end of the data are
     /// empty.
     pub fn bytes(&self, span: Span, round: usize) -> impl Iterator<Item = Range<usize>> + use<'a> {
-        let Job { grid, request: Request { collective, count, .. }, .. } = self.job;
+        let Job { grid, request: Request { count, .. }, .. } = self.job;
         let (full, width, cells) = (self.choice.cell_len, usize::from(span.width), span.cells);
         let (cell_len, first, len) = if grid.cut == Cut::Parts {
             let cell_len = full.min(count - round * full);
@@ -62,21 +95,29 @@ impl<'a> Plan<'a> {
             let start = |cell| ((round * grid.all().count() + cell as usize) * full).min(count);
             (full, start(cells.start), start(cells.end) - start(cells.start))
         };
-        let has_parts = match span.buffer {
-            Buffer::Input => {
-                matches!(collective, Collective::ReduceScatter | Collective::Scatter | Collective::AllToAll)
-            }
-            Buffer::Output => matches!(collective, Collective::AllGather | Collective::Gather | Collective::AllToAll),
-            Buffer::Scratch(_) => false,
-        };
+        let (has_parts, stride) = (self.has_parts(span.buffer), self.stride);
         let start = match span.buffer {
             Buffer::Scratch(at) => round % self.choice.lanes * self.footprint * full + at as usize * cell_len,
             _ => first * width,
         };
         (cells.start..if has_parts { cells.end } else { cells.start + 1 }).map(move |cell| {
-            let (offset, len) = if has_parts { (grid.rank_of_part(cell) * count, cell_len) } else { (0, len) };
+            let (offset, len) = if has_parts { (grid.rank_of_part(cell) * stride, cell_len) } else { (0, len) };
             start + offset * width..start + (offset + len) * width
         })
+    }
+
+    /// Whether [`Self::bytes`] gives several ranges for `span`.
+    pub fn is_scattered(&self, span: Span) -> bool {
+        span.cells.count() > 1 && self.has_parts(span.buffer)
+    }
+
+    fn has_parts(&self, buffer: Buffer) -> bool {
+        use Collective::*;
+        match buffer {
+            Buffer::Input => matches!(self.job.request.collective, ReduceScatter | Scatter | AllToAll),
+            Buffer::Output => matches!(self.job.request.collective, AllGather | Gather | AllToAll),
+            Buffer::Scratch(_) => false,
+        }
     }
 
     /// What the cost model expects of it.

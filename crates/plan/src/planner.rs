@@ -6,7 +6,7 @@ use oxccl_core::{Collective, Result, ensure, error};
 
 use crate::plan::Job;
 use crate::policy::Name;
-use crate::{Algorithm, Choice, Plan, Policy, Protocol, Request, Topology, cost};
+use crate::{Algorithm, Choice, Plan, Policy, Protocol, Recipe, Request, Topology, cost};
 
 const DEFAULT_SCRATCH_BYTES: u32 = 64 << 20;
 /// Unless the settings give more rings or trees than this.
@@ -79,6 +79,12 @@ impl Planner {
         })
     }
 
+    /// The plan that this planner gave before, without choosing again.
+    pub fn resume(&self, Recipe { request, choice, footprint }: Recipe) -> Plan<'_> {
+        let job = Job::new(&self.topology, &self.policy, request, choice.algorithm);
+        Plan { job, choice, footprint, stride: request.count }
+    }
+
     /// Every algorithm for the collective, with its best plan or the reason that it has none.
     pub fn candidates(&self, request: Request) -> Result<Vec<(Algorithm, Result<Plan<'_>, Exclusion>)>> {
         request.validate(self.topology.ranks())?;
@@ -131,7 +137,7 @@ impl Planner {
             }
         }
         let best = choices.into_iter().min_by_key(|&choice| cost::time_ps(&job, &legs, choice));
-        best.map(|choice| Plan { job, choice, footprint }).ok_or(Exclusion::Scratch)
+        best.map(|choice| Plan { job, choice, footprint, stride: job.request.count }).ok_or(Exclusion::Scratch)
     }
 
     fn admit(&self, job: &Job) -> Result<(), Exclusion> {

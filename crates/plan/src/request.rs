@@ -29,6 +29,27 @@ impl Request {
         Self { collective, count, dtype, op: ReduceOp::Sum, root: 0, premultiplied: false, biased: false }
     }
 
+    /// The same call, with only what its ranks must agree on: one that moves data counts bytes.
+    #[must_use]
+    pub fn normalised(self) -> Self {
+        let root = if self.collective.has_root() { self.root } else { 0 };
+        if self.collective.reduces() {
+            return Self { root, ..self };
+        }
+        Self { root, ..Self::new(self.collective, self.count * self.dtype.size(), DataType::U8) }
+    }
+
+    /// The power of two by which each host's result is scaled down, so that rounding it cannot overflow.
+    pub fn headroom(&self, topology: &Topology) -> i8 {
+        let averages = self.collective.reduces() && self.op == ReduceOp::Avg;
+        let overflows = matches!(self.dtype, DataType::F16 | DataType::F8E4M3 | DataType::F8E5M2);
+        if averages && overflows && topology.hosts() > 1 {
+            topology.largest_host().next_power_of_two().ilog2() as i8
+        } else {
+            0
+        }
+    }
+
     pub(crate) fn validate(&self, ranks: usize) -> Result<()> {
         let Self { collective, count, dtype, root, .. } = *self;
         Call::new(collective, std::ptr::null(), std::ptr::null_mut(), count, dtype)
@@ -99,9 +120,7 @@ impl Numerics {
         let narrow = request.dtype.size() as u8;
         let wide = if request.is_inexact() { narrow.max(4) } else { narrow };
         let divide = request.collective.reduces() && request.op == ReduceOp::Avg;
-        let overflows = matches!(request.dtype, DataType::F16 | DataType::F8E4M3 | DataType::F8E5M2);
-        let shrinks = divide && overflows && topology.hosts() > 1;
-        let exponent = if shrinks { topology.largest_host().next_power_of_two().ilog2() as i8 } else { 0 };
+        let exponent = request.headroom(topology);
         let last = Arithmetic { premultiply: false, exponent, divide, bias: request.biased };
         let total = if request.biased { Ending::plain(wide) } else { Ending { arithmetic: last, width: narrow } };
         let shrunk = Ending { arithmetic: Arithmetic { exponent: -exponent, ..Arithmetic::default() }, width: narrow };

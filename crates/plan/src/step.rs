@@ -112,11 +112,13 @@ pub struct Cells {
 }
 
 impl Cells {
-    pub(crate) fn at(start: usize, count: usize) -> Self {
+    /// `count` of them, from `start` on.
+    pub fn at(start: usize, count: usize) -> Self {
         Self { start: start as u32, end: (start + count) as u32 }
     }
 
-    pub(crate) fn count(self) -> usize {
+    /// How many there are.
+    pub fn count(self) -> usize {
         (self.end - self.start) as usize
     }
 }
@@ -135,7 +137,8 @@ pub struct Span {
 
 impl Span {
     /// Where `cells`, which are among this span's, lie in it.
-    pub(crate) fn part(self, cells: Cells) -> Self {
+    #[must_use]
+    pub fn part(self, cells: Cells) -> Self {
         debug_assert!(self.cells.start <= cells.start && cells.end <= self.cells.end);
         let buffer = match self.buffer {
             Buffer::Scratch(at) => Buffer::Scratch(at + (cells.start - self.cells.start) * u32::from(self.width)),

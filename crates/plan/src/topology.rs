@@ -28,12 +28,14 @@ pub struct Links {
     pub network: Link,
     /// Between domains, while every rank sends there.
     pub spine: Link,
+    /// Nanoseconds that a rank takes to post one message on the network, or to take one in.
+    pub message_ns: u32,
 }
 
 impl Default for Links {
     fn default() -> Self {
         let link = |latency_ns, speed| Link { latency_ns, megabytes_per_s: NonZeroU32::new(speed).expect("not zero") };
-        Self { host: link(1_000, 400_000), network: link(4_000, 50_000), spine: link(8_000, 25_000) }
+        Self { host: link(1_000, 400_000), network: link(4_000, 50_000), spine: link(8_000, 25_000), message_ns: 200 }
     }
 }
 
@@ -127,7 +129,7 @@ impl Topology {
     }
 
     /// The place of `rank` among the ranks of its host.
-    pub(crate) fn local_of(&self, rank: usize) -> usize {
+    pub fn local_of(&self, rank: usize) -> usize {
         self.seats[rank].1
     }
 

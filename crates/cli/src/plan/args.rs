@@ -126,6 +126,7 @@ impl Args {
             host: link(self.host_latency, within, Links::default().host),
             network,
             spine: link(self.spine_latency, self.spine_bandwidth, spine),
+            ..Links::default()
         }
     }
 }

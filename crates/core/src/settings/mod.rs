@@ -4,6 +4,7 @@
 //! parameter calls, and takes it off the variables that are reported as having no effect.
 
 mod conf;
+mod planning;
 mod process;
 mod rdma;
 mod reader;
@@ -16,6 +17,7 @@ use std::time::Duration;
 
 #[doc(hidden)]
 pub use self::conf::decode;
+pub use self::planning::Planning;
 pub(crate) use self::process::refresh;
 pub use self::process::{list, lookup, names, reload};
 pub use self::rdma::{CastSettings, PortFilter, RdmaSettings, Subnet};
@@ -79,6 +81,10 @@ pub struct Settings {
     pub verbose: bool,
     /// `NCCL_P2P_DISABLE`: GPUs exchange data through host memory.
     pub p2p_disable: bool,
+    /// `NCCL_SHM_DISABLE`.
+    pub shm_disable: bool,
+    /// Those of the planner.
+    pub planning: Planning,
     /// The lesser of `NCCL_MAX_CTAS` and `NCCL_MAX_NCHANNELS`: the most blocks in one rank's kernel.
     pub max_blocks: Option<usize>,
     /// `NCCL_CTA_POLICY` includes `ZERO`: copy engines move the data.
@@ -120,8 +126,6 @@ impl Settings {
         let user_cache = vars.unlisted("XDG_CACHE_HOME").or(home).map(|cache| format!("{cache}/oxccl"));
         // It has done its work by now, and is read to be listed.
         vars.optional(sources::CONF_FILE, Text);
-        // The fixed order satisfies `any` too, so the value only has to be valid.
-        vars.or("OXCCL_ORDER", Choice(&[("fixed", false), ("any", true)]), false);
         let old_name = vars.optional("NCCL_MAX_NRINGS", Count);
         let limits = [vars.optional("NCCL_MAX_CTAS", Count), vars.optional("NCCL_MAX_NCHANNELS", Count).or(old_name)];
         Self {
@@ -135,6 +139,8 @@ impl Settings {
             host_id: vars.optional("NCCL_HOSTID", Text),
             verbose: log.prints(Level::Info),
             p2p_disable: vars.or("NCCL_P2P_DISABLE", Flag, false),
+            shm_disable: vars.or("NCCL_SHM_DISABLE", Flag, false),
+            planning: Planning::read(vars),
             max_blocks: limits.into_iter().flatten().min(),
             zero_ctas: vars.or("NCCL_CTA_POLICY", CtaPolicy, 0) & CtaPolicy::ZERO != 0,
             blocking: vars.optional("NCCL_COMM_BLOCKING", Flag),
@@ -226,7 +232,6 @@ mod tests {
             ("OXCCL_TIMEOUT", "-1"),
             ("OXCCL_TIMEOUT", "nan"),
             ("OXCCL_TIMEOUT", "10s"),
-            ("OXCCL_ORDER", "ring"),
             ("NCCL_MAX_CTAS", "0"),
             ("NCCL_MAX_CTAS", "08"),
             ("NCCL_MAX_CTAS", "0x+8"),

@@ -1,7 +1,7 @@
 //! Turns definitions into values, and keeps a list of what was read.
 
 use super::sources::{Definition, Source};
-use super::syntax::{Binary, Syntax};
+use super::syntax::{Binary, Syntax, Text};
 use crate::{Error, Result, error};
 
 /// One setting, with the value that holds and where that came from.
@@ -63,6 +63,12 @@ impl<'a> Reader<'a> {
         let shown = value.as_ref().map(|value| syntax.show(value)).unwrap_or_default();
         self.listing.push(Setting { name, value: shown, binary: syntax.binary(value.as_ref()), source });
         value
+    }
+
+    /// A setting that its user parses, with its source.
+    pub fn unparsed(&mut self, name: &'static str, default: Option<&str>) -> Option<(String, Source)> {
+        let text = self.read(name, Text, default.map(str::to_owned))?;
+        Some((text, self.listing.last()?.source.clone()))
     }
 
     /// A variable that is no setting of ours.

@@ -14,7 +14,7 @@ use crate::{Choice, Link, Phase, Plan, Protocol, Request, Topology};
 
 /// What a staged put adds to a hop, to make its data visible before its signal.
 const FENCE_PS: u128 = 1_000_000;
-/// How long a rank takes to post one message, or to take one in.
+/// How long a rank takes to post one message within its host, or to take one in.
 const MESSAGE_PS: u128 = 200_000;
 
 /// What the cost model expects of a plan. Nothing in it is measured.
@@ -50,7 +50,7 @@ pub struct StagePrediction {
 pub(crate) fn predict(plan: &Plan) -> Prediction {
     let (legs, rounds) = (legs(&plan.job), plan.rounds() as u128);
     let stage = |leg: &Leg| {
-        let times = Times::of(leg, plan.choice);
+        let times = Times::of(&plan.job, leg, plan.choice);
         StagePrediction {
             name: leg.name,
             phase: leg.phase,
@@ -71,7 +71,7 @@ pub(crate) fn time_ps(job: &Job, legs: &[Leg], choice: Choice) -> u128 {
     let Some(later_rounds) = job.rounds(choice.cell_len).checked_sub(1) else { return 0 };
     let (mut first_round, mut lane, mut links) = (0, 0, [0, 0]);
     for leg in legs {
-        let times = Times::of(leg, choice);
+        let times = Times::of(job, leg, choice);
         first_round += times.path;
         lane += if leg.streams { times.path / leg.hops.max(1) as u128 } else { times.path };
         links[leg.phase as usize] += times.busy;
@@ -86,9 +86,11 @@ struct Times {
 }
 
 impl Times {
-    fn of(leg: &Leg, choice: Choice) -> Self {
+    fn of(job: &Job, leg: &Leg, choice: Choice) -> Self {
+        let on_network = u128::from(job.topology.links().message_ns) * 1000;
+        let message = if leg.phase == Phase::BetweenHosts { on_network } else { MESSAGE_PS };
         let (fence, inflation) = if choice.protocol == Protocol::Staged { (FENCE_PS, 1) } else { (0, 2) };
-        let (len, posting) = (choice.cell_len as u128 * inflation, leg.messages as u128 * MESSAGE_PS);
+        let (len, posting) = (choice.cell_len as u128 * inflation, leg.messages as u128 * message);
         Self {
             path: u128::from(leg.latency_ns) * 1000 + leg.hops as u128 * fence + leg.path_ps * len + posting,
             busy: leg.busy_ps * len + posting,

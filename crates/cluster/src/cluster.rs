@@ -1,0 +1,162 @@
+//! One rank's engine, from set-up to its end.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use oxccl_core::{Health, MemoryStats, Region, Result, Settings, error, log, refused};
+use oxccl_net::{Port, UniqueId, Watch};
+use oxccl_node::{HostAllocation, Pace, block_on};
+use oxccl_topo::Site;
+use oxccl_transport::Registration;
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::collective::{Runner, scratch_bytes};
+use crate::mesh::{Attendant, Home, Mesh, Purpose, Windows};
+use crate::network::{self, Network};
+use crate::{Card, Directory, Seat};
+
+/// News of a loss travels along a tree of links that are made at once. A rank has this many children in it.
+const FAN_OUT: usize = 4;
+
+/// A rank that is ready to be dialled, and has yet to hear of the others.
+pub struct Candidate {
+    card: Card,
+    key: [u8; 32],
+    port: Port,
+    network: Result<Network, String>,
+    site: Site,
+    settings: Settings,
+}
+
+impl Candidate {
+    /// Listens as `rank` of those in `seats`, and opens the network if they need one. `gpu` is the rank's PCI bus id and
+    /// UUID.
+    pub fn new(
+        id: &UniqueId,
+        (rank, seats): (usize, &[Seat]),
+        settings: &Settings,
+        gpu: Option<(&str, [u8; 16])>,
+    ) -> Result<Self> {
+        let on_host = |among: &[Seat]| among.iter().filter(|seat| seat.host == seats[rank].host).count();
+        let place = oxccl_topo::Seat { rank, local_rank: on_host(&seats[..rank]), local_ranks: on_host(seats) };
+        let (key, site) = (id.key("links"), oxccl_topo::survey(settings, gpu, place)?);
+        let several_hosts = place.local_ranks < seats.len();
+        let port = Port::open(key, settings)?;
+        let network = if several_hosts { network::open(settings, &site)? } else { Err(String::new()) };
+        let facts = match &network {
+            Ok(network) => (Some(network.name.to_ascii_lowercase()), network.transport.megabytes_per_s()),
+            Err(_) => (None, site.socket_megabytes_per_s),
+        };
+        let card = Card::new(seats[rank], port.contact().clone(), facts, settings);
+        Ok(Self { card, key, port, network, site, settings: settings.clone() })
+    }
+
+    /// What the other ranks need of it.
+    pub fn card(&self) -> &Card {
+        &self.card
+    }
+
+    /// Becomes `rank` of those with these `cards`, and makes its first link. Calls are numbered after `first_count`.
+    pub fn join(
+        self,
+        cards: Vec<Card>,
+        rank: usize,
+        health: Arc<Health>,
+        watch: Watch,
+        first_count: u64,
+    ) -> Result<Cluster> {
+        let Self { key, port, network, site, settings, .. } = self;
+        let directory = Directory::new(cards, &settings)?;
+        let transport = network::agree(network, (rank, &directory), &settings, &site)?;
+        let (topology, scratch) = (directory.topology(), HostAllocation::new(scratch_bytes(&directory))?);
+        let (size, host, hosts) = (topology.ranks(), topology.host_of(rank), topology.hosts());
+        log!(Init, "rank {rank} of {size} is on host {host} of {hosts}");
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(refused("create an eventfd"))?;
+        let (windows, has_events) = (Windows::default(), AtomicBool::new(false));
+        let home =
+            Arc::new(Home { rank, key, directory, settings, health, windows, transport, scratch, bell, has_events });
+        let listener = Arc::downgrade(&home);
+        home.health.on_failure(move |_| listener.upgrade().iter().for_each(|home| home.ring()));
+
+        let mesh = Mesh::new(home.clone(), port, first_count)?;
+        let (mesh, runner) = (Arc::new(Mutex::new(mesh)), Mutex::new(Runner::new(&home)?));
+        let attendant = Attendant::start(mesh.clone(), home.clone())?;
+        let mut cluster = Cluster { _attendant: attendant, mesh, runner, _scratch: None, home };
+        // SAFETY: the scratch is dropped after its registration.
+        cluster._scratch = unsafe { cluster.register(&Region::host(cluster.home.scratch.range())) };
+        cluster.meet("set-up", watch, Cluster::reach_parent).map(|()| cluster)
+    }
+}
+
+/// Runs one rank's calls, one at a time. Dropping it tells the peers that the rank has left, and waits for none.
+pub struct Cluster {
+    _attendant: Attendant,
+    mesh: Arc<Mutex<Mesh>>,
+    pub(crate) runner: Mutex<Runner>,
+    _scratch: Option<Registration>,
+    pub(crate) home: Arc<Home>,
+}
+
+impl Cluster {
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.home.rank
+    }
+
+    /// Where the ranks are.
+    pub fn directory(&self) -> &Directory {
+        &self.home.directory
+    }
+
+    /// Lets the network use `region` with no copy, if it can. It does not wait for a call that is under way.
+    ///
+    /// # Safety
+    /// The region stays allocated until the result is dropped, and the calls that use it have ended.
+    pub unsafe fn register(&self, region: &Region) -> Option<Registration> {
+        let (range, segments) = (region.range(), region.segments.len());
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { self.home.transport.as_ref()?.register(region) };
+        let verdict =
+            outcome.as_ref().map_or_else(|refusal| format!("is staged: {refusal}"), |_| "is registered".into());
+        log!(Reg, "rank {}: {range:#x?}, in {segments} segments, {verdict}", self.home.rank);
+        outcome.ok()
+    }
+
+    /// Gives the scratch back, unless a NIC holds it. It returns by itself when it is next used.
+    pub fn suspend(&self) -> Result<()> {
+        let _between_calls = self.mesh()?;
+        // SAFETY: peers write the scratch only where a call has offered it.
+        if self._scratch.is_none() { unsafe { self.home.scratch.discard() } } else { Ok(()) }
+    }
+
+    /// The host memory that this rank fills, without that of its links.
+    pub fn memory(&self) -> MemoryStats {
+        let bytes = self.home.scratch.range().len();
+        if self._scratch.is_none() { MemoryStats::new(bytes, 0) } else { MemoryStats::new(0, bytes) }
+    }
+
+    /// How many peers this rank has had a link to.
+    pub fn links(&self) -> Result<usize> {
+        self.mesh().map(|mesh| mesh.links())
+    }
+
+    pub(crate) fn mesh(&self) -> Result<MutexGuard<'_, Mesh>> {
+        self.mesh.lock().map_err(|_| self.home.health.fail(error!(Internal, "an earlier call panicked")))
+    }
+
+    pub(crate) fn try_mesh(&self) -> Option<MutexGuard<'_, Mesh>> {
+        self.mesh.try_lock().ok()
+    }
+
+    fn reach_parent(&self) -> Result<()> {
+        let Some(parent) = self.home.rank.checked_sub(1).map(|place| place / FAN_OUT) else { return Ok(()) };
+        let advance = |mesh: &mut Mesh| {
+            let is_open = mesh.link(parent)?.note_limit().is_some();
+            if !is_open {
+                mesh.await_peer(parent);
+            }
+            Ok(is_open)
+        };
+        block_on(self.mesh()?.drive(Pace::Block, Purpose::Other(&|| "set-up".into()), advance))
+    }
+}

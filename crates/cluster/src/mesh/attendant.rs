@@ -1,0 +1,99 @@
+//! The thread that attends to a mesh between calls.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, TryLockError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use oxccl_core::{Result, error, refused};
+use oxccl_transport::Sleep;
+
+use super::{Home, Mesh, sleep};
+
+/// While a call holds the mesh, the attendant only tells it of events, this often at most.
+const STAND_BY: Duration = Duration::from_millis(2);
+/// A call may take the wake-up that a channel meant for the attendant.
+const WHILE_BUSY: Duration = Duration::from_millis(5);
+
+pub struct Attendant {
+    home: Arc<Home>,
+    is_dismissed: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Attendant {
+    pub fn start(mesh: Arc<Mutex<Mesh>>, home: Arc<Home>) -> Result<Self> {
+        let is_dismissed = Arc::new(AtomicBool::new(false));
+        let (own_home, dismissal) = (home.clone(), is_dismissed.clone());
+        let work = move || {
+            if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| serve(&mesh, &own_home, &dismissal))).is_err() {
+                own_home.health.fail(error!(Internal, "the thread that attends to the links panicked"));
+            }
+        };
+        let thread = thread::Builder::new().name("oxccl-attendant".into()).spawn(work);
+        Ok(Self { home, is_dismissed, thread: Some(thread.map_err(refused("start a thread"))?) })
+    }
+}
+
+impl Drop for Attendant {
+    fn drop(&mut self) {
+        self.is_dismissed.store(true, Ordering::Relaxed);
+        self.home.ring();
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn serve(mesh: &Mutex<Mesh>, home: &Home, is_dismissed: &AtomicBool) {
+    let mut events = None;
+    loop {
+        let next = match mesh.try_lock() {
+            Ok(mut mesh) => Some(mesh.serve()),
+            Err(TryLockError::Poisoned(mesh)) => {
+                home.health.fail(error!(Internal, "an earlier call panicked"));
+                Some(mesh.into_inner().serve())
+            }
+            Err(TryLockError::WouldBlock) => None,
+        };
+        // After the turn, which may have taken the ring that goes with it.
+        if is_dismissed.load(Ordering::Relaxed) {
+            return;
+        }
+        let Some(next) = next else {
+            home.has_events.store(true, Ordering::Relaxed);
+            thread::sleep(STAND_BY);
+            events.inspect(|&events| _ = sleep(Sleep { readable: vec![events], ..Sleep::default() }));
+            continue;
+        };
+        events = Some(next.readable[0]);
+        sleep(next);
+    }
+}
+
+impl Mesh {
+    /// One turn of the attendant's.
+    fn serve(&mut self) -> Sleep {
+        let outcome = self.attend().and_then(|_| self.home.health.check()).and_then(|()| self.poll());
+        let has_moved = outcome.unwrap_or_else(|error| {
+            self.fail(error);
+            false
+        });
+        let mut sleep = self.prepare_sleep();
+        if has_moved {
+            sleep.at_most(Duration::ZERO);
+        } else if self.has_work() {
+            sleep.at_most(WHILE_BUSY);
+        }
+        sleep
+    }
+
+    /// Whether something goes on that no call is driving.
+    pub(super) fn has_work(&mut self) -> bool {
+        let links = &mut self.links;
+        self.active.retain(|&peer| {
+            let link = links[peer].as_mut().expect("an active peer has a link");
+            link.is_active = link.has_work();
+            link.is_active
+        });
+        !self.active.is_empty() || !self.unsent_control.is_empty()
+    }
+}

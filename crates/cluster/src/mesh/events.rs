@@ -1,0 +1,192 @@
+//! What happens to a mesh besides data: connections, control messages, losses, and its own end.
+
+use std::mem;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use oxccl_core::{Result, log, refused};
+use oxccl_net::Socket;
+use rustix::buffer::spare_capacity;
+use rustix::event::{Timespec, epoll};
+use rustix::io::Errno;
+
+use super::Mesh;
+use super::connect::{Answer, Attempt, Label, Outcome};
+use super::control::{Control, Message};
+use super::loss::{Fate, Loss};
+
+/// Other events are named by the peer's rank.
+pub const BELL: u64 = u64::MAX;
+pub const PORT: u64 = u64::MAX - 1;
+
+/// What a knock is about may come after it, since it takes another way.
+const ATTEND_FOR: Duration = Duration::from_millis(50);
+
+impl Mesh {
+    pub(super) fn listen_to(&self, fd: RawFd, name: u64) -> Result<()> {
+        // SAFETY: every caller owns the descriptor.
+        let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+        epoll::add(&self.events, fd, epoll::EventData::new_u64(name), epoll::EventFlags::IN)
+            .map_err(refused("watch a socket"))
+    }
+
+    /// Deals with the events so far. Returns whether a call may now get further.
+    pub(super) fn attend(&mut self) -> Result<bool> {
+        self.home.has_events.store(false, Ordering::Relaxed);
+        let mut events = Vec::with_capacity(64);
+        match epoll::wait(&self.events, spare_capacity(&mut events), Some(&Timespec::default())) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(cause) => return Err(refused("wait on sockets")(cause)),
+        }
+        let mut has_moved = false;
+        for event in events {
+            has_moved |= match { event.data }.u64() {
+                BELL => {
+                    let _ = rustix::io::read(&self.home.bell, &mut [0; 8]);
+                    self.finish_attempts()?
+                }
+                PORT => self.port.accept()?.into_iter().try_for_each(|it| self.admit(it)).map(|()| false)?,
+                peer => self.hear(peer as usize)?,
+            };
+        }
+        let links = &mut self.links;
+        self.unsent_control.retain(|&peer| links[peer].iter_mut().flat_map(|it| &mut it.control).any(|it| !it.flush()));
+        Ok(has_moved)
+    }
+
+    fn admit(&mut self, (socket, label): (Socket, Vec<u8>)) -> Result<()> {
+        let (rank, size) = (self.home.rank, self.links.len());
+        let label = postcard::from_bytes(&label).ok().filter(|label: &Label| label.rank < size && label.rank != rank);
+        let Some(Label { rank: peer, nth }) = label else { return Ok(()) };
+        let link = self.links[peer].as_ref();
+        match link.map(|link| link.attempt.as_ref()) {
+            Some(Some(attempt)) if nth > 0 => attempt.hand_over(nth, socket),
+            _ if nth > 0 => {}
+            _ if self.is_closed => Answer::Gone(self.own_fate()).send(&socket),
+            Some(Some(attempt)) if !attempt.is_dialling() || rank < peer => Answer::Busy.send(&socket),
+            Some(None) if link.is_some_and(|link| link.fate.is_none()) => Answer::Busy.send(&socket),
+            Some(None) => Answer::Gone(Fate::Unreachable(format!("it has given rank {peer} up"))).send(&socket),
+            _ => {
+                let attempt = Attempt::start(&self.home, peer, Some(socket))?;
+                match self.entry(peer).attempt.replace(attempt) {
+                    Some(own) => self.retire(own),
+                    None => self.connecting.push(peer),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn finish_attempts(&mut self) -> Result<bool> {
+        let mut has_moved = false;
+        for peer in self.connecting.clone() {
+            let Some(outcome) = self.entry(peer).attempt.as_ref().and_then(Attempt::outcome) else { continue };
+            self.connecting.retain(|&other| other != peer);
+            self.entry(peer).attempt.take().into_iter().for_each(|attempt| self.retire(attempt));
+            has_moved = true;
+            match outcome {
+                Outcome::Open(socket, channel) => {
+                    self.listen_to(socket.as_raw_fd(), peer as u64)?;
+                    let link = self.entry(peer);
+                    (link.control, link.channel) = (Some(Control::new(socket)), Some(channel));
+                    self.losses.all().to_vec().into_iter().for_each(|loss| self.tell(peer, &Message::News(loss)));
+                    let (rank, directory) = (self.home.rank, &self.home.directory);
+                    log!(Net, "rank {rank} has a link to rank {peer}: {:?}", directory.route(rank, peer));
+                }
+                Outcome::Lost(fate) => self.witness(peer, fate),
+                Outcome::Failed(error) => return Err(error),
+            }
+        }
+        Ok(has_moved)
+    }
+
+    fn retire(&mut self, attempt: Attempt) {
+        self.threads.retain(|thread| !thread.is_finished());
+        self.threads.push(attempt.cancel());
+    }
+
+    fn hear(&mut self, peer: usize) -> Result<bool> {
+        let mut has_moved = false;
+        while let Some(control) = &mut self.entry(peer).control {
+            match control.receive() {
+                Ok(None) => break,
+                Ok(Some(Message::Knock(call))) => {
+                    self.tell(peer, &Message::Heard);
+                    self.activate(peer).attend_until = Some(Instant::now() + ATTEND_FOR);
+                    call.map_or(Ok(()), |call| self.ledger.compare(self.home.rank, peer, call))?;
+                }
+                Ok(Some(Message::Heard)) => self.entry(peer).awaits_heard = false,
+                Ok(Some(Message::Received(count))) => (self.entry(peer).counts.acknowledged, has_moved) = (count, true),
+                Ok(Some(Message::News(loss))) => self.spread(loss),
+                Ok(Some(Message::Leaving(fate))) | Err(fate) => {
+                    self.witness(peer, fate);
+                    has_moved = true;
+                }
+            }
+        }
+        Ok(has_moved)
+    }
+
+    /// Takes note of a peer's end.
+    pub(super) fn witness(&mut self, peer: usize, fate: Fate) {
+        let link = self.activate(peer);
+        link.part(fate.clone());
+        if let Some(control) = link.control.take() {
+            // A forked child may hold the socket for a moment, and closing it alone would then leave it in the epoll.
+            let _ = epoll::delete(&self.events, control.as_fd());
+        }
+        // The others have spoken for themselves.
+        if !matches!(fate, Fate::Left | Fate::Aborted | Fate::Failed(_)) {
+            self.spread(Loss { rank: peer, fate, from_turn: u64::MAX, is_certain: false });
+        }
+    }
+
+    fn spread(&mut self, mut loss: Loss) {
+        if !loss.is_certain {
+            loss.from_turn = loss.from_turn.min(self.ledger.begun + 1);
+        }
+        if self.losses.add(&loss) {
+            let news = Message::News(loss);
+            self.peers.clone().into_iter().for_each(|peer| self.tell(peer, &news));
+        }
+    }
+
+    fn own_fate(&self) -> Fate {
+        self.home.health.check().map_or_else(Fate::after, |()| Fate::Left)
+    }
+
+    /// Says farewell to all peers, and ends the channels, so that none touches the user's memory again. Later callers
+    /// are still told why.
+    pub fn close(&mut self) {
+        if mem::replace(&mut self.is_closed, true) {
+            return;
+        }
+        let (rank, fate) = self.cause.take().map_or((self.home.rank, self.own_fate()), |loss| (loss.rank, loss.fate));
+        self.spread(Loss { rank, fate, from_turn: self.ledger.finished + 1, is_certain: true });
+        let farewell = Message::Leaving(self.own_fate());
+        for peer in self.peers.clone() {
+            self.tell(peer, &farewell);
+            let link = self.entry(peer);
+            link.channel = None;
+            link.attempt.take().into_iter().for_each(|attempt| self.retire(attempt));
+        }
+        self.connecting.clear();
+        self.active.clear();
+    }
+}
+
+impl Drop for Mesh {
+    fn drop(&mut self) {
+        // A socket that is closed with bytes unread drops those that it has not sent yet.
+        if !self.is_closed {
+            let _ = self.attend();
+            for (peer, link) in self.links.iter_mut().enumerate() {
+                link.iter_mut().for_each(|link| _ = link.poll(&self.home, peer));
+            }
+        }
+        self.close();
+        self.links.clear();
+        self.threads.drain(..).for_each(|thread| _ = thread.join());
+    }
+}

@@ -1,0 +1,158 @@
+//! The one wait of a call: poll, yield, then sleep, always watching for failure.
+//!
+//! Signatures cost a call nothing here. Its keys keep it from any peer that disagrees, so it ends up waiting, and
+//! whoever waits shows the peer its signature. Every chain of waits leads to a rank that differs, or to a late one.
+
+use std::task::Poll;
+use std::time::{Duration, Instant};
+use std::{future, thread};
+
+use oxccl_core::{Error, Patience, Result, name_ranks};
+use oxccl_node::Pace;
+
+use super::loss::{Fate, Loss, likeliest};
+use super::{Entry, Mesh, sleep};
+
+/// A sleep and its wake-up take about this long. Each poll of a socket is a system call, so none is spent on spinning.
+const YIELD_FOR: Duration = Duration::from_micros(500);
+const CROWDED_YIELDS: u32 = 2;
+/// The first look for trouble, and knock. Later ones come less often, up to the second figure.
+const FIRST_LOOK: Duration = Duration::from_millis(5);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// Time for news of a better cause than a closed port or an ordinary farewell.
+const TIME_FOR_NEWS: Duration = Duration::from_millis(100);
+
+/// What a wait is for.
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    Collective { call: &'a Entry, needs_all: bool },
+    Other(&'a dyn Fn() -> String),
+}
+
+impl Purpose<'_> {
+    fn name(self) -> String {
+        match self {
+            Self::Collective { call, .. } => call.label(),
+            Self::Other(name) => name(),
+        }
+    }
+}
+
+struct Idle {
+    since: Instant,
+    next_look: Duration,
+    polls: u32,
+}
+
+impl Mesh {
+    /// Calls `advance` until it says that it is done, and what it sent is sure to arrive. Each time that it is not, it
+    /// must have named the peers that it waits for. An error fails the communicator.
+    pub async fn drive(
+        &mut self,
+        pace: Pace<'_>,
+        purpose: Purpose<'_>,
+        mut advance: impl FnMut(&mut Self) -> Result<bool>,
+    ) -> Result<()> {
+        let (mut idle, mut patience, mut is_done) = (None, Patience::new(&self.home.settings), false);
+        let mut turn = |mesh: &mut Self| -> Poll<Result<()>> {
+            loop {
+                mesh.home.health.check()?;
+                mesh.awaited.clear();
+                mesh.must_poll = false;
+                is_done = is_done || advance(mesh)?;
+                if is_done && mesh.await_delivery() {
+                    return Poll::Ready(Ok(()));
+                }
+                if mesh.poll()? {
+                    idle = None;
+                    pace.note_progress();
+                    continue;
+                }
+                let idle = idle.get_or_insert_with(|| Idle { since: Instant::now(), next_look: FIRST_LOOK, polls: 0 });
+                let waited = idle.since.elapsed();
+                idle.polls += 1;
+                if waited >= idle.next_look {
+                    idle.next_look = waited + waited.min(LOOK_EVERY);
+                    mesh.look_for_trouble(purpose, waited, &mut patience)?;
+                }
+                match pace {
+                    Pace::Poll(_) => return Poll::Pending,
+                    Pace::Block if waited < YIELD_FOR && !(mesh.is_crowded && idle.polls > CROWDED_YIELDS) => {
+                        thread::yield_now();
+                    }
+                    Pace::Block => mesh.doze(waited, idle.next_look - waited),
+                }
+            }
+        };
+        let outcome = future::poll_fn(|_| turn(self)).await;
+        self.awaited.clear();
+        if outcome.is_ok() && self.has_work() {
+            self.home.ring();
+        }
+        outcome.map_err(|error| self.fail(error))
+    }
+
+    /// Fails the communicator, and returns the first cause.
+    pub fn fail(&mut self, error: Error) -> Error {
+        let first = self.home.health.fail(error);
+        self.close();
+        first
+    }
+
+    /// Returns whether nothing is left to wait for.
+    fn await_delivery(&mut self) -> bool {
+        let is_pending = |peer: &usize| self.links[*peer].as_ref().is_some_and(|link| !link.is_delivered());
+        self.awaited.extend(self.active.iter().copied().filter(is_pending));
+        self.awaited.is_empty()
+    }
+
+    fn doze(&mut self, waited: Duration, limit: Duration) {
+        let mut next = self.prepare_sleep();
+        next.at_most(if self.must_poll { limit.min(waited / 16).min(FIRST_LOOK) } else { limit });
+        if sleep(next) {
+            self.home.has_events.store(true, std::sync::atomic::Ordering::Relaxed);
+        }
+    }
+
+    fn look_for_trouble(&mut self, purpose: Purpose<'_>, waited: Duration, patience: &mut Patience) -> Result<()> {
+        self.meeting.as_ref().map_or(Ok(()), |(_, watch)| watch(&[]))?;
+        let meeting = self.meeting.as_ref().map(|(purpose, _)| *purpose);
+        let name = || meeting.map_or_else(|| purpose.name(), str::to_owned);
+        self.awaited.sort_unstable();
+        self.awaited.dedup();
+        if self.awaited.is_empty() {
+            return Ok(());
+        }
+        let call = if let Purpose::Collective { call, .. } = purpose { Some(call) } else { None };
+        let is_weak = |loss: &Loss| matches!(loss.fate, Fate::Vanished | Fate::Left) && waited < TIME_FOR_NEWS;
+        if let Some(loss) = self.loss(purpose).filter(|loss| !is_weak(loss)) {
+            let error = loss.error(&name(), self.home.rank, call.is_some());
+            self.cause = call.map(|_| loss);
+            return Err(error);
+        }
+        self.awaited.clone().into_iter().for_each(|peer| self.knock(peer, call));
+        let story = || format!("{} in {}", name_ranks(self.awaited.iter().copied()), name());
+        patience.check(self.home.rank, waited, story)
+    }
+
+    /// The likeliest reason why the wait cannot end, if it cannot.
+    fn loss(&self, purpose: Purpose<'_>) -> Option<Loss> {
+        let lost = self.loss_among(&self.awaited);
+        let news = match purpose {
+            // A peer that has failed has passed its own cause on first.
+            Purpose::Collective { call, needs_all } => self.losses.dooming(call.turn, needs_all || lost.is_some()),
+            Purpose::Other(_) => None,
+        };
+        likeliest(news.into_iter().chain(&lost)).cloned()
+    }
+
+    /// The likeliest cause among those of `ranks` from which nothing more will come.
+    pub fn loss_among(&self, ranks: &[usize]) -> Option<Loss> {
+        let lost = |&rank: &usize| {
+            let fate = self.links[rank].as_ref()?.lost()?.clone();
+            let seen = Loss { rank, fate, from_turn: 0, is_certain: true };
+            likeliest(self.losses.of(rank).into_iter().chain([&seen])).cloned()
+        };
+        likeliest(Vec::from_iter(ranks.iter().filter_map(lost)).iter()).cloned()
+    }
+}
