@@ -42,7 +42,8 @@ impl Candidate {
         let (key, site) = (id.key("links"), oxccl_topo::survey(settings, gpu, place)?);
         let several_hosts = place.local_ranks < seats.len();
         let port = Port::open(key, settings)?;
-        let network = if several_hosts { network::open(settings, &site)? } else { Err(String::new()) };
+        let network =
+            if several_hosts { network::open(settings, &site, id.fingerprint())? } else { Err(String::new()) };
         let facts = match &network {
             Ok(network) => (Some(network.name.to_ascii_lowercase()), network.transport.megabytes_per_s()),
             Err(_) => (None, site.socket_megabytes_per_s),
