@@ -19,10 +19,11 @@ pub fn all() -> Vec<Scenario> {
     let reach = |platform: &Platform| platform.has_gpu() && platform.reaches_peers();
     // Siblings' waits are on the host, and their frees wait for each other's kernels.
     let apart = |platform: &Platform| platform.has_gpu() && platform.reaches_peers() && platform.has_processes();
+    // None suits a cluster, where no rank maps another's memory and an abort may overtake the calls before it.
     vec![
-        scenario!(windows_outlast_the_work_of_an_aborted_rank, [2], applies: apart),
-        scenario!(puts_behind_an_aborted_wait_write_nothing, [2], applies: apart),
-        scenario!(a_late_rank_leaves_an_aborted_ranks_window_alone, [2], applies: reach),
+        scenario!(windows_outlast_the_work_of_an_aborted_rank, [2], cluster_sizes: &[], applies: apart),
+        scenario!(puts_behind_an_aborted_wait_write_nothing, [2], cluster_sizes: &[], applies: apart),
+        scenario!(a_late_rank_leaves_an_aborted_ranks_window_alone, [2], cluster_sizes: &[], applies: reach),
         scenario!(what_an_aborted_call_left_is_not_received, [2], applies: |it| it.has_gpu() && it.has_threads()),
     ]
 }

@@ -5,9 +5,10 @@ use std::ptr;
 use oxccl::gpu::Stream;
 use oxccl::raw::{Call, Collective, Scalar};
 use oxccl::{Communicator, DataType, ReduceOp};
-use oxccl_reference::{Data, fill, first_wrong, reduce, reduce_with};
+use oxccl_reference::{Data, fill, first_wrong, reduce_across};
 
 use crate::buffer::{Buffer, POISON};
+use crate::platform::MOST_RANKS;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
@@ -36,8 +37,8 @@ pub enum Scale {
 }
 
 /// In the place of a part's number, for a rank's other inputs.
-const BIAS: usize = 64;
-const SCALAR: usize = 65;
+const BIAS: usize = MOST_RANKS;
+const SCALAR: usize = MOST_RANKS + 1;
 
 impl Case {
     pub fn new(collective: Collective, count: usize) -> Self {
@@ -50,23 +51,22 @@ impl Case {
     fn input(&self, rank: usize, part: usize) -> Vec<u8> {
         let (count, data) = if part == SCALAR { (1, Data::Ordinary) } else { (self.count, self.data) };
         let mut bytes = vec![0; count * self.dtype.size()];
-        fill(self.dtype, data, ((self.count * 64 + rank) * 66 + part) as u64, &mut bytes);
+        fill(self.dtype, data, ((self.count * MOST_RANKS + rank) * (SCALAR + 1) + part) as u64, &mut bytes);
         bytes
     }
 
-    fn expected(&self, rank: usize, size: usize) -> Vec<u8> {
+    fn expected(&self, rank: usize, hosts: &[usize]) -> Vec<u8> {
         use Collective::*;
         let part = if matches!(self.collective, ReduceScatter | AllToAll | Scatter) { rank } else { 0 };
-        let of_all = |part| (0..size).map(|source| self.input(source, part)).collect::<Vec<_>>();
+        let of_all = |part| (0..hosts.len()).map(|source| self.input(source, part)).collect::<Vec<_>>();
         match self.collective {
             Reduce | Gather if rank != self.root => Vec::new(),
             Broadcast | Scatter => self.input(self.root, part),
             AllGather | AllToAll | Gather => of_all(part).concat(),
-            _ if self.scale == Scale::None && !self.bias => reduce(self.dtype, self.op, &slices(&of_all(part))),
             _ => {
                 let (scalars, bias) = (of_all(SCALAR), self.bias.then(|| self.input(rank, BIAS)));
                 let scalars = (self.scale != Scale::None).then(|| slices(&scalars));
-                reduce_with(self.dtype, self.op, &slices(&of_all(part)), scalars.as_deref(), bias.as_deref())
+                reduce_across(self.dtype, self.op, &slices(&of_all(part)), hosts, scalars.as_deref(), bias.as_deref())
             }
         }
     }
@@ -93,7 +93,7 @@ impl<'a> Prepared<'a> {
         call.zero_ctas = case.zero_ctas;
         let parts = call.send_bytes(rank, size).checked_div(call.bytes()).unwrap_or(0);
         let input = (0..parts).map(|part| case.input(rank, part)).collect::<Vec<_>>().concat();
-        let output = case.expected(rank, size);
+        let output = case.expected(rank, &comm.hosts());
         let buffer = |bytes: &[u8], salt: usize| {
             let offset = if case.misaligned { (rank + salt) % 5 * element } else { 0 };
             if case.shareable { Buffer::shareable(stream, bytes, offset) } else { Buffer::new(stream, bytes, offset) }

@@ -21,12 +21,12 @@ pub fn all() -> Vec<Scenario> {
     let gpu = Platform::has_gpu;
     let reach = |platform: &Platform| platform.has_gpu() && platform.reaches_peers();
     vec![
-        scenario!(copy_engines_run_every_collective, [3], applies: gpu),
-        scenario!(copy_engines_take_turns_with_kernels, [2], applies: gpu),
-        scenario!(copy_engines_fetch_from_windows, [3], applies: reach),
+        scenario!(copy_engines_run_every_collective, [3], cluster_sizes: &[4], applies: gpu),
+        scenario!(copy_engines_take_turns_with_kernels, [2], cluster_sizes: &[], applies: gpu),
+        scenario!(copy_engines_fetch_from_windows, [3], cluster_sizes: &[], applies: reach),
         scenario!(copy_engines_share_the_null_stream, [2], applies: gpu),
         scenario!(copy_engines_replay_in_a_graph, [2], applies: gpu),
-        scenario!(copy_engines_name_every_disagreement, [2], applies: reach),
+        scenario!(copy_engines_name_every_disagreement, [2], cluster_sizes: &[], applies: reach),
         scenario!(copy_engines_do_not_believe_an_aborted_rank, [2], applies: gpu),
         scenario!(
             copy_engines_name_a_killed_rank, [2],
@@ -55,6 +55,7 @@ fn copy_engines_run_every_collective(rank: &Rank) {
                 ..Case::new(collective, count)
             };
             let launches = rank.count_launches(|| rank.verify(&comm, case));
+            let launches = launches.filter(|_| !rank.platform.is_cluster);
             assert!(launches.is_none_or(|launches| launches == u64::from(collective.reduces())), "{case:?}");
         }
     }
@@ -62,6 +63,9 @@ fn copy_engines_run_every_collective(rank: &Rank) {
     rank.verify(&comm, Case { scale: Scale::Value, ..case });
     rank.verify(&comm, Case { scale: Scale::InMemory, collective: ReduceScatter, ..case });
     rank.verify(&comm, Case { bias: true, op: ReduceOp::Avg, in_place: true, ..case });
+    if rank.platform.is_cluster {
+        return rank.complete(&comm, Call::barrier()).unwrap();
+    }
     assert_eq!(comm.route(&Call::barrier()).unwrap().algorithm, Algorithm::CopyEngines);
     assert!(rank.count_launches(|| rank.complete(&comm, Call::barrier()).unwrap()).is_none_or(|count| count == 0));
 }

@@ -23,9 +23,9 @@ pub fn all() -> Vec<Scenario> {
     let processes = Platform::has_processes;
     vec![
         scenario!(bad_input_leaves_the_communicator_usable, [1, 2]),
-        scenario!(every_disagreement_is_named, [3]),
+        scenario!(every_disagreement_is_named, [3], cluster_sizes: &[3, 4, 8]),
         scenario!(equal_bytes_of_different_types_agree, [2]),
-        scenario!(a_killed_rank_is_named, [3], applies: processes, victim: Some(2)),
+        scenario!(a_killed_rank_is_named, [3], cluster_sizes: &[3, 4, 8], applies: processes, victim: Some(2)),
         scenario!(a_forked_child_neither_hides_nor_fakes_a_death, [2], applies: processes, victim: Some(1)),
         scenario!(an_exit_after_the_last_call_is_no_error, [2], applies: processes),
         scenario!(a_rank_that_has_left_is_named, [2]),
@@ -43,7 +43,13 @@ pub fn all() -> Vec<Scenario> {
 pub fn failure(rank: &Rank, comm: &Communicator, call: impl Fn(*mut u8) -> Call) -> Error {
     let buffer = rank.buffer(&vec![1; 8 * LARGE * rank.size], 0);
     let start = Instant::now();
-    let error = rank.complete(comm, call(buffer.as_ptr())).unwrap_err();
+    let call = call(buffer.as_ptr());
+    let mut outcome = rank.complete(comm, call);
+    // In a cluster, a rank may have done its part of a call with a root before it hears from those that differ.
+    if outcome.is_ok() && rank.platform.is_cluster && call.collective.has_root() {
+        outcome = rank.complete(comm, Call::barrier());
+    }
+    let error = outcome.unwrap_err();
     assert!(start.elapsed() < SOON);
     assert_eq!(comm.check(), Err(error.clone()));
     assert_eq!(comm.barrier(), Err(error.clone()), "later calls give the first cause");

@@ -7,11 +7,11 @@ use std::{env, fs, panic, process, thread};
 
 use oxccl::UniqueId;
 
-use crate::platform::Platform;
+use crate::platform::{PLATFORMS, Platform};
 use crate::rank::Rank;
 use crate::scenario::Scenario;
 
-/// "scenario id size first-rank ranks", in the processes that hold ranks.
+/// "platform scenario id size first-rank", in the processes that hold ranks.
 const ROLE: &str = "CONFORMANCE_ROLE";
 /// Far more than any scenario needs: it only turns a hang into a failure. `CONFORMANCE_SECONDS` replaces it.
 const HANG_SECONDS: u64 = 300;
@@ -19,8 +19,9 @@ const HANG_SECONDS: u64 = 300;
 /// Runs the ranks that this process was started for. False if it was not.
 pub fn run_as_ranks(scenarios: &[Scenario]) -> bool {
     let Ok(role) = env::var(ROLE) else { return false };
-    let [name, id, size, first, count] = role.split(' ').collect::<Vec<_>>()[..] else { panic!("bad role {role}") };
-    let [size, first, count] = [size, first, count].map(|number| number.parse::<usize>().unwrap());
+    let [platform, name, id, size, first] = role.split(' ').collect::<Vec<_>>()[..] else { panic!("bad role {role}") };
+    let [size, first] = [size, first].map(|number| number.parse::<usize>().unwrap());
+    let platform = PLATFORMS.iter().find(|it| it.name == platform).unwrap();
     let (body, id) = (scenarios.iter().find(|scenario| scenario.name == name).unwrap().body, id.parse().unwrap());
     // Unwinding would wait for the GPU, on which the other ranks may be stuck for want of this one.
     panic::set_hook(Box::new(|info| {
@@ -28,9 +29,9 @@ pub fn run_as_ranks(scenarios: &[Scenario]) -> bool {
         process::abort();
     }));
     thread::scope(|scope| {
-        for rank in first..size.min(first + count) {
+        for rank in first..size.min(first + platform.ranks_per_process) {
             let thread = thread::Builder::new().name(format!("test rank {rank}"));
-            thread.spawn_scoped(scope, move || body(&Rank::new(id, rank, size))).unwrap();
+            thread.spawn_scoped(scope, move || body(&Rank::new(platform, id, rank, size))).unwrap();
         }
     });
     true
@@ -40,8 +41,8 @@ pub fn run(platform: &Platform, scenario: &Scenario, size: usize) -> Result<(), 
     let (id, log) = (UniqueId::new().unwrap(), tempfile::NamedTempFile::new().unwrap());
     let start = |first| {
         let mut command = Command::new(env::current_exe().unwrap());
-        platform.configure(&mut command);
-        command.env(ROLE, format!("{} {id} {size} {first} {}", scenario.name, platform.ranks_per_process));
+        platform.configure(&mut command, first);
+        command.env(ROLE, format!("{} {} {id} {size} {first}", platform.name, scenario.name));
         let output = || fs::File::options().append(true).open(&log).unwrap();
         command.envs(scenario.env.iter().copied()).stdout(output()).stderr(output());
         (first, command.spawn().unwrap())

@@ -25,7 +25,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(a_split_names_a_killed_rank, [3], applies: Platform::has_processes, victim: Some(2)),
         scenario!(different_changes_are_named, [2], applies: first),
         scenario!(a_set_up_can_be_abandoned, [2], applies: first),
-        scenario!(all_outlasts_a_suspension, [1, 3]),
+        scenario!(all_outlasts_a_suspension, [1, 3], cluster_sizes: &[3, 4]),
         scenario!(a_replay_during_a_suspension_is_refused, [2], applies: |it| it.has_gpu() && it.is_first_of_its_kind()),
         scenario!(
             suspending_gives_memory_back, [2],
@@ -33,7 +33,7 @@ pub fn all() -> Vec<Scenario> {
             applies: |platform| platform.has_threads() && platform.backend == Backend::Simulated
         ),
         scenario!(twelve_communicators_run_at_once, [2], applies: first, gibibytes: 2),
-        scenario!(counters_pass_two_to_the_thirty_second, [3]),
+        scenario!(counters_pass_two_to_the_thirty_second, [3], cluster_sizes: &[3, 4]),
     ]
 }
 

@@ -1,4 +1,5 @@
-//! One suite for every back end: each scenario runs on the CPU, on simulated GPUs, and on a real GPU if there is one.
+//! One suite for every back end: each scenario runs on the CPU, on simulated GPUs, and on a real GPU if there is one. The
+//! ranks are on one host, or on several that `NCCL_HOSTID` pretends.
 //!
 //! A test is named `platform::scenario::ranks`. It starts this same program again as its ranks, so that it can set
 //! their environment, read what they print, kill one, and end them all if they hang.
@@ -8,10 +9,12 @@ mod buffer;
 mod case;
 mod copy_engines;
 mod failures;
+mod hosts;
 mod launch;
 mod lifecycle;
 mod numerics;
 mod platform;
+mod policies;
 mod rank;
 mod scenario;
 mod streams;
@@ -33,6 +36,8 @@ fn main() {
         copy_engines::all,
         lifecycle::all,
         aborts::all,
+        hosts::all,
+        policies::all,
     ]
     .map(|all| all())
     .concat();
@@ -46,10 +51,14 @@ fn main() {
     }
     let mut trials = Vec::new();
     for platform in PLATFORMS {
-        for &scenario in scenarios.iter().filter(|it| (it.applies)(platform) && platform.runs(it.name)) {
+        for &name in platform.only.unwrap_or_default() {
+            let runs = scenarios.iter().any(|it| it.name == name && !it.sizes_on(platform).is_empty());
+            assert!(runs, "{} lists {name}, which does not run there", platform.name);
+        }
+        for &scenario in scenarios.iter().filter(|it| !it.sizes_on(platform).is_empty()) {
             let shortage = scenario.memory_shortage().inspect(|why| eprintln!("skipping {}: {why}", scenario.name));
             let skipped = shortage.is_some() || platform.backend == Backend::Cuda && !has_gpu;
-            for &size in scenario.sizes.iter().filter(|&&size| size <= platform.most_ranks) {
+            for size in scenario.sizes_on(platform) {
                 let name = format!("{}::{}::{size}", platform.name, scenario.name);
                 let run = move || Ok(launch::run(platform, &scenario, size)?);
                 trials.push(Trial::test(name, run).with_ignored_flag(skipped));

@@ -18,21 +18,29 @@ pub const DATA_COLLECTIVES: [Collective; 8] =
 pub fn all() -> Vec<Scenario> {
     let main = |platform: &Platform| platform.name.ends_with("_threads") || platform.name.ends_with("_processes");
     vec![
-        scenario!(every_size_and_alignment, [1, 2, 3]),
-        scenario!(every_type_and_operator, [2, 6], applies: Platform::is_first_of_its_kind),
-        scenario!(scales_and_biases_of_every_type, [1, 3], applies: Platform::is_first_of_its_kind),
-        scenario!(scales_and_biases_of_every_size, [2], applies: |it| it.takes_heavy_work() || it.name == "sim_processes"),
-        scenario!(any_number_of_ranks, [4, 5, 7, 8, 9, 17, 64]),
-        scenario!(many_rounds, [2, 3], applies: Platform::takes_heavy_work),
+        scenario!(every_size_and_alignment, [1, 2, 3], cluster_sizes: &[2, 4]),
+        scenario!(every_type_and_operator, [2, 6], cluster_sizes: &[6], applies: each_kind),
+        scenario!(scales_and_biases_of_every_type, [1, 3], cluster_sizes: &[4], applies: |it| each_kind(it) || it.is_cluster),
+        scenario!(
+            scales_and_biases_of_every_size, [2],
+            cluster_sizes: &[3],
+            applies: |platform| platform.takes_heavy_work() || platform.name == "sim_processes"
+        ),
+        scenario!(any_number_of_ranks, [4, 5, 7, 8, 9, 17, 64], cluster_sizes: &[3, 4, 5, 6, 7, 8, 9, 17]),
+        scenario!(many_rounds, [2, 3], cluster_sizes: &[3], applies: Platform::takes_heavy_work),
         scenario!(known_values, [2]),
         scenario!(one_rank_bf16_avg, [1], applies: main),
-        scenario!(ten_million_floats, [8], applies: Platform::takes_heavy_work, gibibytes: 6),
+        scenario!(ten_million_floats, [8], cluster_sizes: &[], applies: Platform::takes_heavy_work, gibibytes: 6),
         scenario!(
             more_than_four_billion_elements, [2],
             applies: |platform| platform.name.ends_with("_threads") && platform.backend != Backend::Simulated,
             gibibytes: 10
         ),
     ]
+}
+
+fn each_kind(platform: &Platform) -> bool {
+    if platform.is_cluster { platform.has_two_levels() } else { platform.is_first_of_its_kind() }
 }
 
 fn every_size_and_alignment(rank: &Rank) {

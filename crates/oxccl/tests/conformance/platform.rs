@@ -1,5 +1,6 @@
 //! The places where a scenario can run.
 
+use std::ops::RangeInclusive;
 use std::process::Command;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -13,23 +14,90 @@ pub struct Platform {
     pub name: &'static str,
     pub backend: Backend,
     pub ranks_per_process: usize,
-    pub most_ranks: usize,
+    /// The numbers of ranks that it takes.
+    pub ranks: RangeInclusive<usize>,
+    /// Whether its ranks need the cluster engine.
+    pub is_cluster: bool,
+    /// The `NCCL_HOSTID` of a rank. Those of one process share it.
+    host_id: Option<fn(usize) -> usize>,
+    /// Whether every third rank, from rank 1, is on the CPU and not on the back end.
+    mixes_devices: bool,
+    /// If it differs little from another platform, the scenarios that are enough.
+    pub only: Option<&'static [&'static str]>,
     env: &'static [(&'static str, &'static str)],
     /// What the log must say about the route that data takes.
     pub logs: Option<&'static str>,
 }
 
+pub const MOST_RANKS: usize = 256;
 const THREADS: usize = 64;
 const PROCESSES: usize = 1;
 const EIGHT_GPUS: (&str, &str) = ("OXCCL_SIM_GPUS", "8");
 
 const fn platform(name: &'static str, backend: Backend, ranks_per_process: usize, most_ranks: usize) -> Platform {
-    Platform { name, backend, ranks_per_process, most_ranks, env: &[], logs: None }
+    let (ranks, is_cluster, host_id, mixes_devices) = (1..=most_ranks, false, None, false);
+    Platform {
+        name,
+        backend,
+        ranks_per_process,
+        ranks,
+        is_cluster,
+        host_id,
+        mixes_devices,
+        only: None,
+        env: &[],
+        logs: None,
+    }
 }
 
 const fn through_host(name: &'static str, env: &'static [(&'static str, &'static str)], why: &'static str) -> Platform {
     Platform { env, logs: Some(why), ..platform(name, Backend::Simulated, PROCESSES, 3) }
 }
+
+/// It starts at the fewest ranks that make it differ from the platforms before it.
+const fn cluster(
+    name: &'static str,
+    backend: Backend,
+    ranks_per_process: usize,
+    ranks: RangeInclusive<usize>,
+) -> Platform {
+    Platform { ranks, is_cluster: true, ..platform(name, backend, ranks_per_process, 0) }
+}
+
+const fn lone_hosts(name: &'static str, backend: Backend, most_ranks: usize) -> Platform {
+    Platform { host_id: Some(|rank| rank), ..cluster(name, backend, PROCESSES, 2..=most_ranks) }
+}
+
+/// Six ranks are {0, 2, 4}, {1, 5} and {3}. The ids are not in the order of the hosts.
+const fn uneven_hosts(name: &'static str, backend: Backend, most_ranks: usize) -> Platform {
+    let host_id = |rank: usize| [7, 3, 7, 5, 7, 3, 1, 5, 0][rank % 9];
+    Platform { host_id: Some(host_id), ..cluster(name, backend, PROCESSES, 3..=most_ranks) }
+}
+
+const fn paired_hosts(name: &'static str, backend: Backend) -> Platform {
+    Platform { host_id: Some(|rank| rank / 2), ..cluster(name, backend, 2, 4..=6) }
+}
+
+/// Two hosts, whose ranks are processes that share a GPU.
+const fn alternating_hosts(name: &'static str, backend: Backend) -> Platform {
+    Platform { host_id: Some(|rank| rank % 2), only: Some(ESSENTIALS), ..cluster(name, backend, PROCESSES, 4..=6) }
+}
+
+const fn with_cpu(name: &'static str, backend: Backend) -> Platform {
+    Platform { mixes_devices: true, ..cluster(name, backend, PROCESSES, 2..=4) }
+}
+
+const fn with_cpu_hosts(name: &'static str, backend: Backend) -> Platform {
+    Platform { mixes_devices: true, only: Some(ESSENTIALS), ranks: 4..=6, ..uneven_hosts(name, backend, 6) }
+}
+
+const ESSENTIALS: &[&str] = &[
+    "any_number_of_ranks",
+    "hosts_add_first_and_round_their_partials",
+    "a_killed_rank_is_named",
+    "puts_arrive_before_their_signals",
+    "splits_keep_their_ranks_hosts",
+];
 
 pub const PLATFORMS: &[Platform] = &[
     platform("cpu_threads", Backend::Cpu, THREADS, 64),
@@ -39,7 +107,10 @@ pub const PLATFORMS: &[Platform] = &[
     platform("sim_mixed", Backend::Simulated, 2, 5),
     Platform { env: &[EIGHT_GPUS], ..platform("sim_gpus", Backend::Simulated, 2, 8) },
     through_host("sim_gpus_no_access", &[EIGHT_GPUS, ("OXCCL_SIM_PEER_ACCESS", "no")], "cuMemSetAccess failed"),
-    through_host("sim_gpus_bad_access", &[EIGHT_GPUS, ("OXCCL_SIM_PEER_ACCESS", "broken")], "does not work"),
+    Platform {
+        only: Some(&["known_values", "without_peer_access_windows_are_staged"]),
+        ..through_host("sim_gpus_bad_access", &[EIGHT_GPUS, ("OXCCL_SIM_PEER_ACCESS", "broken")], "does not work")
+    },
     platform("cuda_threads", Backend::Cuda, THREADS, 64),
     platform("cuda_processes", Backend::Cuda, PROCESSES, 9),
     platform("cuda_mixed", Backend::Cuda, 2, 5),
@@ -48,11 +119,38 @@ pub const PLATFORMS: &[Platform] = &[
         logs: Some("NCCL_P2P_DISABLE"),
         ..platform("cuda_through_host", Backend::Cuda, THREADS, 3)
     },
+    lone_hosts("cpu_hosts", Backend::Cpu, 17),
+    uneven_hosts("cpu_uneven_hosts", Backend::Cpu, 9),
+    Platform { env: &[("NCCL_SHM_DISABLE", "1")], ..cluster("cpu_sockets", Backend::Cpu, THREADS, 1..=5) },
+    Platform { host_id: Some(|rank| rank / 8), ..cluster("cpu_many_hosts", Backend::Cpu, 8, 65..=MOST_RANKS) },
+    Platform { env: &[EIGHT_GPUS], ..lone_hosts("sim_hosts", Backend::Simulated, 4) },
+    Platform { env: &[EIGHT_GPUS], ..paired_hosts("sim_paired_hosts", Backend::Simulated) },
+    alternating_hosts("sim_alternating_hosts", Backend::Simulated),
+    with_cpu("sim_with_cpu", Backend::Simulated),
+    with_cpu_hosts("sim_with_cpu_hosts", Backend::Simulated),
+    lone_hosts("cuda_hosts", Backend::Cuda, 4),
+    paired_hosts("cuda_paired_hosts", Backend::Cuda),
+    alternating_hosts("cuda_alternating_hosts", Backend::Cuda),
+    with_cpu("cuda_with_cpu", Backend::Cuda),
+    with_cpu_hosts("cuda_with_cpu_hosts", Backend::Cuda),
 ];
 
 impl Platform {
+    /// Whether every rank has one.
     pub fn has_gpu(&self) -> bool {
-        self.backend != Backend::Cpu
+        self.backend != Backend::Cpu && !self.mixes_devices
+    }
+
+    /// The host of each of `ranks`, numbered in the order in which they first appear.
+    pub fn hosts(&self, ranks: impl IntoIterator<Item = usize>) -> Vec<usize> {
+        let mut ids = Vec::new();
+        let number = |id| ids.iter().position(|&seen| seen == id).unwrap_or_else(|| (ids.len(), ids.push(id)).0);
+        ranks.into_iter().map(self.host_id.unwrap_or(|_| 0)).map(number).collect()
+    }
+
+    /// Whether some of several hosts have more than one rank, and all ranks have the same kind of device.
+    pub fn has_two_levels(&self) -> bool {
+        self.name.ends_with("uneven_hosts") || self.name.ends_with("paired_hosts")
     }
 
     pub fn has_processes(&self) -> bool {
@@ -63,29 +161,39 @@ impl Platform {
         self.ranks_per_process == THREADS
     }
 
-    /// One platform of each back end, for what does not depend on where the ranks are.
+    /// One platform of each back end and engine, for what does not depend on where the ranks are.
     pub fn is_first_of_its_kind(&self) -> bool {
-        self.name.ends_with("_threads")
+        self.name.ends_with("_threads") || matches!(self.name, "cpu_hosts" | "sim_hosts" | "cuda_hosts")
     }
 
-    /// Where the slowest scenarios run: on all of a real GPU's platforms, and once on each other back end.
+    /// For ranks that a scenario makes by itself, in one process.
+    pub fn has_one_process(&self) -> bool {
+        self.name.ends_with("_threads") || self.name == "cpu_sockets"
+    }
+
+    /// Where the slowest scenarios run: on all of a real GPU's platforms, and once on each other back end and engine.
     pub fn takes_heavy_work(&self) -> bool {
-        self.backend == Backend::Cuda || matches!(self.name, "cpu_processes" | "sim_gpus")
+        self.backend == Backend::Cuda
+            || matches!(self.name, "cpu_processes" | "sim_gpus" | "cpu_uneven_hosts" | "sim_hosts")
     }
 
-    /// Once it is set up, bad peer access is the same as none.
     pub fn runs(&self, scenario: &str) -> bool {
-        self.name != "sim_gpus_bad_access"
-            || matches!(scenario, "known_values" | "without_peer_access_windows_are_staged")
+        self.only.is_none_or(|names| names.contains(&scenario))
     }
 
-    /// Whether ranks can map each other's windows.
+    /// Whether ranks can put into each other's windows.
     pub fn reaches_peers(&self) -> bool {
-        self.logs.is_none()
+        self.is_cluster || self.logs.is_none()
     }
 
-    pub fn configure(&self, command: &mut Command) {
-        command.env("OXCCL_DEVICE", if self.has_gpu() { "cuda" } else { "cpu" }).envs(self.env.iter().copied());
+    /// For the process whose first rank is `rank`.
+    pub fn configure(&self, command: &mut Command, rank: usize) {
+        let is_on_cpu = self.backend == Backend::Cpu || self.mixes_devices && rank % 3 == 1;
+        command.env("OXCCL_DEVICE", if is_on_cpu { "cpu" } else { "cuda" }).envs(self.env.iter().copied());
+        command.envs(self.host_id.map(|id| ("NCCL_HOSTID", format!("host-{}", id(rank)))));
+        if self.is_cluster {
+            command.env("NCCL_SOCKET_IFNAME", "=lo");
+        }
         if self.logs.is_some() {
             command.env("NCCL_DEBUG", "INFO");
         }

@@ -1,7 +1,7 @@
 //! What a scenario has to work with: a communicator, memory of its kind, and calls that check their own results.
 
 use std::cell::Cell;
-use std::ptr;
+use std::{env, ptr};
 
 use oxccl::gpu::Stream;
 use oxccl::raw::{Call, Collective, StreamHandle};
@@ -10,8 +10,10 @@ use oxccl_reference::Data;
 
 use crate::buffer::Buffer;
 use crate::case::{Case, Prepared};
+use crate::platform::Platform;
 
 pub struct Rank {
+    pub platform: &'static Platform,
     pub rank: usize,
     pub size: usize,
     pub device: Device,
@@ -23,11 +25,11 @@ pub struct Rank {
 }
 
 impl Rank {
-    pub fn new(id: UniqueId, rank: usize, size: usize) -> Self {
+    pub fn new(platform: &'static Platform, id: UniqueId, rank: usize, size: usize) -> Self {
         let device = Device::for_local_rank(rank).unwrap();
         let stream = if let Device::Gpu(gpu) = device { Some(Stream::new(gpu).unwrap()) } else { None };
         let side = Communicator::join(&id, rank, size, &Config::new().device(Device::Cpu)).unwrap();
-        Self { rank, size, device, stream, side, id, joined: Cell::new(0) }
+        Self { platform, rank, size, device, stream, side, id, joined: Cell::new(0) }
     }
 
     pub fn join(&self) -> Communicator {
@@ -35,8 +37,29 @@ impl Rank {
     }
 
     pub fn join_with(&self, config: Config) -> Communicator {
+        self.try_join(config).unwrap()
+    }
+
+    /// Joins with `settings` in the environment. The ranks of one process must give the same ones.
+    pub fn join_under(&self, settings: &[(&str, &str)]) -> Result<Communicator> {
+        self.meet();
+        // SAFETY: every rank is here, and the library's own threads read the environment only through `std::env`.
+        settings.iter().for_each(|(name, value)| unsafe { env::set_var(name, value) });
+        self.meet();
+        let comm = self.try_join(Config::new());
+        self.meet();
+        // SAFETY: as above.
+        settings.iter().for_each(|(name, _)| unsafe { env::remove_var(name) });
+        self.meet();
+        comm
+    }
+
+    fn try_join(&self, config: Config) -> Result<Communicator> {
         let id = self.id.derive("test", self.joined.replace(self.joined.get() + 1));
-        Communicator::join(&id, self.rank, self.size, &config.device(self.device)).unwrap()
+        let comm = Communicator::join(&id, self.rank, self.size, &config.device(self.device))?;
+        // Expected results follow from these.
+        assert_eq!(comm.hosts(), self.platform.hosts(0..self.size));
+        Ok(comm)
     }
 
     pub fn meet(&self) {
@@ -74,7 +97,7 @@ impl Rank {
 
     /// On a simulated GPU, the kernels that `work` launches.
     pub fn count_launches(&self, work: impl FnOnce()) -> Option<u64> {
-        let simulator = std::env::var_os("OXCCL_CUDA_LIBRARY");
+        let simulator = env::var_os("OXCCL_CUDA_LIBRARY");
         // SAFETY: the simulator is already loaded, and has this function.
         let launches = || unsafe {
             let library = libloading::Library::new(simulator.as_ref()?).unwrap();
@@ -104,10 +127,14 @@ impl Rank {
         let result = prepared.verify();
         if case.collective == Collective::AllReduce && !case.bias && matches!(case.data, Data::Hostile) {
             // The reference takes any NaN for any other, but the ranks must agree on the payload too.
-            let mut first = result.clone();
-            self.side.broadcast(&mut first, 0).unwrap();
-            assert!(first == result, "{case:?}: the ranks' bits differ");
+            self.assert_all_have(&result, case);
         }
+    }
+
+    pub fn assert_all_have(&self, result: &[u8], case: Case) {
+        let mut first = result.to_vec();
+        self.side.broadcast(&mut first, 0).unwrap();
+        assert!(first == result, "{case:?}: the ranks' bits differ");
     }
 }
 

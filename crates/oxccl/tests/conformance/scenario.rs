@@ -9,6 +9,8 @@ pub struct Scenario {
     pub body: fn(&Rank),
     /// It runs once with each of these numbers of ranks.
     pub sizes: &'static [usize],
+    /// The same on the cluster engine's platforms.
+    pub cluster_sizes: &'static [usize],
     pub applies: fn(&Platform) -> bool,
     pub env: &'static [(&'static str, &'static str)],
     /// Texts that the ranks together must print exactly this often.
@@ -22,13 +24,20 @@ pub struct Scenario {
 macro_rules! scenario {
     ($body:ident, $sizes:expr $(, $field:ident: $value:expr)*) => {{
         let (name, prints, victim) = (stringify!($body), &[], None);
-        let plain = Scenario { name, body: $body, sizes: &$sizes, applies: |_| true, env: &[], prints, victim, gibibytes: 0 };
+        let (body, sizes, env, gibibytes) = ($body, &$sizes, &[], 0);
+        let plain = Scenario { name, body, sizes, cluster_sizes: sizes, applies: |_| true, env, prints, victim, gibibytes };
         Scenario { $($field: $value,)* ..plain }
     }};
 }
 pub(crate) use scenario;
 
 impl Scenario {
+    pub fn sizes_on(&self, platform: &Platform) -> Vec<usize> {
+        let sizes = if platform.is_cluster { self.cluster_sizes } else { self.sizes };
+        let runs = (self.applies)(platform) && platform.runs(self.name);
+        sizes.iter().copied().filter(|size| runs && platform.ranks.contains(size)).collect()
+    }
+
     pub fn memory_shortage(&self) -> Option<String> {
         let info = std::fs::read_to_string("/proc/meminfo").unwrap();
         let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;

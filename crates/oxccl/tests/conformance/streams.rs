@@ -25,21 +25,23 @@ const A_WHILE: Duration = Duration::from_millis(30);
 pub fn all() -> Vec<Scenario> {
     let gpu = Platform::has_gpu;
     let gpu_threads = |platform: &Platform| platform.has_gpu() && platform.name.ends_with("_threads");
+    let first_gpu = |platform: &Platform| platform.has_gpu() && platform.is_first_of_its_kind();
+    let gpu_siblings = |it: &Platform| it.has_gpu() && (it.has_two_levels() || it.name.ends_with("_threads"));
     vec![
         scenario!(slices_work_on_any_device, [1, 3]),
-        scenario!(one_thread_drives_every_rank_in_a_group, [1], applies: Platform::is_first_of_its_kind),
+        scenario!(one_thread_drives_every_rank_in_a_group, [1], applies: Platform::has_one_process),
         scenario!(one_thread_queues_for_its_gpus_in_turn, [1], applies: |platform| platform.name == "sim_gpus"),
         scenario!(a_group_takes_communicators_in_any_order, [2]),
-        scenario!(small_calls_of_a_group_share_a_launch, [3]),
+        scenario!(small_calls_of_a_group_share_a_launch, [3], cluster_sizes: &[3, 4]),
         scenario!(device_buffers_have_every_collective, [2], applies: gpu),
-        scenario!(a_graph_replays_with_new_input_while_a_rank_lags, [2, 4, 8], applies: gpu),
-        scenario!(ten_thousand_calls_are_queued_without_a_wait, [8], applies: gpu_threads),
+        scenario!(a_graph_replays_with_new_input_while_a_rank_lags, [2, 4, 8], cluster_sizes: &[2, 4], applies: gpu),
+        scenario!(ten_thousand_calls_are_queued_without_a_wait, [8], cluster_sizes: &[2], applies: first_gpu),
         scenario!(calls_keep_their_order_across_streams, [2], applies: gpu),
-        scenario!(the_null_stream_orders_device_memory, [3], applies: gpu),
-        scenario!(ranks_pass_different_kinds_of_memory, [3], applies: gpu),
-        scenario!(a_late_rank_may_allocate_and_free, [4], applies: gpu_threads),
+        scenario!(the_null_stream_orders_device_memory, [3], cluster_sizes: &[3, 4], applies: gpu),
+        scenario!(ranks_pass_different_kinds_of_memory, [3], cluster_sizes: &[3, 4], applies: gpu),
+        scenario!(a_late_rank_may_allocate_and_free, [4], applies: gpu_siblings),
         scenario!(another_communicators_threads_may_allocate_and_free, [2], applies: gpu_threads),
-        scenario!(communicators_run_side_by_side, [4], applies: gpu_threads),
+        scenario!(communicators_run_side_by_side, [4], applies: gpu_siblings),
         scenario!(a_failed_call_holds_its_stream, [2], applies: gpu, prints: &[("ranks disagree", 2)]),
         scenario!(
             a_replay_during_another_call_is_refused, [2],
@@ -47,6 +49,7 @@ pub fn all() -> Vec<Scenario> {
         ),
         scenario!(
             sharing_a_gpu_is_reported_once, [4],
+            cluster_sizes: &[],
             applies: |platform| platform.has_gpu() && !platform.name.contains("gpus"),
             prints: &[("share a GPU", 1)]
         ),
@@ -158,7 +161,7 @@ fn small_calls_of_a_group_share_a_launch(rank: &Rank) {
         });
         rank.settle(&comm).unwrap();
         prepared.iter().for_each(|one| drop(one.verify()));
-        if let (Some(launches), true) = (launches, all_in_groups) {
+        if let (Some(launches), true) = (launches, all_in_groups && !rank.platform.is_cluster) {
             // Processes that take turns on a GPU need a launch for each step.
             let takes_turns = rank.count_launches(|| rank.complete(&comm, Call::barrier()).unwrap()) == Some(2);
             assert_eq!(launches, if takes_turns { 40 } else { 2 });
@@ -269,7 +272,7 @@ fn the_null_stream_orders_device_memory(rank: &Rank) {
 fn ranks_pass_different_kinds_of_memory(rank: &Rank) {
     let comm = rank.join();
     for count in COUNTS {
-        // Rank 0 has device memory, rank 1 pageable memory, and rank 2 one of each.
+        // Rank 0 has device memory, rank 1 pageable memory, and the others one of each.
         let memory = |on_device: bool| rank.stream.as_ref().filter(|_| on_device);
         let send = Buffer::new(memory(rank.rank != 1), &vec![rank.rank as u8 + 1; count], 0);
         let recv = Buffer::new(memory(rank.rank == 0), &vec![0; count], 0);
@@ -280,7 +283,7 @@ fn ranks_pass_different_kinds_of_memory(rank: &Rank) {
             // SAFETY: the buffers have `count` bytes, and a call on pageable memory has finished when it returns.
             unsafe { comm.submit(&call).unwrap() };
         }
-        assert!(recv.read() == vec![6; count]);
+        assert!(recv.read() == vec![(sum_of_ranks(rank) as usize + rank.size) as u8; count]);
     }
 }
 

@@ -21,13 +21,13 @@ const LARGE: usize = 7 << 20;
 
 pub fn all() -> Vec<Scenario> {
     vec![
-        scenario!(messages_of_every_size_go_round_a_ring, [1, 2, 3]),
-        scenario!(a_group_takes_messages_in_any_order, [3, 9]),
+        scenario!(messages_of_every_size_go_round_a_ring, [1, 2, 3], cluster_sizes: &[2, 4]),
+        scenario!(a_group_takes_messages_in_any_order, [3, 9], cluster_sizes: &[3, 6]),
         scenario!(a_group_meets_calls_made_one_by_one, [2]),
-        scenario!(small_sends_finish_without_their_receives, [2, 64]),
+        scenario!(small_sends_finish_without_their_receives, [2, 64], cluster_sizes: &[2, 5]),
         scenario!(a_group_spans_communicators_and_streams, [2]),
-        scenario!(siblings_send_on_the_null_stream, [3], applies: |it| it.has_gpu() && it.ranks_per_process > 1),
-        scenario!(one_thread_sends_for_every_rank, [1], applies: Platform::is_first_of_its_kind),
+        scenario!(siblings_send_on_the_null_stream, [3], cluster_sizes: &[4], applies: |it| it.has_gpu() && it.ranks_per_process > 1),
+        scenario!(one_thread_sends_for_every_rank, [1], applies: Platform::has_one_process),
         scenario!(slices_are_sent_on_any_device, [1, 3]),
         scenario!(a_graph_replays_messages, [2], applies: Platform::has_gpu),
         scenario!(bad_messages_leave_the_communicator_usable, [2], applies: Platform::is_first_of_its_kind),

@@ -19,11 +19,12 @@ use crate::scenario::{Scenario, scenario};
 pub fn all() -> Vec<Scenario> {
     let (reach, first) = (Platform::reaches_peers, Platform::is_first_of_its_kind);
     vec![
-        scenario!(collectives_on_windows_are_direct, [2, 5], applies: reach),
-        scenario!(windows_take_every_type_and_many_ranks, [9], applies: first),
+        scenario!(collectives_on_windows_are_direct, [2, 5], cluster_sizes: &[], applies: reach),
+        scenario!(windows_take_every_type_and_many_ranks, [9], cluster_sizes: &[], applies: first),
+        scenario!(collectives_take_windows_in_a_cluster, [], cluster_sizes: &[2, 4]),
         scenario!(a_buffer_that_only_the_root_has_needs_no_window, [3], applies: reach),
         scenario!(one_rank_is_outside_the_window, [2], applies: reach),
-        scenario!(puts_arrive_before_their_signals, [1, 3], applies: reach),
+        scenario!(puts_arrive_before_their_signals, [1, 3], cluster_sizes: &[3, 4], applies: reach),
         scenario!(a_graph_replays_on_windows, [2], applies: |platform| platform.has_gpu() && platform.reaches_peers()),
         scenario!(bad_windows_leave_the_communicator_usable, [2], applies: first),
         scenario!(without_peer_access_windows_are_staged, [2], applies: |platform| !platform.reaches_peers()),
@@ -68,6 +69,14 @@ fn collectives_on_windows_are_direct(rank: &Rank) {
     }
 }
 
+fn collectives_take_windows_in_a_cluster(rank: &Rank) {
+    let comm = rank.join();
+    for (collective, in_place) in DATA_COLLECTIVES.into_iter().zip([true, true, false].into_iter().cycle()) {
+        let case = Case::new(collective, large(rank, DataType::F32));
+        verify_on_windows(rank, &comm, Case { in_place, misaligned: true, root: 1, ..case });
+    }
+}
+
 fn windows_take_every_type_and_many_ranks(rank: &Rank) {
     let comm = rank.join();
     for (&dtype, &op) in DataType::ALL.iter().zip(ReduceOp::ALL.iter().cycle()) {
@@ -87,14 +96,14 @@ fn a_buffer_that_only_the_root_has_needs_no_window(rank: &Rank) {
     }
 }
 
-/// The host asks its peers first. A GPU cannot, so there it is an error.
+/// The host asks its peers first, and a cluster stages. One host's GPUs do neither, so there it is an error.
 fn one_rank_is_outside_the_window(rank: &Rank) {
     let comm = rank.join();
     let case = Case { shareable: true, in_place: true, ..Case::new(AllReduce, large(rank, DataType::F32)) };
     let prepared = [(); 2].map(|()| Prepared::new(rank.stream.as_ref(), &comm, case));
     register(&comm, &prepared[0]);
     let outcome = rank.complete(&comm, prepared[rank.rank].call);
-    if rank.stream.is_some() {
+    if rank.stream.is_some() && !rank.platform.is_cluster {
         rank.meet();
         comm.abort();
         let error = outcome.unwrap_err();

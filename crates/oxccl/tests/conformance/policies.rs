@@ -1,0 +1,149 @@
+//! The settings that steer the planner: `OXCCL_ORDER`, `NCCL_ALGO`, `NCCL_PROTO`, `NCCL_RINGS` and `RCCL_TREES`.
+
+use oxccl::raw::Collective::{AllGather, AllReduce, Broadcast, Reduce, ReduceScatter};
+use oxccl::raw::{Call, Collective};
+use oxccl::{Communicator, DataType, ErrorKind, ReduceOp};
+use oxccl_reference::{Data, decode};
+
+use crate::case::{Case, Prepared};
+use crate::failures::{SMALL, assert_says};
+use crate::numerics::DATA_COLLECTIVES;
+use crate::platform::Platform;
+use crate::rank::Rank;
+use crate::scenario::{Scenario, scenario};
+
+const ANY_ORDER: (&str, &str) = ("OXCCL_ORDER", "any");
+/// These have several algorithms that `NCCL_ALGO` tells apart.
+const STEERED: [Collective; 5] = [AllReduce, ReduceScatter, AllGather, Broadcast, Reduce];
+
+pub fn all() -> Vec<Scenario> {
+    let hosts = |platform: &Platform| platform.name == "cpu_hosts" || platform.has_two_levels();
+    let cpu = |platform: &Platform| platform.name == "cpu_hosts";
+    vec![
+        scenario!(every_algorithm_keeps_the_order, [], cluster_sizes: &[2, 3, 5, 6, 8], applies: hosts),
+        scenario!(any_order_gives_all_ranks_equal_bits, [], cluster_sizes: &[2, 3, 5, 6, 8], applies: hosts),
+        scenario!(every_algorithm_takes_many_rounds, [], cluster_sizes: &[3], applies: cpu),
+        scenario!(rings_and_trees_route_within_hosts, [], cluster_sizes: &[6], applies: Platform::has_two_levels),
+        scenario!(malformed_policies_are_named, [], cluster_sizes: &[2], applies: cpu),
+        scenario!(different_policies_are_named, [], cluster_sizes: &[3], applies: cpu),
+    ]
+}
+
+/// Each collective on `bytes`, in place and not, and with a root that moves.
+fn cases(rank: &Rank, collectives: &[Collective], dtype: DataType, bytes: usize) -> Vec<Case> {
+    let case = |(nth, (collective, in_place)): (usize, (Collective, bool))| {
+        let count = bytes / dtype.size() / if collective.has_parts() { rank.size } else { 1 } + 1;
+        Case { dtype, in_place, root: nth % rank.size, misaligned: true, ..Case::new(collective, count) }
+    };
+    collectives.iter().flat_map(|&collective| [(collective, false), (collective, true)]).enumerate().map(case).collect()
+}
+
+/// Integers may take any route, so they reach the reducing rings and trees too.
+fn verify_exactly(rank: &Rank, comm: &Communicator, collectives: &[Collective], bytes: usize) {
+    for (dtype, op) in [(DataType::F16, ReduceOp::Avg), (DataType::I32, ReduceOp::Avg)] {
+        for case in cases(rank, collectives, dtype, bytes) {
+            rank.verify(comm, Case { op, ..case });
+        }
+    }
+}
+
+/// For sums in any order. No input is below 0.5, so one that is lost or repeated is far outside the tolerance.
+fn verify_nearly(rank: &Rank, comm: &Communicator, bytes: usize) {
+    use {DataType::*, ReduceOp::*};
+    for (dtype, op, tolerance) in [(F32, Sum, 1e-4), (F16, Sum, 0.1), (F16, Avg, 0.1 / rank.size as f64)] {
+        for case in cases(rank, &[AllReduce, ReduceScatter, Reduce], dtype, bytes) {
+            let prepared = Prepared::new(rank.stream.as_ref(), comm, Case { op, ..case });
+            rank.complete(comm, prepared.call).unwrap();
+            for (buffer, expected) in &prepared.buffers {
+                let is_near = |(a, b)| (decode(dtype, a) - decode(dtype, b)).abs() <= tolerance;
+                assert!(
+                    buffer.read().chunks(dtype.size()).zip(expected.chunks(dtype.size())).all(is_near),
+                    "{op}, {case:?}"
+                );
+            }
+            if case.collective == AllReduce {
+                rank.assert_all_have(&prepared.buffers[0].0.read(), case);
+            }
+        }
+    }
+}
+
+fn every_algorithm_keeps_the_order(rank: &Rank) {
+    for (algorithm, protocol) in
+        [("Tree", "LL"), ("tree", "Simple"), ("Ring", "LL128,Simple"), ("PAT,Tree;allreduce:^Tree,Ring", "")]
+    {
+        let comm = rank.join_under(&[("NCCL_ALGO", algorithm), ("NCCL_PROTO", protocol)]).unwrap();
+        for bytes in [40, 300_000] {
+            verify_exactly(rank, &comm, &DATA_COLLECTIVES, bytes);
+        }
+        rank.complete(&comm, Call::barrier()).unwrap();
+    }
+}
+
+fn any_order_gives_all_ranks_equal_bits(rank: &Rank) {
+    for algorithm in ["", "Ring", "Tree"] {
+        let comm = rank.join_under(&[ANY_ORDER, ("NCCL_ALGO", algorithm)]).unwrap();
+        for bytes in [40, 300_000] {
+            verify_nearly(rank, &comm, bytes);
+        }
+        let case = Case { dtype: DataType::Bf16, op: ReduceOp::Max, data: Data::Hostile, ..Case::new(AllReduce, 9001) };
+        rank.verify(&comm, case);
+    }
+}
+
+fn every_algorithm_takes_many_rounds(rank: &Rank) {
+    for algorithm in ["Ring", "Tree", "PAT,Tree;allreduce:PAT"] {
+        let comm = rank.join_under(&[("NCCL_ALGO", algorithm)]).unwrap();
+        for dtype in [DataType::F64, DataType::U64] {
+            cases(rank, &STEERED, dtype, 12 << 20).into_iter().for_each(|case| rank.verify(&comm, case));
+        }
+    }
+}
+
+/// Each has a route for hosts of 1, 2 and 3 ranks, and some have two.
+fn rings_and_trees_route_within_hosts(rank: &Rank) {
+    let rings = ("NCCL_RINGS", "N0 0 2 1 N1|1 0|2 0 1|0");
+    let trees = ("RCCL_TREES", "(1(2(0)))|(2(0)(1))|(1(0))|(0(1))|(0)");
+    for settings in [[rings, ("NCCL_ALGO", "Ring")], [trees, ("NCCL_ALGO", "Tree")], [rings, trees]] {
+        let comm = rank.join_under(&settings).unwrap();
+        [40, 1 << 20]
+            .into_iter()
+            .for_each(|bytes| verify_exactly(rank, &comm, &[AllReduce, AllGather, Broadcast], bytes));
+        verify_nearly(rank, &rank.join_under(&[settings[0], settings[1], ANY_ORDER]).unwrap(), 300_000);
+    }
+}
+
+fn malformed_policies_are_named(rank: &Rank) {
+    let (rings, deep) = (vec!["0 1"; 129].join("|"), "(0".repeat(10_000));
+    for (name, value) in [
+        ("OXCCL_ORDER", "sometimes"),
+        ("NCCL_ALGO", "Rign"),
+        ("NCCL_ALGO", "allreduse:Ring"),
+        ("NCCL_PROTO", "LL64"),
+        ("NCCL_RINGS", "0 4294967297"),
+        ("NCCL_RINGS", &rings),
+        ("RCCL_TREES", "(0(x))"),
+        ("RCCL_TREES", &deep),
+    ] {
+        assert_says(&rank.join_under(&[(name, value)]).unwrap_err(), ErrorKind::InvalidUsage, &[name]);
+    }
+    // These are well formed, and leave nothing for an all-reduce.
+    for (name, value) in [("NCCL_ALGO", "allreduce:NVLS"), ("NCCL_PROTO", "allreduce:^LL,LL128,Simple")] {
+        let comm = rank.join_under(&[(name, value)]).unwrap();
+        rank.verify(&comm, Case::new(AllGather, SMALL));
+        rank.meet();
+        let error = comm.all_reduce_in_place(&mut [1f32], ReduceOp::Sum).unwrap_err();
+        assert_says(&error, ErrorKind::InvalidUsage, &[name]);
+        rank.meet();
+    }
+}
+
+/// Ranks that planned differently would wait for each other's steps for ever.
+fn different_policies_are_named(rank: &Rank) {
+    for (name, value) in
+        [ANY_ORDER, ("NCCL_ALGO", "Ring"), ("NCCL_PROTO", "LL"), ("NCCL_RINGS", "0"), ("RCCL_TREES", "(0)")]
+    {
+        let error = rank.join_under(&[(name, if rank.rank == 2 { value } else { "" })]).unwrap_err();
+        assert_says(&error, error.kind(), &[name, "rank 2"]);
+    }
+}
