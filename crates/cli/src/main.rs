@@ -36,7 +36,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse() {
         Cli::Bench(args) => bench::run(&args),
         Cli::Plan(args) => plan::run(&args),
-        Cli::Run { ranks, command } => launch::run(ranks, &command[0], &command[1..]),
+        Cli::Run { ranks, command } => launch::run(ranks, &command[0], &command[1..], |_, _| {}),
     };
     outcome.unwrap_or_else(|error| {
         complain(format_args!("{error:#}"));

@@ -7,6 +7,9 @@ use oxccl::{Config, DataType};
 use super::operation::{Operation, Operator};
 use super::words::{self, Choice};
 
+/// Of all pretended hosts together, which one machine has to run.
+const MOST_RANKS: u64 = 1024;
+
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// all_reduce, reduce_scatter, all_gather, broadcast, reduce, barrier, all_to_all, gather, scatter,
@@ -14,16 +17,20 @@ pub struct Args {
     #[arg(value_name = "COLLECTIVE", value_parser = words::operation)]
     pub operation: Operation,
 
-    /// How many ranks
-    #[arg(short = 'n', long, value_parser = crate::rank_count())]
-    pub ranks: usize,
+    /// How many ranks to start. Without it, this process is one rank of a job of torchrun, mpirun, Slurm or `oxccl run`
+    #[arg(short = 'n', long, value_parser = RangedU64ValueParser::<usize>::from(1..=MOST_RANKS))]
+    pub ranks: Option<usize>,
+
+    /// Pretend that the ranks are on this many hosts, so that they use the network
+    #[arg(long, value_name = "COUNT", value_parser = positive(), requires = "ranks", conflicts_with = "threads")]
+    pub hosts: Option<usize>,
 
     /// Where the collective runs [default: OXCCL_DEVICE, or auto]
     #[arg(long, value_parser = ["auto", "cpu", "cuda", "hip"], ignore_case = true)]
     pub device: Option<String>,
 
     /// Ranks are threads, as they are by default on a GPU
-    #[arg(long, conflicts_with = "processes")]
+    #[arg(long, conflicts_with = "processes", requires = "ranks")]
     pub threads: bool,
 
     /// Ranks are processes, as they are by default on the CPU

@@ -4,7 +4,7 @@
 
 use oxccl::DataType;
 use oxccl::raw::Scalar;
-use oxccl_reference::{Data, count_wrong, fill, reduce_with};
+use oxccl_reference::{Data, count_wrong, fill, reduce_across};
 
 use super::operation::Operator;
 
@@ -22,7 +22,8 @@ pub struct Patterns {
 }
 
 impl Patterns {
-    pub fn new(dtype: DataType, op: Operator, has_bias: bool, (rank, ranks): (usize, usize)) -> Self {
+    pub fn new(dtype: DataType, op: Operator, has_bias: bool, (rank, hosts): (usize, &[usize])) -> Self {
+        let ranks = hosts.len();
         let draw = |seed: usize, count: usize| {
             let mut elements = vec![0; count * dtype.size()];
             fill(dtype, Data::Ordinary, seed as u64, &mut elements);
@@ -32,7 +33,7 @@ impl Patterns {
         let inputs: Vec<_> = inputs.iter().map(Vec::as_slice).collect();
         let (bias, scalars) = (has_bias.then(|| draw(ranks + rank, PERIOD)), draw(2 * ranks, ranks));
         let scalars = (op == Operator::MulSum).then(|| Vec::from_iter(scalars.chunks(dtype.size())));
-        let reduced = reduce_with(dtype, op.combines_by(), &inputs, scalars.as_deref(), bias.as_deref());
+        let reduced = reduce_across(dtype, op.combines_by(), &inputs, hosts, scalars.as_deref(), bias.as_deref());
         let padded = |scalar: &[u8]| std::array::from_fn(|index| scalar.get(index).copied().unwrap_or(0));
         Self {
             inputs: inputs.iter().map(|input| Pattern::new(dtype, input)).collect(),
@@ -88,7 +89,7 @@ mod tests {
     fn poison_one_bit_and_a_shift_are_all_noticed() {
         let count = 2 * PERIOD + 5;
         for &dtype in DataType::ALL {
-            let pattern = Patterns::new(dtype, Operator::MulSum, true, (1, 3)).reduced;
+            let pattern = Patterns::new(dtype, Operator::MulSum, true, (1, &[0, 1, 0])).reduced;
             let mut buffer = vec![0; count * dtype.size()];
             pattern.poison(7, &mut buffer);
             assert_eq!(pattern.count_wrong(7, &buffer), count, "{dtype}");

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use oxccl::Communicator;
+use oxccl_core::settings;
 use oxccl_gpu::Graph;
+use oxccl_plan::Policy;
 
 use super::Args;
 use super::batches::Batches;
@@ -23,7 +25,9 @@ pub fn run(comm: &Communicator, args: &Args, sweep: &Sweep) -> Result<()> {
     let context = || format!("rank {}", comm.rank());
     let bytes = Batches::most_bytes(args, comm.device(), sweep.largest());
     let workbench = Workbench::new(comm.device(), bytes, args.local_register > 0).with_context(context)?;
-    let mut rank = Rank { comm, args, workbench, phase: 0, first_wrong: None };
+    let has_any_order =
+        comm.hosts().iter().any(|&host| host > 0) && Policy::parse(settings::lookup)?.allows_any_order();
+    let mut rank = Rank { comm, args, workbench, has_any_order, phase: 0, first_wrong: None };
     // Freeing the workbench waits for the GPU, where a failed call holds its stream until an abort.
     rank.sweep_registered(sweep).inspect_err(|_| comm.abort()).with_context(context)?;
     match rank.first_wrong {
@@ -36,6 +40,8 @@ struct Rank<'a> {
     comm: &'a Communicator,
     args: &'a Args,
     workbench: Workbench,
+    /// Then sums and products of floats have no one right result.
+    has_any_order: bool,
     /// Each call takes the next, so that an earlier call's result cannot pass for its own.
     phase: usize,
     first_wrong: Option<String>,
@@ -55,12 +61,12 @@ impl Rank<'_> {
 
     fn sweep(&mut self, sweep: &Sweep) -> Result<()> {
         let (comm, args) = (self.comm, self.args);
-        let mut report = (comm.rank() == 0).then(|| Report::new(args, comm.device(), sweep.len())).transpose()?;
+        let mut report = (comm.rank() == 0).then(|| Report::new(args, comm, sweep.len())).transpose()?;
         let has_bias = args.operation == Operation::AllReduceBias;
         // Sends and receives have no in-place form, and scripts expect both sets of columns.
         let second = if args.operation.collective().is_some() { Placement::InPlace } else { Placement::OutOfPlace };
         'cases: for (dtype, op) in sweep.types_and_ops() {
-            let patterns = Patterns::new(dtype, op, has_bias, (comm.rank(), comm.size()));
+            let patterns = Patterns::new(dtype, op, has_bias, (comm.rank(), &comm.hosts()));
             for case in sweep.cases(dtype, op) {
                 let out_of_place = self.measure(case, Placement::OutOfPlace, &patterns)?;
                 let row = Row::new(case, out_of_place, self.measure(case, second, &patterns)?);
@@ -89,12 +95,13 @@ impl Rank<'_> {
         let Batches { calls, warm_up, timed, extra } = Batches::new(args, comm.device(), case.bytes(), placement);
         let graph = if args.cudagraph > 0 { self.capture(&slot, calls)? } else { None };
 
+        let is_checked = args.check > 0 && case.operation.has_data() && !(self.has_any_order && case.is_inexact());
         let (mut total, mut wrong) = (Duration::ZERO, 0);
         for (batches, is_timed) in [(warm_up, false), (timed, true), (extra, false)] {
             for _ in 0..batches {
                 let time = self.run_batch(&slot, calls, graph.as_ref())?;
                 total += if is_timed { time } else { Duration::ZERO };
-                wrong = wrong.max(if args.check > 0 { self.most_wrong(&slot, calls)? } else { 0 });
+                wrong = wrong.max(if is_checked { self.most_wrong(&slot, calls)? } else { 0 });
             }
         }
         if wrong > 0 {
@@ -104,7 +111,6 @@ impl Rank<'_> {
         let (mut seconds, mut wrongs) = (vec![0.0; comm.size()], vec![0; comm.size()]);
         comm.all_gather(&[total.as_secs_f64() / (timed * calls) as f64], &mut seconds)?;
         comm.all_gather(&[wrong as u64], &mut wrongs)?;
-        let is_checked = args.check > 0 && case.operation.has_data();
         Ok(Timing::new(case, timed * calls, args.average.of(&seconds), is_checked.then(|| wrongs.iter().sum())))
     }
 

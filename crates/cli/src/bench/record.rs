@@ -1,7 +1,9 @@
 //! What a benchmark found. The fields are the JSON format, which `docs/cli.md` describes.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
-use oxccl::Device;
+use oxccl::{Communicator, Device};
 use serde::Serialize;
 
 use super::Args;
@@ -18,6 +20,7 @@ pub struct Record {
     pub oxccl_version: &'static str,
     pub collective: &'static str,
     pub ranks: usize,
+    pub hosts: usize,
     pub ranks_are: &'static str,
     pub device: &'static str,
     pub gpu: Option<String>,
@@ -33,14 +36,15 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn new(args: &Args, device: Device) -> Result<Self> {
-        let gpu = if let Device::Gpu(gpu) = device { Some(gpu.name()?) } else { None };
+    pub fn new(args: &Args, comm: &Communicator) -> Result<Self> {
+        let gpu = if let Device::Gpu(gpu) = comm.device() { Some(gpu.name()?) } else { None };
         Ok(Self {
             format_version: FORMAT_VERSION,
             oxccl_version: env!("CARGO_PKG_VERSION"),
             collective: args.operation.name(),
-            ranks: args.ranks,
-            ranks_are: if args.launched { "processes" } else { "threads" },
+            ranks: comm.size(),
+            hosts: HashSet::<usize>::from_iter(comm.hosts()).len(),
+            ranks_are: if args.launched || args.ranks.is_none() { "processes" } else { "threads" },
             device: if gpu.is_some() { "cuda" } else { "cpu" },
             gpu,
             average: args.average,

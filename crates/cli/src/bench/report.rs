@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use oxccl::Device;
+use oxccl::Communicator;
 
 use super::record::{Record, Row};
 use super::{Args, table};
@@ -17,11 +17,11 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(args: &Args, device: Device, rows: usize) -> Result<Self> {
+    pub fn new(args: &Args, comm: &Communicator, rows: usize) -> Result<Self> {
         let style = ProgressStyle::with_template("{bar:40} {pos}/{len} {elapsed}")?;
         let progress = ProgressBar::new(rows as u64).with_style(style).with_finish(ProgressFinish::AndClear);
         progress.tick();
-        Ok(Self { record: Record::new(args, device)?, as_json: args.json, progress })
+        Ok(Self { record: Record::new(args, comm)?, as_json: args.json, progress })
     }
 
     pub fn add(&mut self, row: Row) -> io::Result<()> {

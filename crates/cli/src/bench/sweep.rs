@@ -22,8 +22,8 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    pub fn new(args: &Args) -> Result<Self> {
-        let &Args { operation, ranks, .. } = args;
+    pub fn new(args: &Args, ranks: usize) -> Result<Self> {
+        let operation = args.operation;
         let roots = args.root.among(&Vec::from_iter(0..ranks));
         ensure!(roots[0] < ranks, "--root {} is out of range for {ranks} ranks", roots[0]);
         let (sizes, has_data) = (sizes(args)?, operation.has_data());
@@ -85,6 +85,13 @@ impl Case {
     /// The bytes of the larger buffer.
     pub fn bytes(&self) -> usize {
         self.part_bytes() * if self.operation.has_parts() { self.ranks } else { 1 }
+    }
+
+    /// Whether the order of combining can change the result.
+    pub fn is_inexact(&self) -> bool {
+        use DataType::*;
+        let is_float = matches!(self.dtype, F16 | F32 | F64 | Bf16 | F8E4M3 | F8E5M2);
+        self.operation.reduces() && is_float && !matches!(self.op.combines_by(), ReduceOp::Min | ReduceOp::Max)
     }
 
     /// In all-to-all-v, the elements of either of `rank`'s buffers that it exchanges with `peer`.

@@ -5,10 +5,11 @@ use super::record::{Record, Row};
 pub fn head(record: &Record) -> String {
     let Record { oxccl_version, collective, ranks, ranks_are, warmup_iters, agg_iters, graph_launches, .. } = record;
     let device = record.gpu.as_deref().unwrap_or("the CPU");
+    let hosts = if record.hosts > 1 { format!(", across {} hosts", record.hosts) } else { String::new() };
     let names = ["time", "algbw", "busbw", "#wrong"];
     let units = ["(us)", "(GB/s)", "(GB/s)", ""];
     [
-        format!("# oxccl {oxccl_version}: {collective}, {ranks} ranks as {ranks_are} on {device}\n"),
+        format!("# oxccl {oxccl_version}: {collective}, {ranks} ranks as {ranks_are} on {device}{hosts}\n"),
         format!("# warmup iters: {warmup_iters} agg iters: {agg_iters} graph: {graph_launches}"),
         format!(" local register: {} cta policy: {}\n#\n", record.local_register, record.cta_policy),
         format!("#{:>75}{:>34}\n", "out-of-place", "in-place"),

@@ -24,7 +24,13 @@ const ENDING: [(Duration, Signal); 2] =
     [(Duration::from_secs(2), Signal::TERM), (Duration::from_secs(3), Signal::KILL)];
 
 /// Runs `program` as each of `ranks` ranks. The code is that of the first to fail, in the shell's convention.
-pub fn run(ranks: usize, program: &OsStr, args: &[OsString]) -> Result<ExitCode> {
+/// `prepare` has the last word on each rank's command.
+pub fn run(
+    ranks: usize,
+    program: &OsStr,
+    args: &[OsString],
+    prepare: impl Fn(usize, &mut Command),
+) -> Result<ExitCode> {
     let (id, port) = (UniqueId::new()?.to_string(), free_port()?.to_string());
     let mut job = Job { group: ProcessGroup::new().context("cannot start a process group")?, running: Vec::new() };
     let signals = Signals::catch().context("cannot catch signals")?;
@@ -34,6 +40,7 @@ pub fn run(ranks: usize, program: &OsStr, args: &[OsString]) -> Result<ExitCode>
         command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
         command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, ranks.to_string())));
         command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+        prepare(rank, &mut command);
         match job.group.spawn(command) {
             Ok(child) => job.running.push((rank, child)),
             Err(cause) => {

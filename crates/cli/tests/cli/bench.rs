@@ -55,6 +55,41 @@ fn every_collective_is_right_on_windows_in_groups_and_alone() {
 }
 
 #[test]
+fn every_collective_is_right_across_pretended_hosts() {
+    for collective in COLLECTIVES {
+        let types = if collective == "all_reduce" { "-d all -o all" } else { "-d bf16" };
+        let words = format!("bench {collective} -n 5 --hosts 3 -r 1 -b 1000 -e 100K -f 100 {types} --iters 2");
+        let document = checked_json(&mut oxccl(&words));
+        assert_eq!((&document["ranks"], &document["hosts"]), (&json!(5), &json!(3)));
+    }
+    let ended = Ended::run(&mut oxccl("bench all_reduce -n 66 --hosts 2 -e 8 --iters 1")).expect(0, "");
+    assert!(ended.stdout.contains("66 ranks as processes on the CPU, across 2 hosts\n"), "{ended:?}");
+}
+
+#[test]
+fn in_any_order_only_exact_results_are_checked() {
+    for (flags, wrong) in [("--hosts 3", "N/A"), ("--hosts 3 -o max", "0"), ("--hosts 3 -d int32", "0"), ("", "0")] {
+        let mut command = oxccl(&format!("bench all_reduce -n 3 -b 64K -e 64K --iters 1 {flags}"));
+        let ended = Ended::run(command.env("OXCCL_ORDER", "any").env("NCCL_ALGO", "Ring")).expect(0, "");
+        assert_eq!(ended.rows()[0][8], wrong, "{flags}");
+    }
+}
+
+#[test]
+fn without_a_number_of_ranks_it_is_one_rank_of_a_job() {
+    let job = |flags: &str| {
+        let mut command = oxccl("run -n 3 -- sh -c");
+        command.arg(format!(r#"NCCL_HOSTID=$((RANK % 2)) exec "$0" bench reduce -d half -o avg {flags} "$@""#));
+        command.arg(env!("CARGO_BIN_EXE_oxccl"));
+        command
+    };
+    let document = checked_json(&mut job("-b 4K -e 4K -r all"));
+    assert_eq!((&document["ranks"], &document["hosts"], results(&document).len()), (&json!(3), &json!(2), 3));
+    Ended::run(&mut job("-r 3")).expect(1, "--root 3 is out of range for 3 ranks");
+    Ended::run(&mut job("-e 1000T")).expect(1, "of memory is available");
+}
+
+#[test]
 fn sizes_and_bandwidths_follow_nccl_tests() {
     let (reduced, whole, parts) = ((1000, 250, 1.5), (1000, 250, 1.0), (960, 60, 0.75));
     let expected = [reduced, parts, parts, whole, whole, parts, parts, parts, reduced, parts, whole];
@@ -94,8 +129,15 @@ fn groups_and_batches_time_the_calls_that_were_asked_for() {
 fn bad_flags_are_refused_by_name() {
     for (flags, code, message) in [
         ("hypercube -n 2", 2, "expected one of all_reduce"),
-        ("reduce", 2, "--ranks"),
-        ("reduce -n 65", 2, "--ranks"),
+        ("reduce", 1, "without --ranks"),
+        ("reduce -n 1025", 2, "--ranks"),
+        ("reduce -n 65", 1, "--ranks 65 needs --hosts 2"),
+        ("reduce -n 129 --hosts 2", 1, "--ranks 129 needs --hosts 3"),
+        ("reduce -n 2 --hosts 3", 1, "--hosts 3 is more than --ranks 2"),
+        ("reduce -n 2 --hosts 0", 2, "--hosts"),
+        ("reduce -n 2 --hosts 2 --threads", 2, "--hosts"),
+        ("reduce --hosts 2", 2, "--ranks"),
+        ("reduce --threads", 2, "--ranks"),
         ("reduce -n 2 -b 4X", 2, "--minbytes"),
         ("reduce -n 2 -e 99999999999T", 2, "more than any memory"),
         ("reduce -n 2 -d quad", 2, "--datatype"),

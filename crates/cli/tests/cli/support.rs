@@ -26,6 +26,7 @@ pub fn oxccl(words: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_oxccl"));
     // A hang becomes a failure.
     command.args(words.split_whitespace()).env("OXCCL_DEVICE", "cpu").env("OXCCL_TIMEOUT", "60");
+    command.env("NCCL_SOCKET_IFNAME", "=lo");
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
