@@ -1,4 +1,4 @@
-"""What both drivers share: sizes, the harnesses' output, and summaries."""
+"""What the drivers share: sizes, the harnesses' output, and summaries."""
 
 import json
 import statistics

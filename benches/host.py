@@ -79,34 +79,43 @@ def build_library() -> Path:
     return RELEASE_LIBRARY
 
 
-def build_harness(mpi: Path) -> Path:
-    harness, source = BUILD / "host_harness", BENCHES / "host_harness.c"
+def build_harness(mpi: Path, name: str) -> Path:
+    harness, source = BUILD / name, BENCHES / f"{name}.c"
     subprocess.run([mpi / "bin" / "mpicc", "-O2", "-Wall", "-Wextra", source, "-o", harness, "-ldl"], check=True)
     return harness
 
 
-def count_cores() -> int:
-    """Physical cores, which are what Open MPI binds to."""
+def cores() -> list[set[int]]:
+    """The processors of each physical core, which is what Open MPI binds to."""
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({Path(siblings.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+    found: dict[str, set[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        found.setdefault(Path(siblings.format(cpu)).read_text(), set()).add(cpu)
+    return list(found.values())
+
+
+def mpi_version(mpi: Path) -> str:
+    return subprocess.check_output([mpi / "bin" / "mpirun", "--version"], text=True).splitlines()[0]
+
+
+def forcing(algorithm: int) -> dict[str, str]:
+    """Open MPI's settings for one all-reduce algorithm, or none for 0, its own choice."""
+    return {"coll_tuned_use_dynamic_rules": "1", "coll_tuned_allreduce_algorithm": str(algorithm)} if algorithm else {}
 
 
 def mpi_settings(collective: str, algorithms: list[int]) -> list[tuple[dict[str, float], dict[str, str]]]:
     """The runs of which Open MPI gets the best, each as the figures that name it and its variables."""
     runs: list[tuple[dict[str, float], dict[str, str]]] = []
     for algorithm in algorithms if collective == "all_reduce" else [0]:
-        forced = {"coll_tuned_use_dynamic_rules": "1", "coll_tuned_allreduce_algorithm": str(algorithm)}
         # By default the kernel copies large messages once. Two copies through shared memory can be faster.
         for copies, copying in ((1, {}), (2, {"smsc": "^cma,knem,xpmem"})):
-            variables = {
-                f"OMPI_MCA_{name}": value for name, value in {**(forced if algorithm else {}), **copying}.items()
-            }
+            variables = {f"OMPI_MCA_{name}": value for name, value in {**forcing(algorithm), **copying}.items()}
             runs.append(({"mpi_algorithm": algorithm, "mpi_copies": copies}, variables))
     return runs
 
 
 def compare(mpi: Path, program: list[str], collective: str, ranks: int, arguments: argparse.Namespace) -> Comparison:
-    is_crowded = ranks > count_cores()
+    is_crowded = ranks > len(cores())
     crowded = ["--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
     options = ["--mca", "pml", "ob1", "--mca", "osc", "sm", *(crowded if is_crowded else ["--bind-to", "core"])]
     sizes = ",".join(map(str, arguments.sizes[:1] if collective == "barrier" else arguments.sizes))
@@ -162,11 +171,11 @@ def main() -> None:
     BUILD.mkdir(parents=True, exist_ok=True)
     mpi = (arguments.mpi or install_open_mpi()).absolute()
     library = (arguments.library or build_library()).absolute()
-    harness = build_harness(mpi)
-    peer = subprocess.check_output([mpi / "bin" / "mpirun", "--version"], text=True).splitlines()[0]
-    print(f"{peer}; {count_cores()} cores; medians of {arguments.rounds} rounds", flush=True)
+    harness = build_harness(mpi, "host_harness")
+    peer = mpi_version(mpi)
+    print(f"{peer}; {len(cores())} cores; medians of {arguments.rounds} rounds", flush=True)
 
-    machine = {"peer": peer, "cores": count_cores(), "rounds": arguments.rounds}
+    machine = {"peer": peer, "cores": len(cores()), "rounds": arguments.rounds}
     comparisons = []
     for ranks, collective in itertools.product(arguments.ranks, arguments.collectives):
         comparisons.append(compare(mpi, [str(harness), str(library)], collective, ranks, arguments))

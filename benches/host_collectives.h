@@ -80,7 +80,7 @@ static void load_calls(const char* path) {
 #undef LOAD
 }
 
-static Collective parse_collective(const char* name) {
+static inline Collective parse_collective(const char* name) {
     for (Collective collective = 0; collective < COLLECTIVES; collective++)
         if (strcmp(name, COLLECTIVE_NAMES[collective]) == 0) return collective;
     FAIL("no collective is called '%s'", name);
@@ -165,7 +165,8 @@ static Plan plan_call(Collective collective, size_t bytes, int type, size_t widt
 }
 
 // Always on f32. MPI ends the program on any error.
-static void call_mpi(const Plan* plan, char* send) {
+static void call_mpi(const Plan* plan, char* send, void* unused) {
+    (void)unused;
     char* recv = send + plan->output_offset;
     int count = (int)plan->count;
     const int *counts = plan->mpi_counts, *starts = plan->mpi_starts;
