@@ -5,8 +5,9 @@ from ranks import Ranks
 
 @pytest.fixture(scope="session")
 def worlds(tmp_path_factory):
-    """Process groups that the tests share, by size."""
+    """Process groups that the tests share, by size, and one of three hosts."""
     worlds = {size: Ranks(size, tmp_path_factory.mktemp("ranks")) for size in (1, 2, 3)}
+    worlds["distant"] = Ranks(3, tmp_path_factory.mktemp("ranks"), are_apart=True)
     yield worlds
     for ranks in worlds.values():
         ranks.stop()

@@ -18,8 +18,9 @@ _context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
 
 
 class Ranks:
-    def __init__(self, size, folder):
-        self.size, self.folder = size, folder
+    def __init__(self, size, folder, are_apart=False):
+        """If they `are_apart`, each pretends to be on a host of its own."""
+        self.size, self.folder, self.are_apart = size, folder, are_apart
         self.processes, self.pipes, self.starts = [], [], 0
 
     def run(self, function, *args, **kwargs):
@@ -47,7 +48,9 @@ class Ranks:
         for rank in range(self.size):
             ours, theirs = _context.Pipe()
             store = self.folder / f"store-{self.starts}"
-            process = _context.Process(target=_serve, args=(rank, self.size, store, theirs), daemon=True)
+            process = _context.Process(
+                target=_serve, args=(rank, self.size, self.are_apart, store, theirs), daemon=True
+            )
             process.start()
             theirs.close()
             self.processes.append(process)
@@ -80,7 +83,9 @@ def on_every_rank(body):
     return test
 
 
-def _serve(rank, size, store, pipe):
+def _serve(rank, size, is_apart, store, pipe):
+    if is_apart:
+        os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="=lo")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("oxccl", init_method=store.as_uri(), rank=rank, world_size=size, timeout=PATIENCE)

@@ -8,7 +8,7 @@ from torch.distributed import ReduceOp
 
 from ranks import on_every_rank
 
-pytestmark = pytest.mark.parametrize("world", [1, 2, 3], ids="{}ranks".format, indirect=True)
+pytestmark = pytest.mark.parametrize("world", [1, 2, 3, "distant"], ids="{}-ranks".format, indirect=True)
 
 OPERATORS = {
     "SUM": lambda stack: stack.sum(0),
