@@ -76,11 +76,13 @@ def free_port() -> int:
 
 
 NON_BLOCKING = {"TORCH_NCCL_USE_COMM_NONBLOCKING": "1"}
+EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 # By default JAX takes three quarters of the GPU's memory, and may fall back to the CPU.
 JAX_SETTINGS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_CLIENT_MEM_FRACTION": ".05", "JAX_PLATFORMS": "cuda"}
 CLIENTS = [
     Client("torch/blocking", "torch", "torch_nccl.py"),
     Client("torch/non-blocking", "torch", "torch_nccl.py", 2, ("ddp", "all_to_all", "p2p", "groups"), NON_BLOCKING),
+    Client("torch/segments", "torch", "torch_segments.py", settings=EXPANDABLE),
     Client("cupy/binding", "cupy", "cupy_binding.py", 1, settings={"CUDA_DEVICE_MAX_CONNECTIONS": "32"}),
     Client("cupy/distributed", "cupy", "cupy_distributed.py"),
     Client("vllm", "vllm", "vllm_wrapper.py", library_variable="VLLM_NCCL_SO_PATH"),

@@ -26,7 +26,7 @@ struct PciInfo {
     bus_id: [u8; 32],
 }
 
-/// Calls a function of the library, and gives `Some` if it is there and succeeds. Needs `unsafe`: the types are trusted.
+/// Calls a function of the library, and gives `Some` if it is there and succeeds. It trusts the types, so is unsafe.
 macro_rules! nvml {
     ($library:expr, $function:ident($($argument:expr => $kind:ty),*)) => {
         $library
@@ -91,8 +91,12 @@ impl Nvml {
         // SAFETY: the types are the vendor's, the handle is its own, and the pointers are to live locals.
         unsafe {
             nvml!(self.0, nvmlDeviceGetNvLinkState(device => Device, link => c_uint, &mut state => *mut c_uint))?;
-            nvml!(self.0, nvmlDeviceGetNvLinkRemoteDeviceType(device => Device, link => c_uint, &mut kind => *mut c_uint));
-            nvml!(self.0, nvmlDeviceGetNvLinkRemotePciInfo_v2(device => Device, link => c_uint, &mut pci => *mut PciInfo));
+            nvml!(self.0, nvmlDeviceGetNvLinkRemoteDeviceType(
+                device => Device, link => c_uint, &mut kind => *mut c_uint
+            ));
+            nvml!(self.0, nvmlDeviceGetNvLinkRemotePciInfo_v2(
+                device => Device, link => c_uint, &mut pci => *mut PciInfo
+            ));
         }
         match (state, kind) {
             (ENABLED, REMOTE_GPU) => BusId::parse(c_text(&pci.bus_id)?).map(Peer::Gpu),

@@ -58,7 +58,8 @@ fn facts() -> Vec<(usize, &'static str)> {
         size_of::<AllocationProperties>() => "sizeof(CUmemAllocationProp)",
         offset_of!(AllocationProperties, handle_types) => "offsetof(CUmemAllocationProp, requestedHandleTypes)",
         offset_of!(AllocationProperties, location) => "offsetof(CUmemAllocationProp, location)",
-        offset_of!(AllocationProperties, is_rdma_capable) => "offsetof(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable)",
+        offset_of!(AllocationProperties, is_rdma_capable) =>
+            "offsetof(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable)",
         size_of::<Access>() => "sizeof(CUmemAccessDesc)",
         offset_of!(Access, flags) => "offsetof(CUmemAccessDesc, flags)",
         size_of::<MemOp>() => "sizeof(CUstreamBatchMemOpParams)",

@@ -62,7 +62,8 @@ fn what_a_file_leaves_out_moves_with_its_switch() {
     // This turns a branch of sysfs upside down, and then mentions a device within itself.
     let machine = corrected(
         &sysfs,
-        "<cpu numaid='0'><pci busid='0000:13:00.0'><pci busid='0000:11:00.0'><pci busid='0000:13:00.0'/></pci></pci></cpu>",
+        "<cpu numaid='0'><pci busid='0000:13:00.0'>
+         <pci busid='0000:11:00.0'><pci busid='0000:13:00.0'/></pci></pci></cpu>",
     );
     assert_eq!(shares(&machine)[..3], ["0", "0", "1"]);
 }
