@@ -71,7 +71,7 @@ impl Candidate {
         let transport = network::agree(network, (rank, &directory), &settings, &site)?;
         let (topology, scratch) = (directory.topology(), HostAllocation::new(scratch_bytes(&directory))?);
         let (size, host, hosts) = (topology.ranks(), topology.host_of(rank), topology.hosts());
-        log!(Init, "rank {rank} of {size} is on host {host} of {hosts}");
+        log!(Init, "rank {rank} of {size} is on host {host} of {hosts}; network domains: {}", topology.domains());
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(refused("create an eventfd"))?;
         let (windows, has_events) = (Windows::default(), AtomicBool::new(false));
         let home =

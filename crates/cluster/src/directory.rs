@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use oxccl_core::{Result, Settings, error};
 use oxccl_net::{Contact, machine_identity};
-use oxccl_plan::{Link, Links, Policy, Topology};
+use oxccl_plan::{Link, Links, Topology};
 use rustc_hash::FxHashMap;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
@@ -40,6 +40,7 @@ pub struct Card {
     /// The network that it has besides TCP.
     pub(crate) network: Option<String>,
     megabytes_per_s: Option<u32>,
+    domain: u32,
     streams: u8,
     machine: u64,
     /// The first core that it may use, and how many.
@@ -63,6 +64,7 @@ impl Card {
             contact,
             network: network.0,
             megabytes_per_s: network.1,
+            domain: settings.domain.as_ref().map_or(0, |name| digest(name.as_bytes()) as u32),
             streams: settings.socket.streams.unwrap_or(DEFAULT_STREAMS).min(MAX_STREAMS) as u8,
             machine: digest(&machine_identity()),
             cores: (cores().next().unwrap_or(0) as u16, cores().count() as u16),
@@ -101,6 +103,8 @@ impl Directory {
         }
         let has_network = cards.iter().all(|card| card.network.is_some() && card.network == cards[0].network);
         let topology = Topology::new(cards.iter().map(|card| card.seat.host))?.with_links(links(&cards, has_network));
+        let domains = Vec::from_iter((0..topology.hosts()).map(|host| cards[topology.members(host)[0]].domain));
+        let topology = topology.with_domains(|host| domains[host].into());
         let has_gpus = cards.iter().any(|card| card.seat.is_gpu);
         let streams = cards.iter().map(|card| usize::from(card.streams)).min().unwrap_or(1).clamp(1, MAX_STREAMS);
         Ok(Self { cards, topology, has_network, has_gpus, streams })
@@ -155,11 +159,6 @@ impl Directory {
     }
 }
 
-/// The planner's settings. A bad one is `InvalidUsage`.
-pub fn policy(settings: &Settings) -> Result<Policy> {
-    Policy::parse(|name| Ok(settings.planning.get(name).cloned()))
-}
-
 /// Round figures for the cost model. A CPU moves the bytes within a host, and for TCP those between hosts too.
 fn links(cards: &[Card], has_network: bool) -> Links {
     let link =
@@ -170,7 +169,8 @@ fn links(cards: &[Card], has_network: bool) -> Links {
     } else {
         (link(15_000, slowest.unwrap_or(u32::MAX).min(3_000)), 5_000)
     };
-    Links { host: link(1_000, 8_000), network, spine: network, message_ns }
+    let spine = link(2 * network.latency_ns, network.megabytes_per_s.get() / 2);
+    Links { host: link(1_000, 8_000), network, spine, message_ns }
 }
 
 fn digest(bytes: &[u8]) -> u64 {

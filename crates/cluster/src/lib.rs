@@ -18,11 +18,11 @@ mod one_sided;
 mod stream;
 mod transfer;
 
-pub use oxccl_plan::MAX_RANKS;
+pub use oxccl_plan::{MAX_RANKS, Policy};
 pub use oxccl_transport::{Memory, Registration};
 
 pub use crate::chunks::{CHUNK_BYTES, Chunks, InPlace};
 pub use crate::cluster::{Candidate, Cluster};
 pub use crate::collective::{PIECE_BYTES, Scope};
-pub use crate::directory::{Card, Directory, Route, Seat, policy};
+pub use crate::directory::{Card, Directory, Route, Seat};
 pub use crate::mesh::Parcel;

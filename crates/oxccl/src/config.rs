@@ -100,7 +100,7 @@ impl Config {
     pub(crate) fn settings(&self) -> Result<Settings> {
         ensure!(self.max_blocks != Some(0), InvalidArgument, "max_blocks is 0, but a kernel needs a block");
         let mut settings = Settings::from_env()?;
-        oxccl_cluster::policy(&settings)?;
+        oxccl_cluster::Policy::of(&settings)?;
         settings.timeout = self.timeout.or(settings.timeout);
         settings.zero_ctas |= self.zero_ctas;
         settings.max_blocks = self.max_blocks.into_iter().chain(settings.max_blocks).min();

@@ -93,6 +93,13 @@ impl Topology {
         Self { links, ..self }
     }
 
+    /// One rail on its own: the same hosts, domains and links, with one rank a host.
+    #[must_use]
+    pub fn rail(&self) -> Self {
+        let hosts = Self::uniform(self.hosts(), 1).expect("there are no more hosts than ranks");
+        Self { domains: self.domains.clone(), links: self.links, ..hosts }
+    }
+
     /// How many ranks there are.
     pub fn ranks(&self) -> usize {
         self.seats.len()

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use oxccl::Communicator;
-use oxccl_core::settings;
+use oxccl_core::Settings;
 use oxccl_gpu::Graph;
 use oxccl_plan::Policy;
 
@@ -26,7 +26,7 @@ pub fn run(comm: &Communicator, args: &Args, sweep: &Sweep) -> Result<()> {
     let bytes = Batches::most_bytes(args, comm.device(), sweep.largest());
     let workbench = Workbench::new(comm.device(), bytes, args.local_register > 0).with_context(context)?;
     let has_any_order =
-        comm.hosts().iter().any(|&host| host > 0) && Policy::parse(settings::lookup)?.allows_any_order();
+        comm.hosts().iter().any(|&host| host > 0) && Policy::of(&Settings::from_env()?)?.allows_any_order();
     let mut rank = Rank { comm, args, workbench, has_any_order, phase: 0, first_wrong: None };
     // Freeing the workbench waits for the GPU, where a failed call holds its stream until an abort.
     rank.sweep_registered(sweep).inspect_err(|_| comm.abort()).with_context(context)?;

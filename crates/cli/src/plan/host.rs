@@ -4,11 +4,10 @@ use std::num::NonZeroU32;
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
-use oxccl_core::{MAX_LOCAL_RANKS, Settings, settings};
+use oxccl_core::{MAX_LOCAL_RANKS, Settings};
 use oxccl_topo::Machine;
 use serde::Serialize;
 
-const VARIABLE: &str = "NCCL_TOPO_FILE";
 /// In place of a file, for this machine.
 const LOCAL: &str = "local";
 
@@ -31,8 +30,7 @@ pub struct GpuRow {
 impl Host {
     /// From `--topology` or else `NCCL_TOPO_FILE`, if either is given. Without `ranks`, each GPU has one.
     pub fn load(flag: Option<&Path>, ranks: Option<usize>) -> Result<Option<Self>> {
-        let file = settings::lookup(VARIABLE)?.map(|(text, _)| text);
-        let settings = Settings::parse(|name| file.clone().filter(|_| name == VARIABLE))?;
+        let settings = Settings::from_env()?;
         let (path, description) = match flag {
             Some(path) if path.as_os_str() != LOCAL => {
                 let read = Machine::from_file(path).map_err(|why| anyhow!("--topology {}: {why}", path.display()));

@@ -11,7 +11,7 @@ use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use oxccl_core::settings;
+use oxccl_core::Settings;
 use oxccl_plan::{Plan, Planner, Policy, Proof, Stage};
 
 pub use self::args::Args;
@@ -21,7 +21,7 @@ use self::report::Report;
 const MAX_VERIFIED_STEPS: usize = 100_000_000;
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let policy = Policy::parse(settings::lookup)?;
+    let policy = Policy::of(&Settings::from_env()?)?;
     let order = if policy.allows_any_order() { "any" } else { "fixed" };
     let host = args.host()?;
     let planner = Planner::new(args.topology(host.as_ref())?, policy).with_scratch(args.scratch);

@@ -18,7 +18,7 @@ use self::lane::{Context, Lane};
 use self::program::Program;
 use crate::keys::CallKeys;
 use crate::mesh::{Entry, Home, Mesh, Purpose};
-use crate::{Cluster, Directory, policy};
+use crate::{Cluster, Directory, Policy};
 
 /// With a GPU among the ranks, no piece of a call has more in its larger buffer, unless 8 bytes a rank are more.
 pub const PIECE_BYTES: usize = 4 << 20;
@@ -76,7 +76,7 @@ impl Runner {
         let topology = home.directory.topology();
         let (host, mut planner) = (topology.host_of(home.rank), &self.world);
         if scope == Scope::Rail {
-            let rail = || self::planner(home, Topology::uniform(topology.hosts(), 1)?.with_links(topology.links()));
+            let rail = || self::planner(home, topology.rail());
             planner = match &mut self.rail {
                 Some(rail) => rail,
                 none => none.insert(rail()?),
@@ -109,7 +109,7 @@ impl Runner {
 }
 
 fn planner(home: &Home, topology: Topology) -> Result<Planner> {
-    Ok(Planner::new(topology, policy(&home.settings)?).with_scratch(home.scratch.range().len() as u32))
+    Ok(Planner::new(topology, Policy::of(&home.settings)?).with_scratch(home.scratch.range().len() as u32))
 }
 
 impl Cluster {

@@ -72,7 +72,9 @@ fn serve(mesh: &Mutex<Mesh>, home: &Home, is_dismissed: &AtomicBool) {
 impl Mesh {
     /// One turn of the attendant's.
     fn serve(&mut self) -> Sleep {
-        let outcome = self.attend().and_then(|_| self.home.health.check()).and_then(|()| self.poll());
+        // An event that cannot be dealt with stays, and would end every sleep at once.
+        let attended = self.attend().inspect_err(|_| thread::sleep(WHILE_BUSY));
+        let outcome = attended.and_then(|_| self.home.health.check()).and_then(|()| self.poll());
         let has_moved = outcome.unwrap_or_else(|error| {
             self.fail(error);
             false

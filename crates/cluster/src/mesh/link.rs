@@ -17,6 +17,8 @@ use crate::Route;
 const TIME_TO_EXPLAIN: Duration = Duration::from_millis(250);
 /// How long what a peer sent before it ended may take to come.
 const TIME_TO_DRAIN: Duration = Duration::from_secs(10);
+/// Even if it sent nothing more, its NIC may yet acknowledge what it got.
+const TIME_TO_SETTLE: Duration = Duration::from_millis(50);
 
 /// The channel comes first, so that it is dropped before the memory that it writes.
 pub struct Link {
@@ -139,6 +141,7 @@ impl Link {
             (Err(fault), _) => self.close(Some(fault)),
             (Ok(has_moved), None) => return has_moved,
             (Ok(true), Some(since)) => *since = Instant::now(),
+            (Ok(false), Some(since)) if since.elapsed() < TIME_TO_SETTLE => return false,
             (Ok(false), Some(since)) if channel.has_more() && since.elapsed() < TIME_TO_DRAIN => return false,
             (Ok(false), Some(_)) => self.close(None),
         }

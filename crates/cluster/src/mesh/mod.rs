@@ -16,7 +16,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxccl_core::{Health, Result, Settings, refused};
 use oxccl_net::{Port, Watch};
@@ -84,6 +84,7 @@ pub struct Mesh {
     cause: Option<Loss>,
     is_closed: bool,
     is_crowded: bool,
+    yields_from: Instant,
     unsent_control: Vec<usize>,
     /// The threads of finished and abandoned attempts.
     threads: Vec<JoinHandle<()>>,
@@ -105,6 +106,7 @@ impl Mesh {
             cause: None,
             is_closed: false,
             is_crowded: home.directory.is_crowded(home.rank),
+            yields_from: Instant::now(),
             unsent_control: Vec::new(),
             threads: Vec::new(),
             port,

@@ -13,9 +13,12 @@ use oxccl_node::Pace;
 use super::loss::{Fate, Loss, likeliest};
 use super::{Entry, Mesh, sleep};
 
-/// A sleep and its wake-up take about this long. Each poll of a socket is a system call, so none is spent on spinning.
+/// Shorter waits only yield. A poll of a socket is a system call anyway, so none spins.
 const YIELD_FOR: Duration = Duration::from_micros(500);
 const CROWDED_YIELDS: u32 = 2;
+/// A yield to other work loses a whole time slice, where a sleeper is woken at once. After one, none is made this long.
+const SHUN_YIELDS_FOR: Duration = Duration::from_millis(200);
+const SLICE: Duration = Duration::from_micros(900);
 /// The first look for trouble, and knock. Later ones come less often, up to the second figure.
 const FIRST_LOOK: Duration = Duration::from_millis(5);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -77,10 +80,7 @@ impl Mesh {
                 }
                 match pace {
                     Pace::Poll(_) => return Poll::Pending,
-                    Pace::Block if waited < YIELD_FOR && !(mesh.is_crowded && idle.polls > CROWDED_YIELDS) => {
-                        thread::yield_now();
-                    }
-                    Pace::Block => mesh.doze(waited, idle.next_look - waited),
+                    Pace::Block => mesh.pause(idle, waited),
                 }
             }
         };
@@ -106,7 +106,16 @@ impl Mesh {
         self.awaited.is_empty()
     }
 
-    fn doze(&mut self, waited: Duration, limit: Duration) {
+    fn pause(&mut self, idle: &Idle, waited: Duration) {
+        let now = idle.since + waited;
+        if waited < YIELD_FOR && now >= self.yields_from && !(self.is_crowded && idle.polls > CROWDED_YIELDS) {
+            thread::yield_now();
+            if now.elapsed() > SLICE {
+                self.yields_from = now + SHUN_YIELDS_FOR;
+            }
+            return;
+        }
+        let limit = idle.next_look - waited;
         let mut next = self.prepare_sleep();
         next.at_most(if self.must_poll { limit.min(waited / 16).min(FIRST_LOOK) } else { limit });
         if sleep(next) {

@@ -19,7 +19,7 @@ use std::time::Duration;
 pub use self::conf::decode;
 pub use self::planning::Planning;
 pub(crate) use self::process::refresh;
-pub use self::process::{list, lookup, names, reload};
+pub use self::process::{list, names, reload};
 pub use self::rdma::{CastSettings, PortFilter, RdmaSettings, Subnet};
 pub(crate) use self::reader::Reader;
 pub use self::reader::Setting;
@@ -99,6 +99,8 @@ pub struct Settings {
     pub topo_file: Option<PathBuf>,
     /// `NCCL_TOPO_DUMP_FILE`: where rank 0 writes its machine's topology.
     pub topo_dump_file: Option<PathBuf>,
+    /// `OXCCL_NETWORK_DOMAIN`: hosts with the same are closer to each other than to the rest.
+    pub domain: Option<String>,
     /// Those of TCP.
     pub socket: SocketSettings,
     /// Those of RDMA.
@@ -148,6 +150,7 @@ impl Settings {
             net_plugin: vars.optional("NCCL_NET_PLUGIN", Text),
             topo_file: vars.optional("NCCL_TOPO_FILE", Text).map(PathBuf::from),
             topo_dump_file: vars.optional("NCCL_TOPO_DUMP_FILE", Text).map(PathBuf::from),
+            domain: vars.optional("OXCCL_NETWORK_DOMAIN", Text),
             socket: SocketSettings::read(vars),
             rdma: RdmaSettings::read(vars),
         }

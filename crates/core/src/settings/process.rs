@@ -25,14 +25,6 @@ pub fn names() -> &'static [&'static str] {
     &NAMES
 }
 
-/// The text of any variable and where it is defined, for a tool that heeds one which communicators do not.
-#[doc(hidden)]
-pub fn lookup(name: &str) -> Result<Option<(String, Source)>> {
-    let mut sources = Sources::gather(&sources::environment(), Path::new(SYSTEM_FILE), &[name]);
-    let found = sources.definitions.remove(name).map(|definition| (definition.text, definition.source));
-    sources.first_error.map_or(Ok(found), Err)
-}
-
 /// Reads the files again too, and sets the log up afresh. Communicators keep the settings that they were made with.
 pub fn reload() -> Result<()> {
     let mut state = lock();

@@ -6,7 +6,7 @@ mod selection;
 use std::collections::BTreeSet;
 
 use oxccl_core::settings::Source;
-use oxccl_core::{Collective, Result, error};
+use oxccl_core::{Collective, Result, Settings, error};
 
 use self::routes::Tree;
 use self::selection::Selection;
@@ -37,7 +37,12 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// Reads the variables through `lookup`, such as [`oxccl_core::settings::lookup`]. A bad value is `InvalidUsage`.
+    /// What `settings` say. A bad value is `InvalidUsage`.
+    pub fn of(settings: &Settings) -> Result<Self> {
+        Self::parse(|name| Ok(settings.planning.get(name).cloned()))
+    }
+
+    /// As [`Self::of`], with the variables read through `lookup`.
     pub fn parse(lookup: impl Fn(&str) -> Result<Option<(String, Source)>>) -> Result<Self> {
         let order = |text: &str| match text.to_ascii_lowercase().as_str() {
             "fixed" => Ok(false),
