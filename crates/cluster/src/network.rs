@@ -22,7 +22,7 @@ pub fn open(settings: &Settings, site: &Site, communicator: u64) -> Result<Resul
         return Ok(Err("NCCL_NET=Socket".into()));
     }
     let mut reasons = Vec::new();
-    match oxccl_plugin::open(settings, &site.nic_paths, communicator) {
+    match oxccl_plugin::open(settings, &site.nic_paths, communicator, None) {
         Ok((name, transport)) if is_wanted(&name) => return Ok(Ok(Network { name, transport })),
         Ok((name, _)) => reasons.push(format!("the plugin's network is {name}")),
         Err(error) if error.kind() == ErrorKind::Unsupported => reasons.push(error.to_string()),

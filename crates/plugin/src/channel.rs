@@ -9,22 +9,24 @@ use oxccl_core::{Error, Result, ensure, error};
 use oxccl_transport::{Channel, Key, Matched, Matcher, Memory, Sink, Sleep};
 use rustc_hash::FxHashMap;
 
-use crate::closing;
+use crate::closing::Closer;
 use crate::control::{Kind, MAX_BODY_BYTES, Reader, Writer};
 use crate::data::{Mover, Place};
 use crate::layout::Layout;
 use crate::registry::Registry;
+use crate::setup::Parts;
 
 /// Connections are not in step, so one may fail at the peer's exit while another still brings what it sent. They are
 /// given until all have been quiet for this long.
 const LAST_WORDS: Duration = Duration::from_millis(200);
 
-/// Each of its four parts is taken out when it fails, and the others go on.
+/// Each of its four parts is left alone once it fails, and the others go on.
 pub struct PluginChannel {
     sender: Part<Mover>,
     receiver: Part<Mover>,
     writer: Part<Writer>,
     reader: Part<Reader>,
+    closer: Arc<Closer>,
     failure: Option<Error>,
     /// Since when nothing has happened, once there is a reason to ask.
     quiet_since: Cell<Option<Instant>>,
@@ -38,15 +40,20 @@ pub struct PluginChannel {
     scratch: Box<[u8; MAX_BODY_BYTES]>,
 }
 
-struct Part<T>(Option<T>);
+struct Part<T> {
+    sound: Option<T>,
+    /// It is not closed yet, since that may take the other parts with it.
+    broken: Option<T>,
+}
 
 impl PluginChannel {
-    pub fn new(writer: Writer, reader: Reader, sender: Mover, receiver: Mover, registry: Arc<Registry>) -> Self {
+    pub fn new(parts: Parts, registry: Arc<Registry>, closer: Arc<Closer>) -> Self {
         Self {
-            sender: Part(Some(sender)),
-            receiver: Part(Some(receiver)),
-            writer: Part(Some(writer)),
-            reader: Part(Some(reader)),
+            sender: Part::new(Some(parts.sender)),
+            receiver: Part::new(Some(parts.receiver)),
+            writer: Part::new(Some(parts.writer)),
+            reader: Part::new(Some(parts.reader)),
+            closer,
             failure: None,
             quiet_since: Cell::new(None),
             naps: 0,
@@ -60,7 +67,7 @@ impl PluginChannel {
 
     /// Sends a put whose offer has come.
     fn start(&mut self, Matched { key, source, credit: target }: Matched<Layout>) -> Result<()> {
-        let (Some(writer), Some(sender)) = (&mut self.writer.0, &mut self.sender.0) else { return Ok(()) };
+        let (Some(writer), Some(sender)) = (&mut self.writer.sound, &mut self.sender.sound) else { return Ok(()) };
         let place = sender.place(source, &self.registry)?;
         if place.layout.fits_in_a_record() && target.fits_in_a_record() {
             // SAFETY: it is host memory, which is valid and unchanged until the put has been reported.
@@ -78,7 +85,7 @@ impl PluginChannel {
     fn read(&mut self, reader: &mut Part<Reader>, sink: &mut dyn Sink) -> Result<bool> {
         let mut has_worked = false;
         for _ in 0..crate::control::STANDING_RECEIVES {
-            match reader.0.as_mut().map_or(Ok(None), Reader::receive) {
+            match reader.sound.as_mut().map_or(Ok(None), Reader::receive) {
                 Ok(Some(mut frame)) => {
                     while let Some((kind, key, body)) = frame.next_record()? {
                         self.handle(kind, key, body, sink)?;
@@ -87,7 +94,7 @@ impl PluginChannel {
                 Ok(None) => break,
                 Err(error) => {
                     self.failure.get_or_insert(error);
-                    reader.0 = None;
+                    reader.broken = reader.sound.take();
                 }
             }
             has_worked = true;
@@ -115,7 +122,7 @@ impl PluginChannel {
                 let source = Layout::decode(body)?;
                 ensure!(source.len > 0, Remote, "the peer started an empty put");
                 let place = self.take_offer(key, source.len)?;
-                if let Some(receiver) = &mut self.receiver.0 {
+                if let Some(receiver) = &mut self.receiver.sound {
                     receiver.push(key, place, source);
                 }
             }
@@ -155,7 +162,7 @@ impl Channel for PluginChannel {
 
     /// Offers wait for the next poll, so that many share a frame.
     unsafe fn offer(&mut self, key: Key, target: Memory) -> Result<()> {
-        let (Some(writer), Some(receiver)) = (&mut self.writer.0, &self.receiver.0) else { return Ok(()) };
+        let (Some(writer), Some(receiver)) = (&mut self.writer.sound, &self.receiver.sound) else { return Ok(()) };
         let place = receiver.place(target, &self.registry)?;
         writer.push(Kind::Offer, key, &[place.layout.encode(&mut self.scratch)?]);
         self.offers.insert(key, place);
@@ -169,7 +176,7 @@ impl Channel for PluginChannel {
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
         // A frame borrows the reader while its records change the rest.
-        let mut reader = Part(self.reader.0.take());
+        let mut reader = std::mem::replace(&mut self.reader, Part::new(None));
         let has_read = self.read(&mut reader, sink);
         self.reader = reader;
         let mut has_worked = has_read? | !self.copied.is_empty();
@@ -189,12 +196,13 @@ impl Channel for PluginChannel {
 
     /// The peer's own answer depends on this end's receives, so they are posted before it is left alone.
     fn is_delivered(&self) -> bool {
-        self.writer.0.as_ref().is_some_and(Writer::is_idle) && self.reader.0.as_ref().is_none_or(Reader::is_ready)
+        self.writer.sound.as_ref().is_some_and(Writer::is_idle)
+            && self.reader.sound.as_ref().is_none_or(Reader::is_ready)
     }
 
     fn has_more(&self) -> bool {
-        let has_all_records = self.reader.0.as_ref().is_none_or(Reader::has_heard_farewell);
-        !(has_all_records && self.receiver.0.as_ref().is_none_or(Mover::is_idle) || self.has_been_quiet())
+        let has_all_records = self.reader.sound.as_ref().is_none_or(Reader::has_heard_farewell);
+        !(has_all_records && self.receiver.sound.as_ref().is_none_or(Mover::is_idle) || self.has_been_quiet())
     }
 
     /// A plugin has nothing to sleep on. Naps double with every fourth, so a wait is overslept by about a fifth.
@@ -209,19 +217,28 @@ impl Channel for PluginChannel {
 impl Drop for PluginChannel {
     fn drop(&mut self) {
         // Only these touch the owner's memory, and closing them is the one way to stop them.
-        (self.receiver.0, self.sender.0) = (None, None);
-        if let (Some(writer), Some(reader), None) = (self.writer.0.take(), self.reader.0.take(), &self.failure) {
-            closing::close(writer, reader);
+        drop([self.receiver.take(), self.sender.take()]);
+        let is_broken = self.reader.broken.is_some() || self.writer.broken.is_some();
+        if let (Some(reader), Some(writer)) = (self.reader.take(), self.writer.take()) {
+            self.closer.keep(reader, writer, is_broken);
         }
     }
 }
 
 impl<T> Part<T> {
+    fn new(sound: Option<T>) -> Self {
+        Self { sound, broken: None }
+    }
+
+    fn take(&mut self) -> Option<T> {
+        self.sound.take().or(self.broken.take())
+    }
+
     /// Returns whether anything happened.
     fn run(&mut self, failure: &mut Option<Error>, step: impl FnOnce(&mut T) -> Result<bool>) -> bool {
-        self.0.as_mut().map_or(Ok(false), step).unwrap_or_else(|error| {
+        self.sound.as_mut().map_or(Ok(false), step).unwrap_or_else(|error| {
             failure.get_or_insert(error);
-            self.0 = None;
+            self.broken = self.sound.take();
             true
         })
     }

@@ -8,7 +8,7 @@ use oxccl_core::{Direction, Result, Segment, error};
 use oxccl_transport::Memory;
 use rustc_hash::FxHashMap;
 
-use crate::abi::{self, Opaque};
+use crate::abi::{self, Code, Opaque};
 use crate::context::{Context, ignore};
 use crate::library::Plugin;
 use crate::lock;
@@ -85,11 +85,11 @@ impl Connection {
         let is_pinned = by_dma_buf.zip(segment.dma_buf.as_ref()).is_some_and(|(register, (file, offset))| {
             // SAFETY: the caller's promise.
             let call = || unsafe { register(state.raw, start, len, kind, *offset, file.as_raw_fd(), &mut handle) };
-            plugin.call("regMrDmaBuf", call).map_err(|error| ignore(Err(error))).is_ok()
+            self.call_on_gpu("regMrDmaBuf", call).map_err(|error| ignore(Err(error))).is_ok()
         });
         if !is_pinned {
             // SAFETY: the form is the version's, and the rest is the caller's promise.
-            plugin.call("regMr", || unsafe {
+            self.call_on_gpu("regMr", || unsafe {
                 match plugin.version {
                     ..8 => (plugin.table.reg_mr.v6)(state.raw, start, len as c_int, kind, &mut handle),
                     8.. => (plugin.table.reg_mr.v8)(state.raw, start, len, kind, &mut handle),
@@ -137,7 +137,8 @@ impl Connection {
         let (mut at, mut len, mut request) = (memory.at(0), memory.len as c_int, Opaque::NULL);
         if let Some(flush) = plugin.table.iflush {
             // SAFETY: the caller's promise.
-            plugin.call("iflush", || unsafe { flush(state.raw, 1, &mut at, &mut len, &mut handle, &mut request) })?;
+            let call = || unsafe { flush(state.raw, 1, &mut at, &mut len, &mut handle, &mut request) };
+            self.call_on_gpu("iflush", call)?;
         }
         Ok(request.if_ready().map(|raw| Request { raw, is_receive: false }))
     }
@@ -160,6 +161,11 @@ impl Connection {
         }
         len.try_into().map(Some).map_err(|_| error!(System, "the network plugin {} received {len} bytes", plugin.name))
     }
+
+    /// For the calls in which a plugin may use the GPU's driver.
+    fn call_on_gpu(&self, function: &str, call: impl FnOnce() -> Code) -> Result<()> {
+        self.context.worker.run_here(|| self.context.plugin.call(function, call))
+    }
 }
 
 impl Drop for Connection {
@@ -170,9 +176,9 @@ impl Drop for Connection {
             Direction::Send => ("closeSend", plugin.table.close_send),
             Direction::Recv => ("closeRecv", plugin.table.close_recv),
         };
-        let _turn = lock(&self.context.turn);
+        let raw = state.raw;
         // SAFETY: it is open. An unpinner finds no handle from now on, and so does not use it.
-        ignore(plugin.call(name, || unsafe { close(state.raw) }));
+        ignore(self.context.call(name, || unsafe { close(raw) }));
     }
 }
 

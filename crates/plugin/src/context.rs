@@ -12,6 +12,7 @@ use crate::control::FRAME_BYTES;
 use crate::library::{Plugin, text};
 use crate::lock;
 use crate::logger::logger;
+use crate::worker::{OnGpu, Worker};
 
 /// It outlives its listeners and connections.
 pub struct Context {
@@ -21,8 +22,7 @@ pub struct Context {
     raw: Opaque,
     /// The plugin may keep its address.
     config: Box<Mutex<Config>>,
-    /// NCCL makes and closes a communicator's connections on one thread, so a plugin may count on one at a time.
-    pub turn: Mutex<()>,
+    pub worker: Worker,
 }
 
 #[derive(Clone, Default)]
@@ -37,11 +37,16 @@ pub struct Device {
 }
 
 impl Context {
-    pub fn open(plugin: &'static Plugin, nearest: &[Vec<String>], communicator: u64) -> Result<Arc<Self>> {
-        let mut config = Box::new(Mutex::new(Config::DEFAULT));
-        let raw = init(plugin, communicator, config.get_mut().expect("it is new"))?;
-        let mut context = Self { plugin, device: Device::default(), raw, config, turn: Mutex::new(()) };
-        let devices = devices(plugin)?;
+    pub fn open(
+        plugin: &'static Plugin,
+        nearest: &[Vec<String>],
+        communicator: u64,
+        on_gpu: Option<OnGpu>,
+    ) -> Result<Arc<Self>> {
+        let (worker, config) = (Worker::start(on_gpu)?, Box::new(Mutex::new(Config::DEFAULT)));
+        let raw = worker.run(|| init(plugin, communicator, &mut lock(&config)))?;
+        let mut context = Self { plugin, device: Device::default(), raw, config, worker };
+        let devices = context.worker.run(|| devices(plugin))?;
         let name = &plugin.name;
         ensure!(!devices.is_empty(), Unsupported, "the network plugin {name} has no device");
         let near = nearest.iter().flatten().find_map(|path| devices.iter().find(|device| device.is_at(path)));
@@ -53,11 +58,16 @@ impl Context {
         Ok(Arc::new(context))
     }
 
+    /// [`Plugin::call`] on the worker.
+    pub fn call(&self, function: &str, call: impl FnOnce() -> Code + Send) -> Result<()> {
+        self.worker.run(|| self.plugin.call(function, call))
+    }
+
     pub fn listen(self: &Arc<Self>) -> Result<(Listener, Address)> {
-        let (Plugin { table, version, name, .. }, _turn) = (self.plugin, lock(&self.turn));
+        let Plugin { table, version, name, .. } = self.plugin;
         let (mut address, mut raw) = (Address::default(), Opaque::NULL);
         // SAFETY: the form is the version's, and the pointers are to locals.
-        self.plugin.call("listen", || unsafe {
+        self.call("listen", || unsafe {
             match version {
                 ..11 => (table.listen.v6)(self.device.index, &mut address, &mut raw),
                 11.. => (table.listen.v11)(self.raw, self.device.index, &mut address, &mut raw),
@@ -69,10 +79,10 @@ impl Context {
 
     /// One step. Until it gives a connection, it is called again with the same `address`, in the same place.
     pub fn connect(self: &Arc<Self>, address: &mut Address) -> Result<Option<Connection>> {
-        let (Plugin { table, version, .. }, _turn) = (self.plugin, lock(&self.turn));
+        let Plugin { table, version, .. } = self.plugin;
         let (device, mut raw, mut offload) = (self.device.index, Opaque::NULL, Opaque::NULL);
         // SAFETY: the form is the version's, and the address is one that the same network has made.
-        self.plugin.call("connect", || unsafe {
+        self.call("connect", || unsafe {
             match version {
                 ..7 => (table.connect.v6)(device, address, &mut raw),
                 7..10 => (table.connect.v7)(device, address, &mut raw, &mut offload),
@@ -89,7 +99,7 @@ impl Drop for Context {
         if let Some(finalize) = self.plugin.table.finalize {
             let _started = lock(&self.plugin.started);
             // SAFETY: everything that was made from it has been closed.
-            ignore(self.plugin.call("finalize", || unsafe { finalize(self.raw) }));
+            ignore(self.call("finalize", || unsafe { finalize(self.raw) }));
         }
     }
 }
@@ -103,10 +113,10 @@ pub struct Listener {
 impl Listener {
     /// One step, until it gives the connection.
     pub fn accept(&mut self) -> Result<Option<Connection>> {
-        let (plugin, _turn) = (self.context.plugin, lock(&self.context.turn));
+        let plugin = self.context.plugin;
         let (mut raw, mut offload) = (Opaque::NULL, Opaque::NULL);
         // SAFETY: the form is the version's, and the listener is open.
-        plugin.call("accept", || unsafe {
+        self.context.call("accept", || unsafe {
             match plugin.version {
                 ..7 => (plugin.table.accept.v6)(self.raw, &mut raw),
                 7.. => (plugin.table.accept.v7)(self.raw, &mut raw, &mut offload),
@@ -118,9 +128,9 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let (plugin, _turn) = (self.context.plugin, lock(&self.context.turn));
+        let plugin = self.context.plugin;
         // SAFETY: it is open, and is not used again.
-        ignore(plugin.call("closeListen", || unsafe { (plugin.table.close_listen)(self.raw) }));
+        ignore(self.context.call("closeListen", || unsafe { (plugin.table.close_listen)(self.raw) }));
     }
 }
 

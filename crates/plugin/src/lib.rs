@@ -22,6 +22,7 @@ mod logger;
 mod network;
 mod registry;
 mod setup;
+mod worker;
 
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
@@ -31,6 +32,7 @@ use oxccl_transport::Transport;
 use crate::context::Context;
 use crate::library::Plugin;
 use crate::network::Network;
+pub use crate::worker::OnGpu;
 
 const DEFAULT_LIBRARY: &str = "libnccl-net.so";
 
@@ -38,7 +40,12 @@ const DEFAULT_LIBRARY: &str = "libnccl-net.so";
 /// list of groups of equally near PCI paths. `communicator` is the same on all ranks, and tells theirs from others.
 ///
 /// `Unsupported` says why there is none to use, and `InvalidUsage` that none of those named can be loaded.
-pub fn open(settings: &Settings, nearest: &[Vec<String>], communicator: u64) -> Result<(String, Arc<dyn Transport>)> {
+pub fn open(
+    settings: &Settings,
+    nearest: &[Vec<String>],
+    communicator: u64,
+    on_gpu: Option<OnGpu>,
+) -> Result<(String, Arc<dyn Transport>)> {
     let chosen = settings.net_plugin.as_deref();
     let mut reasons = Vec::new();
     let mut give_up = |reason: String| {
@@ -57,9 +64,8 @@ pub fn open(settings: &Settings, nearest: &[Vec<String>], communicator: u64) -> 
             give_up(format!("the network of {name} is {}, and NCCL_NET is {net}", plugin.name));
             continue;
         }
-        match Context::open(plugin, nearest, communicator) {
-            Ok(context) => {
-                let network = Network::new(context, settings);
+        match Context::open(plugin, nearest, communicator, on_gpu.clone()).and_then(|it| Network::new(it, settings)) {
+            Ok(network) => {
                 log::info(settings, format_args!("NET/Plugin: loaded {} from {name}", network.describe()));
                 return Ok((plugin.name.clone(), Arc::new(network)));
             }

@@ -6,6 +6,8 @@ use std::time::Duration;
 use oxccl_core::{Region, Result, Settings, ensure, error};
 use oxccl_transport::{Channel, Memory, Registration, Transport, Wire};
 
+use crate::channel::PluginChannel;
+use crate::closing::Closer;
 use crate::connection::Connection;
 use crate::context::Context;
 use crate::registry::{Registered, Registry};
@@ -19,13 +21,15 @@ pub struct Network {
     registry: Arc<Registry>,
     /// A connection to this rank itself, made when device memory is first registered.
     loopback: Mutex<Option<[Connection; 2]>>,
+    closer: Arc<Closer>,
     patience: Duration,
 }
 
 impl Network {
-    pub fn new(context: Arc<Context>, settings: &Settings) -> Self {
+    pub fn new(context: Arc<Context>, settings: &Settings) -> Result<Self> {
         let patience = settings.timeout.map_or(PATIENCE, |timeout| timeout.min(PATIENCE));
-        Self { context, registry: Arc::default(), loopback: Mutex::new(None), patience }
+        let closer = Arc::new(Closer::new(context.listen()?.0));
+        Ok(Self { context, registry: Arc::default(), loopback: Mutex::new(None), closer, patience })
     }
 
     /// A channel cannot stage device memory, so a refusal has to be found while the caller still can.
@@ -53,7 +57,8 @@ impl Transport for Network {
     }
 
     fn connect(&self, wire: &mut dyn Wire) -> Result<Box<dyn Channel>> {
-        Ok(Box::new(setup::connect(&self.context, self.registry.clone(), wire, self.patience)?))
+        let parts = setup::connect(&self.context, wire, self.patience)?;
+        Ok(Box::new(PluginChannel::new(parts, self.registry.clone(), self.closer.clone())))
     }
 
     unsafe fn register(&self, region: &Region) -> Result<Registration> {

@@ -7,28 +7,29 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use oxccl_core::{Result, ensure, error};
+use oxccl_core::{Error, Result, ensure, error};
 use oxccl_transport::{Key, Wire};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::abi::{self, Address};
-use crate::channel::PluginChannel;
 use crate::connection::Connection;
 use crate::context::{Context, Listener};
 use crate::control::{Kind, Reader, STANDING_RECEIVES, Writer};
 use crate::data::Mover;
-use crate::registry::Registry;
 
 const ROUND: Duration = Duration::from_millis(20);
 
+/// Those of a channel.
+pub struct Parts {
+    pub writer: Writer,
+    pub reader: Reader,
+    pub sender: Mover,
+    pub receiver: Mover,
+}
+
 /// The first connection each way is for data, and the others are the control lanes.
-pub fn connect(
-    context: &Arc<Context>,
-    registry: Arc<Registry>,
-    wire: &mut dyn Wire,
-    patience: Duration,
-) -> Result<PluginChannel> {
+pub fn connect(context: &Arc<Context>, wire: &mut dyn Wire, patience: Duration) -> Result<Parts> {
     let (name, deadline) = (&context.plugin.name, Deadline::after(patience));
     let lanes = STANDING_RECEIVES.div_ceil(abi::max_requests(context.plugin.version));
     let listening = (0..=lanes).map(|_| context.listen()).collect::<Result<(Vec<_>, Vec<_>)>>();
@@ -56,7 +57,7 @@ pub fn connect(
         Ok(is_greeted && reader.is_ready() && writer.is_idle())
     })?;
     let (writer, reader) = control?;
-    Ok(PluginChannel::new(writer, reader, sender, receiver, registry))
+    Ok(Parts { writer, reader, sender, receiver })
 }
 
 /// A connection from this rank to itself: its receiving end, and its sending end.
@@ -138,8 +139,11 @@ fn round(Deadline { start, patience }: Deadline, mut step: impl FnMut() -> Resul
 /// The peer's value, unless either end has failed.
 fn swap<T: Serialize + DeserializeOwned>(wire: &mut dyn Wire, own: Result<T>) -> Result<T> {
     let answer = wire.swap(&postcard::to_stdvec(&own).expect("it has no value that cannot be encoded"));
-    own?;
-    let peers: Result<T> =
-        postcard::from_bytes(&answer?).map_err(|_| error!(Remote, "the peer's set-up is garbled"))?;
-    peers.map_err(|cause| error!(Remote, "at the peer, {cause}"))
+    let garbled = |_| error!(Remote, "the peer's set-up is garbled");
+    match (own, answer.and_then(|bytes| postcard::from_bytes::<Result<T>>(&bytes).map_err(garbled))) {
+        // Either failure may have caused the other.
+        (Err(own), Ok(Err(peers))) => Err(Error::new(own.kind(), format!("{own}; at the peer, {peers}"))),
+        (Err(own), _) => Err(own),
+        (Ok(_), answer) => answer?.map_err(|peers| error!(Remote, "at the peer, {peers}")),
+    }
 }

@@ -44,7 +44,7 @@ fn every_version_carries_notes_and_puts() {
 #[ignore = "it is for a real plugin, which NCCL_NET_PLUGIN names"]
 fn an_installed_plugin_keeps_the_contract() {
     let settings = Settings::from_env().unwrap();
-    let [first, second] = [(); 2].map(|()| oxccl_plugin::open(&settings, &[], 1).unwrap().1);
+    let [first, second] = [(); 2].map(|()| oxccl_plugin::open(&settings, &[], 1, None).unwrap().1);
     eprintln!("testing {}", first.describe());
     Suite::of_transports(&*first, &*second).run();
 }

@@ -1,23 +1,22 @@
 //! Calls that fail, and channels that end. Dropping each toy checks that nothing is left open or registered.
 
-use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxccl_contract::{End, Event, on_both, try_connect, wires};
 use oxccl_core::{ErrorKind, Result};
 use oxccl_transport::{Key, Memory};
 
-use crate::toy::{NEWEST, Toy, open};
+use crate::toy::{NEWEST, PATIENCE, Toy, open};
 
 #[test]
 fn a_failure_in_set_up_is_reported_at_both_ends() {
-    for (call, allowed) in [("listen", 1), ("connect", 3), ("accept", 5), ("regMr", 1), ("irecv", 20), ("isend", 0)] {
+    for (call, allowed) in [("listen", 2), ("connect", 3), ("accept", 5), ("regMr", 1), ("irecv", 20), ("isend", 0)] {
         let (faulty, sound) = (Toy::new(NEWEST).with(call, allowed), Toy::new(NEWEST));
         let (first, second) = (faulty.open(), sound.open());
         let [own, peers] = try_connect(&*first, &*second).map(|outcome| outcome.err().expect("it fails"));
         let cause = format!("{call} was told to fail");
         assert!(own.kind() == ErrorKind::System && own.message().contains(&cause), "{own:?}");
-        assert!(peers.kind() == ErrorKind::Remote && peers.message().contains(&cause), "{peers:?}");
+        assert!(peers.message().contains("at the peer") && peers.message().contains(&cause), "{peers:?}");
 
         faulty.set(call, -1);
         assert!(try_connect(&*first, &*second).iter().all(Result::is_ok));
@@ -45,11 +44,15 @@ fn a_failure_later_is_an_error_that_names_the_call() {
         toy.set(call, allowed);
         // SAFETY: the memory outlives the channels.
         unsafe { ends[0].channel.put(Key(0, 0), memory[0]).and(ends[1].channel.offer(Key(0, 0), memory[1])) }.unwrap();
-        let outcomes = thread::scope(|scope| {
-            ends.map(|mut end| scope.spawn(move || end.try_wait())).map(|thread| thread.join().unwrap())
-        });
-        let names_it = |outcome: &Result<_>| outcome.as_ref().is_err_and(|error| error.message().starts_with(call));
-        assert!(outcomes[1].is_err() && outcomes.iter().any(names_it), "{call}: {outcomes:?}");
+        let start = Instant::now();
+        let error = loop {
+            assert!(start.elapsed() < PATIENCE, "the failure of {call} has gone unreported");
+            if let Some(error) = ends.iter_mut().find_map(|end| end.poll_for(Duration::from_millis(1)).err()) {
+                break error;
+            }
+        };
+        assert!(error.message().starts_with(call) && error.message().contains("told to fail"), "{error}");
+        assert_eq!(ends[1].take(), None);
     }
 }
 
@@ -65,14 +68,14 @@ fn greet(ends: &mut [End; 2], notes: u64) {
 fn no_connection_is_closed_with_a_request_under_way() {
     for (version, notes) in [(6, 0), (6, 45), (NEWEST, 3)] {
         let toy = Toy::new(version).with("balks", 1);
-        let (_transports, mut ends) = toy.pair();
+        let ([first_transport, second_transport], mut ends) = toy.pair();
         greet(&mut ends, notes);
         let [first, mut second] = ends;
-        drop(first);
+        drop((first, first_transport));
         // More than the first end has receives for, which it never asked to hear.
         (0..50).for_each(|index| second.channel.note(Key(index, 1), &[&[7; 9000]]).unwrap());
         second.poll_for(Duration::from_millis(notes)).unwrap();
-        drop(second);
+        drop((second_transport, second));
         toy.wait_until_none("open");
         assert_eq!(toy.count("abandoned"), 0);
     }

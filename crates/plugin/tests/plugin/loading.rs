@@ -26,7 +26,7 @@ fn the_nearest_device_is_taken_in_every_version() {
             (vec![vec![second.clone(), first.clone()]], 2),
         ] {
             let (name, transport) =
-                oxccl_plugin::open(&settings(&[("NCCL_NET_PLUGIN", toy.name())]), &nearest, 77).unwrap();
+                oxccl_plugin::open(&settings(&[("NCCL_NET_PLUGIN", toy.name())]), &nearest, 77, None).unwrap();
             assert_eq!(name, "Toy");
             assert_eq!(transport.describe(), format!("Toy (plugin v{version}, toy{device})"));
             assert_eq!(transport.megabytes_per_s(), (device > 0).then_some(12_500 * device));
@@ -90,6 +90,7 @@ fn a_plugin_that_cannot_serve_is_passed_over_with_the_reason() {
     for (switch, value, words) in [
         ("init", 0, "init of the network plugin Toy failed with a system error: init was told to fail, 100% of 2.5"),
         ("getProperties", 1, "getProperties of the network plugin Toy failed"),
+        ("listen", 0, "listen was told to fail"),
         ("devices", 0, "has no device"),
         ("offload", 1, "needs NCCL's kernels"),
         ("memory_kinds", 2, "takes no host memory"),

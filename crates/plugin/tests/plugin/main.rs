@@ -2,6 +2,7 @@
 
 mod contract;
 mod failures;
+mod job;
 mod loading;
 mod memory;
 mod toy;

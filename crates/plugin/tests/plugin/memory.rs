@@ -77,7 +77,7 @@ fn put(ends: &mut [End; 2], source: Memory, target: Memory) {
 #[test]
 fn device_memory_is_cut_at_both_ends_segments_and_each_is_flushed() {
     for (switch, value, has_dma_bufs) in [("balks", 1, true), ("regMrDmaBuf", 0, false), ("memory_kinds", 3, false)] {
-        let toy = Toy::new(NEWEST).with(switch, value);
+        let toy = Toy::new(NEWEST).with("needs_gpu", 1).with(switch, value);
         let (mut device, (transports, mut ends)) = (Device::new(&toy), toy.pair());
         let targets: Vec<_> = (0..=20).map(|index| 2 * MIB + index * 100_000).collect();
         let _registrations = [
@@ -100,7 +100,7 @@ fn device_memory_is_cut_at_both_ends_segments_and_each_is_flushed() {
 
 #[test]
 fn device_memory_meets_staged_host_memory() {
-    let toy = Toy::new(7);
+    let toy = Toy::new(7).with("needs_gpu", 1);
     let (mut device, (transports, mut ends)) = (Device::new(&toy), toy.pair());
     let _registrations = transports.each_ref().map(|each| register(&**each, device.region(&[0, 300_001, 4 * MIB])));
     for len in [5, 3 * MIB] {

@@ -1,6 +1,6 @@
 //! Building the toy plugin, and working its switches.
 
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_int};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -11,6 +11,7 @@ use std::{env, fs, thread};
 use libloading::Library;
 use oxccl_contract::{End, connect};
 use oxccl_core::{Result, Settings};
+use oxccl_plugin::OnGpu;
 use oxccl_transport::Transport;
 use tempfile::TempDir;
 
@@ -58,7 +59,15 @@ impl Toy {
     }
 
     pub fn open(&self) -> Arc<dyn Transport> {
-        open(&[("NCCL_NET_PLUGIN", self.name())]).unwrap().1
+        // SAFETY: that is the function's type, and the transport keeps its library loaded.
+        let enter = *unsafe { self.library.get::<extern "C" fn(c_int)>("toy_enter_gpu") }.unwrap();
+        let on_gpu = move |job: &mut dyn FnMut()| {
+            enter(1);
+            job();
+            enter(0);
+        };
+        let on_gpu = (self.count("needs_gpu") != 0).then(|| Arc::new(on_gpu) as OnGpu);
+        oxccl_plugin::open(&settings(&[("NCCL_NET_PLUGIN", self.name())]), &[], 1, on_gpu).unwrap().1
     }
 
     /// Two transports, and the ends of a channel between them.
@@ -109,5 +118,5 @@ pub fn settings(variables: &[(&str, &str)]) -> Settings {
 }
 
 pub fn open(variables: &[(&str, &str)]) -> Result<(String, Arc<dyn Transport>)> {
-    oxccl_plugin::open(&settings(variables), &[], 1)
+    oxccl_plugin::open(&settings(variables), &[], 1, None)
 }

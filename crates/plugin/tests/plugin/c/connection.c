@@ -65,7 +65,7 @@ struct connection *toy_connection(int socket, int is_sender) {
 
 int toy_register(struct connection *raw, char *start, size_t len, int kind, int dma_buf, uint64_t offset, void **handle) {
     ENTER(raw);
-    REQUIRE((kind == HOST || kind == DEVICE) && (kind & toy.memory_kinds));
+    REQUIRE((kind == HOST || kind == DEVICE) && (kind & toy.memory_kinds) && toy_has_gpu());
     struct region *region = malloc(sizeof *region);
     *region = (struct region){.next = connection->regions, .start = start, .len = len, .kind = kind};
     region->behind = kind == DEVICE ? start + toy.device_shift : start;
@@ -146,7 +146,7 @@ int toy_start(struct connection *raw, int is_send, char *start, size_t len, int 
 int toy_flush(void *raw, int count, void **starts, int *lens, void **handles, void **out) {
     ENTER(raw);
     struct request *request;
-    REQUIRE(!connection->is_sender && count == 1 && lens[0] > 0);
+    REQUIRE(!connection->is_sender && count == 1 && lens[0] > 0 && toy_has_gpu());
     REQUIRE(new_request(connection, starts[0], lens[0], handles[0], &request) == OK);
     MAY_FAIL(iflush);
     request->state = FLUSHING;
@@ -209,7 +209,7 @@ int toy_test(void *raw, int *is_done, int *len) {
 }
 
 int toy_close(struct connection *connection, int is_sender) {
-    REQUIRE(connection->is_sender == is_sender && connection->regions == NULL && !connection->is_busy);
+    REQUIRE(connection->is_sender == is_sender && connection->regions == NULL && !connection->is_busy && toy_has_gpu());
     for (int index = 0; index < MAX_REQUESTS; index++) toy.abandoned += connection->requests[index].state != FREE;
     close(connection->socket);
     free(connection);

@@ -58,6 +58,10 @@ _Atomic long *toy_variable(const char *wanted) {
     abort();
 }
 
+static _Thread_local int is_on_gpu;
+void toy_enter_gpu(int is_entering) { is_on_gpu = is_entering; }
+int toy_has_gpu(void) { return is_on_gpu || !toy.needs_gpu; }
+
 int toy_misuse(const char *rule, int line) {
     fprintf(stderr, "the toy plugin was misused: %s does not hold at line %d\n", rule, line);
     toy.misuses++;
@@ -75,21 +79,21 @@ struct config {
     int traffic_class;
 };
 
-enum { LIVE = 0x11fe };
-
+/* A context is the number of the thread that it is used on. */
 static int init(FROM_11(void **context, uint64_t communicator, struct config *config, ) logger_t log
                     FROM_10(, void *profiler)) {
     toy_log = log;
     toy.inits++;
     REQUIRE(VERSION >= 11 || toy.inits == 1);
     FROM_10(REQUIRE(profiler != NULL);)
+    REQUIRE(toy_has_gpu());
     MAY_FAIL(init);
     log(INFO, 0x11, __func__, __LINE__, "NET/Toy: version %d has %ld devices", VERSION, (long)toy.devices);
     log(INFO, 0x10, __func__, __LINE__, "NET/Toy: a detail of the network alone");
 #if VERSION >= 11
     REQUIRE(config->traffic_class == -1);
     *context = malloc(sizeof(int));
-    *(int *)*context = LIVE;
+    *(int *)*context = gettid();
     toy.communicator = (long)communicator;
     toy.contexts++;
 #endif
@@ -98,7 +102,7 @@ static int init(FROM_11(void **context, uint64_t communicator, struct config *co
 
 #if VERSION >= 11
 static int finalize(int *context) {
-    REQUIRE(*context == LIVE);
+    REQUIRE(*context == gettid());
     *context = 0;
     REQUIRE(--toy.contexts > 0 || toy.open == 0);
     return OK;
@@ -150,7 +154,8 @@ struct listener {
 };
 
 static int listen_on(FROM_11(int *context, ) int device, struct address *address, void **listener_out) {
-    FROM_11(REQUIRE(*context == LIVE);)
+    FROM_11(REQUIRE(*context == gettid());)
+    REQUIRE(toy_has_gpu());
     MAY_FAIL(listen);
     toy.device = device;
     struct listener *listener = calloc(1, sizeof *listener);
@@ -167,10 +172,11 @@ static int listen_on(FROM_11(int *context, ) int device, struct address *address
 
 static int connect_to(FROM_11(int *context, ) int device, ONLY_10(struct config *config, ) struct address *address,
                       void **connection FROM_7(, void **offload)) {
-    FROM_11(REQUIRE(*context == LIVE);)
+    FROM_11(REQUIRE(*context == gettid());)
     ONLY_10(REQUIRE(config->traffic_class == -1);)
     FROM_7(REQUIRE(*offload == NULL);)
     REQUIRE(device >= 0 && device < toy.devices);
+    REQUIRE(toy_has_gpu());
     MAY_FAIL(connect);
     *connection = NULL;
     if (address->first_seen_at == NULL) {
@@ -190,7 +196,7 @@ static int connect_to(FROM_11(int *context, ) int device, ONLY_10(struct config 
 
 static int accept_on(struct listener *listener, void **connection FROM_7(, void **offload)) {
     FROM_7(REQUIRE(*offload == NULL);)
-    REQUIRE(listener->calls >= 0);
+    REQUIRE(listener->calls >= 0 && toy_has_gpu());
     MAY_FAIL(accept);
     int own = listener->calls++ < 2 || toy.deaf ? -1 : accept4(listener->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     *connection = own < 0 ? NULL : toy_connection(own, 0);

@@ -18,6 +18,7 @@ enum { MAX_REQUESTS = VERSION < 7 ? 8 : 32 };
     X(max_send_bytes, 1 << 30)                                                                                         \
     X(eager, 0)        /* A send does not wait for its receive. */                                                     \
     X(balks, 0)        /* Every third send and receive is put off. */                                                  \
+    X(needs_gpu, 0)    /* Calls that may use the driver need `toy_enter_gpu` on their thread. */                       \
     X(deaf, 0)         /* No connection is ever accepted. */                                                           \
     X(device_shift, 0) /* From a device address, which nothing may touch, to the memory behind it. */                  \
     /* So many calls succeed, and all later ones fail. -1 is for ever. */                                              \
@@ -36,6 +37,7 @@ extern struct toy {
 typedef void (*logger_t)(int level, unsigned long subsystems, const char *file, int line, const char *format, ...);
 extern logger_t toy_log;
 
+int toy_has_gpu(void);
 int toy_misuse(const char *rule, int line);
 int toy_fails(_Atomic long *allowed, const char *call);
 
