@@ -31,6 +31,7 @@ type Progress<T> = Result<Result<T, Failure>>;
 
 pub struct Attempt {
     pub target: Target,
+    pub was_accepted: bool,
     silence_timeout: Duration,
     state: State,
     /// How often the listener has hung up before the proofs were through, and when it first did.
@@ -46,7 +47,7 @@ enum State {
 
 impl Attempt {
     pub fn new(target: Target, silence_timeout: Duration) -> Self {
-        Self { target, silence_timeout, state: State::PausedUntil(Instant::now()), hang_ups: None }
+        Self { target, was_accepted: false, silence_timeout, state: State::PausedUntil(Instant::now()), hang_ups: None }
     }
 
     /// Whether something there has accepted a connection. Its host then answers, or the kernel will say that it does not.
@@ -66,12 +67,8 @@ impl Attempt {
         }
     }
 
-    pub fn pause(&self) -> Option<Duration> {
-        if let State::PausedUntil(end) = self.state {
-            Some(end.saturating_duration_since(Instant::now()))
-        } else {
-            None
-        }
+    pub fn paused_until(&self) -> Option<Instant> {
+        if let State::PausedUntil(end) = self.state { Some(end) } else { None }
     }
 
     pub fn trouble(&self) -> &'static str {
@@ -144,6 +141,7 @@ impl Attempt {
             Ok(()) if peer.is_err() => return Ok(Ok(State::Connecting(socket))),
             Ok(()) => {}
         }
+        self.was_accepted = true;
         let hello = Hello::new()?;
         Ok(match socket.send_more(&hello.to_bytes(), None, &mut 0) {
             Ok(true) => Ok(State::Greeted(socket, Incoming::default(), hello)),
@@ -155,6 +153,7 @@ impl Attempt {
     fn broke(&mut self, how: &str) -> Result<State, Failure> {
         match how {
             CLOSED => {
+                self.was_accepted = true;
                 let (count, first) = self.hang_ups.get_or_insert((0, Instant::now()));
                 *count += 1;
                 if *count > 3 && first.elapsed() >= self.silence_timeout {

@@ -3,11 +3,12 @@
 use std::fs;
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
+use std::sync::LazyLock;
 
 use rustix::net::SocketAddrUnix;
 use serde::{Deserialize, Serialize};
 
-/// Where a [`Port`](crate::Port) listens. Serialized, it takes 26 to 78 bytes.
+/// Where a [`Port`](crate::Port) listens. Serialized, it takes 19 to 77 bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Contact {
     pub(crate) place: Place,
@@ -37,6 +38,11 @@ impl Contact {
         u64::from_le_bytes(self.place.0)
     }
 
+    /// Of a listener that has only a Unix socket.
+    pub(crate) fn near(name: [u8; 8]) -> Self {
+        Self { place: Place::here(), name, port: 0, is_everywhere: false, addresses: Vec::new() }
+    }
+
     pub(crate) fn unix_address(&self) -> SocketAddrUnix {
         let name = format!("oxccl-{:016x}", u64::from_le_bytes(self.name));
         SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("the name is short enough")
@@ -56,7 +62,7 @@ impl Place {
 
 /// Equal in all namespaces of one machine, until it boots again.
 pub fn machine_identity() -> [u8; 16] {
-    static IDENTITY: std::sync::LazyLock<[u8; 16]> = std::sync::LazyLock::new(|| {
+    static IDENTITY: LazyLock<[u8; 16]> = LazyLock::new(|| {
         let boot_id = fs::read("/proc/sys/kernel/random/boot_id");
         digest(&boot_id.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec()))
     });

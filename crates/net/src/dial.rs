@@ -6,12 +6,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use oxccl_core::settings::SocketSettings;
 use oxccl_core::{Error, ErrorKind, Result, Settings, ensure};
+use rustix::event::PollFlags;
 
 use crate::attempt::{Attempt, Failure, Target};
 use crate::contact::{Contact, Place};
@@ -64,6 +65,7 @@ pub struct Dialling {
     trusted: Option<SocketAddr>,
     /// The addresses are this host's own, though the listener is not near: a refusal says nothing of it.
     is_last_resort: bool,
+    was_accepted: bool,
     start: Instant,
     latest_start: Instant,
     first_refusal: Option<Instant>,
@@ -101,6 +103,7 @@ impl Dialling {
             failures: Vec::new(),
             trusted: None,
             is_last_resort: false,
+            was_accepted: false,
             start: Instant::now(),
             latest_start: Instant::now(),
             first_refusal: None,
@@ -109,7 +112,7 @@ impl Dialling {
 
     /// Waits up to `limit` for news, and gives the socket once the key is proven.
     pub fn advance(&mut self, limit: Duration) -> Result<Option<Socket>> {
-        while self.is_time_for_another()
+        while self.latest_start.elapsed() >= self.head_start()
             && let Some(target) = self.untried.pop()
         {
             self.latest_start = Instant::now();
@@ -119,9 +122,29 @@ impl Dialling {
             }
         }
         self.check_hope()?;
-        let events = self.attempts.iter().filter_map(Attempt::awaits).map(|(socket, event)| (socket.as_fd(), event));
-        ready(events, self.attempts.iter().filter_map(Attempt::pause).fold(limit, Duration::min))?;
+        ready(self.events(), self.alarm().map_or(limit, |alarm| limit.min(alarm - Instant::now())))?;
         self.step()
+    }
+
+    /// What to poll for.
+    pub fn events(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
+        self.attempts.iter().filter_map(Attempt::awaits).map(|(socket, event)| (socket.as_fd(), event))
+    }
+
+    /// When it has something to do, whatever happens.
+    pub fn alarm(&self) -> Option<Instant> {
+        let next =
+            (!self.untried.is_empty() || self.attempts.is_empty()).then(|| self.latest_start + self.head_start());
+        self.attempts.iter().filter_map(Attempt::paused_until).chain(next).min()
+    }
+
+    /// Whether a listener was there, and then was not or did not hold the key.
+    pub fn was_accepted(&self) -> bool {
+        self.was_accepted
+    }
+
+    pub fn met_a_stranger(&self) -> bool {
+        self.failures.iter().any(|(_, failure)| matches!(failure, Failure::Unproven))
     }
 
     fn plan(&mut self, contact: &Contact, is_near: bool, settings: &SocketSettings) -> Result<()> {
@@ -152,9 +175,9 @@ impl Dialling {
         Ok(())
     }
 
-    fn is_time_for_another(&self) -> bool {
+    fn head_start(&self) -> Duration {
         let is_accepted = self.attempts.iter().any(Attempt::is_connected);
-        self.attempts.is_empty() || self.latest_start.elapsed() >= HEAD_START * if is_accepted { 5 } else { 1 }
+        HEAD_START * if is_accepted { 5 } else { u32::from(!self.attempts.is_empty()) }
     }
 
     fn step(&mut self) -> Result<Option<Socket>> {
@@ -171,7 +194,8 @@ impl Dialling {
                     return socket.stop_watching().map(|()| Some(socket));
                 }
                 Err(failure) => {
-                    let target = self.attempts.remove(index).target;
+                    let Attempt { target, was_accepted, .. } = self.attempts.remove(index);
+                    self.was_accepted |= was_accepted;
                     if failure.is_refusal() && !self.is_last_resort {
                         self.first_refusal.get_or_insert(Instant::now());
                         if self.trusted.is_some_and(|trusted| target == Target::Tcp(trusted)) {

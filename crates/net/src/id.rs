@@ -1,26 +1,43 @@
 //! The value that a communicator's ranks hold in common.
 
-use std::net::{IpAddr, SocketAddr};
+use std::fmt;
 use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
 use std::str::FromStr;
-use std::{fmt, fs};
 
-use oxccl_core::{Error, Result, ensure, error, refused};
-use rustix::net::AddressFamily;
-use rustix::rand::{GetRandomFlags, getrandom};
+use oxccl_core::settings::{self, SocketSettings};
+use oxccl_core::{Error, ErrorKind, Result, Settings, ensure, error, log};
+use serde::{Deserialize, Serialize};
+
+use crate::contact::{Contact, Place, digest};
+use crate::endpoint::Endpoint;
+use crate::{foreign, matchmaker, proof};
 
 const MAGIC: &[u8] = b"oxccl-id";
-/// Covers the id's layout and what is derived from it. All else has its version in the greeting, where every rank
-/// hears of a difference: a rank that cannot read the id can tell nobody.
+/// Covers the id's layout, what is derived from it, and the matchmaker's messages. All else has its version in the
+/// greeting, where every rank hears of a difference: a rank that cannot read the id can tell nobody.
 const ID_VERSION: u8 = 1;
 
 const VERSION: usize = 8;
 /// With the version, this is where NCCL looks for an address family. It must find none, or it would try to connect.
 const NO_FAMILY: (usize, u8) = (9, 0xff);
-const HOST: Range<usize> = 16..32;
-const SECRET: Range<usize> = 32..64;
-const CHECKSUM: Range<usize> = 112..128;
+const SECRET: Range<usize> = 10..26;
+const TICKET: Range<usize> = 26..42;
+const VENUE: Range<usize> = 42..120;
+const CHECKSUM: Range<usize> = 120..128;
+
+/// What the matchmaker asks for. Ids with different secrets may share one.
+pub type Ticket = [u8; 16];
+
+/// Where an id's ranks meet.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Venue {
+    /// In one network namespace. If the secret can be guessed, they must be one user's.
+    Here { place: Place, is_for_one_user: bool },
+    /// Anywhere, through the matchmaker of the process that made the id.
+    Maker(Contact),
+    /// Anywhere, through a matchmaker that rank 0 runs, or that an earlier communicator's rank 0 does.
+    Address { endpoint: Endpoint, rank_0_listens: bool },
+}
 
 /// Names a communicator before it exists. One process makes it and passes it to the ranks by any means.
 ///
@@ -33,16 +50,43 @@ impl UniqueId {
     /// The size of an id, which is that of NCCL's.
     pub const BYTES: usize = 128;
 
-    /// Makes a new id. This opens nothing, so an unused id needs no cleaning up.
+    /// Makes a new id. Ranks on other hosts find each other through this process, so it must run until they have.
+    ///
+    /// The first id starts a thread that listens on a TCP port, and all later ones share that. An unused id needs no
+    /// cleaning up. With `NCCL_COMM_ID` set nothing is started, and every process gets the same id.
     pub fn new() -> Result<Self> {
-        let mut bytes = [0; Self::BYTES];
-        bytes[..MAGIC.len()].copy_from_slice(MAGIC);
-        bytes[VERSION] = ID_VERSION;
-        bytes[NO_FAMILY.0] = NO_FAMILY.1;
-        bytes[HOST].copy_from_slice(&this_host());
-        rustix::io::retry_on_intr(|| getrandom(&mut bytes[SECRET], GetRandomFlags::empty()))
-            .map_err(refused("draw random bytes"))?;
-        Ok(Self::sealed(bytes))
+        let settings = Settings::from_env()?.socket;
+        match &settings.comm_id {
+            Some(endpoint) => Self::for_job("", Some(endpoint), &settings),
+            None => Self::made_with(&settings),
+        }
+    }
+
+    /// A new id that only this process knows, whatever `NCCL_COMM_ID` says.
+    #[doc(hidden)]
+    pub fn random() -> Result<Self> {
+        Self::made_with(&Settings::from_env()?.socket)
+    }
+
+    /// A new id for ranks in this network namespace alone. It opens nothing, whatever the settings.
+    #[doc(hidden)]
+    pub fn local() -> Result<Self> {
+        Ok(Self::of(proof::random()?, Ticket::default(), &Venue::Here { place: Place::here(), is_for_one_user: false }))
+    }
+
+    /// The id that all processes of a `job` work out alike. They meet at `endpoint`, or else in this namespace.
+    #[doc(hidden)]
+    pub fn for_job(job: &str, endpoint: Option<&settings::Endpoint>, settings: &SocketSettings) -> Result<Self> {
+        let address = endpoint.map(|endpoint| endpoint.to_string().to_ascii_lowercase()).unwrap_or_default();
+        let secret = settings.secret.as_ref().map_or("", |secret| &secret.0);
+        let ticket: Ticket = digest(format!("oxccl ticket\0{address}\0{secret}").as_bytes());
+        let (venue, user) = match endpoint {
+            Some(endpoint) => {
+                (Venue::Address { endpoint: Endpoint::new(endpoint, settings)?, rank_0_listens: true }, 0)
+            }
+            None => (Venue::Here { place: Place::here(), is_for_one_user: true }, rustix::process::geteuid().as_raw()),
+        };
+        Ok(Self::of(digest(&[&ticket[..], &user.to_le_bytes(), job.as_bytes()].concat()), ticket, &venue))
     }
 
     /// The id as bytes, for [`Self::from_bytes`].
@@ -56,7 +100,7 @@ impl UniqueId {
             error!(InvalidArgument, "the unique id (commId) has {} bytes, not {}", bytes.len(), Self::BYTES)
         })?);
         if !bytes.starts_with(MAGIC) {
-            return Err(foreign(&id.0));
+            return Err(foreign::refusal(&id.0));
         }
         let is_sealed = id == Self::sealed(id.0);
         // Another version may keep its checksum in another way.
@@ -68,21 +112,27 @@ impl UniqueId {
             bytes[VERSION]
         );
         ensure!(is_sealed, InvalidArgument, "the unique id (commId) is damaged: its checksum is wrong");
+        let has_venue = postcard::from_bytes::<Venue>(&bytes[VENUE]).is_ok();
+        ensure!(has_venue, InvalidArgument, "the unique id (commId) is damaged: it does not say where to meet");
         Ok(id)
     }
 
     /// The `index`-th of a series of ids that every holder of this one can work out.
     #[doc(hidden)]
     pub fn derive(&self, series: &str, index: u64) -> Self {
-        let (mut bytes, key) = (self.0, self.key(&format!("series {series}")));
-        bytes[SECRET].copy_from_slice(blake3::keyed_hash(&key, &index.to_le_bytes()).as_bytes());
-        Self::sealed(bytes)
+        self.mixed(series, &index.to_le_bytes()).with_no_listener()
+    }
+
+    /// As [`Self::derive`], for communicators that need no earlier one: under `NCCL_COMM_ID` their rank 0 listens.
+    #[doc(hidden)]
+    pub fn for_launch(&self, index: u64) -> Self {
+        self.mixed("launch", &index.to_le_bytes())
     }
 
     /// A number that tells ids apart, and gives nothing of the secret away.
     #[doc(hidden)]
     pub fn fingerprint(&self) -> u64 {
-        u64::from_le_bytes(*self.0[CHECKSUM].first_chunk().expect("the checksum has 16 bytes"))
+        u64::from_le_bytes(*self.0[CHECKSUM].first_chunk().expect("the checksum has 8 bytes"))
     }
 
     /// A value that only holders of the id know. One purpose's key tells nothing of another's.
@@ -91,22 +141,79 @@ impl UniqueId {
         blake3::derive_key(&format!("oxccl {purpose}"), &self.0[SECRET])
     }
 
-    /// A new id for ranks in this network namespace alone. It opens nothing, whatever the settings.
-    #[doc(hidden)]
-    pub fn local() -> Result<Self> {
-        Self::new()
-    }
-
     /// The same secret, for ranks in this network namespace alone.
     #[doc(hidden)]
     pub fn localized(&self) -> Self {
+        self.at(&Venue::Here { place: Place::here(), is_for_one_user: self.is_for_one_user() })
+    }
+
+    pub(crate) fn made_with(settings: &SocketSettings) -> Result<Self> {
+        match matchmaker::for_new_id(settings) {
+            Ok((contact, ticket)) => Ok(Self::of(proof::random()?, ticket, &Venue::Maker(contact))),
+            // A sandbox that allows no network can still hold a job.
+            Err(error) if error.kind() == ErrorKind::System => {
+                log!(Bootstrap, "this unique id will serve only ranks on this host: {error}");
+                Self::local()
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(crate) fn venue(&self) -> Venue {
+        postcard::from_bytes(&self.0[VENUE]).expect("it was checked when the id was read")
+    }
+
+    /// Where the first rank to come to this network namespace listens.
+    pub(crate) fn hub(&self) -> Contact {
+        Contact::near(digest(&[&self.key("hub")[..], &self.0[VENUE]].concat()))
+    }
+
+    pub(crate) fn ticket(&self) -> [u8; 32] {
+        ticket_key(self.0[TICKET].try_into().expect("the lengths are equal"))
+    }
+
+    pub(crate) fn is_for_one_user(&self) -> bool {
+        matches!(self.venue(), Venue::Here { is_for_one_user: true, .. })
+    }
+
+    /// Whether it was worked out and not drawn, so that it may come up again.
+    pub(crate) fn is_reusable(&self) -> bool {
+        self.is_for_one_user() || matches!(self.venue(), Venue::Address { .. })
+    }
+
+    pub(crate) fn renewed(&self, nonce: &[u8]) -> Self {
+        if self.is_reusable() { self.mixed("renewal", nonce).with_no_listener() } else { *self }
+    }
+
+    pub(crate) fn at(&self, venue: &Venue) -> Self {
         let mut bytes = self.0;
-        bytes[HOST].copy_from_slice(&this_host());
+        bytes[VENUE].fill(0);
+        postcard::to_slice(venue, &mut bytes[VENUE]).expect("addresses and names are chosen to fit");
         Self::sealed(bytes)
     }
 
-    pub(crate) fn was_made_here(&self) -> bool {
-        self.0[HOST] == this_host()
+    fn of(secret: [u8; 16], ticket: Ticket, venue: &Venue) -> Self {
+        let mut bytes = [0; Self::BYTES];
+        bytes[..MAGIC.len()].copy_from_slice(MAGIC);
+        bytes[VERSION] = ID_VERSION;
+        bytes[NO_FAMILY.0] = NO_FAMILY.1;
+        bytes[SECRET].copy_from_slice(&secret);
+        bytes[TICKET].copy_from_slice(&ticket);
+        Self(bytes).at(venue)
+    }
+
+    fn mixed(&self, series: &str, salt: &[u8]) -> Self {
+        let (mut bytes, key) = (self.0, self.key(&format!("series {series}")));
+        bytes[SECRET].copy_from_slice(&blake3::keyed_hash(&key, salt).as_bytes()[..SECRET.len()]);
+        Self::sealed(bytes)
+    }
+
+    /// A part of the ranks has another rank 0, which may be on another host.
+    fn with_no_listener(self) -> Self {
+        match self.venue() {
+            Venue::Address { endpoint, .. } => self.at(&Venue::Address { endpoint, rank_0_listens: false }),
+            _ => self,
+        }
     }
 
     fn sealed(mut bytes: [u8; Self::BYTES]) -> Self {
@@ -116,36 +223,8 @@ impl UniqueId {
     }
 }
 
-fn foreign(bytes: &[u8; UniqueId::BYTES]) -> Error {
-    match nccl_address(bytes) {
-        Some(address) => error!(
-            InvalidArgument,
-            "the unique id (commId) was made by NVIDIA's NCCL or AMD's RCCL, at {address}, not by oxccl: \
-             the two cannot talk, so every rank and whatever makes the id must load oxccl"
-        ),
-        None => error!(
-            InvalidArgument,
-            "the unique id (commId) was not made by oxccl: it is unset or damaged, or another library made it"
-        ),
-    }
-}
-
-/// NCCL's id is 8 random bytes, the `sockaddr` at which its maker listens, a count, and zeros.
-fn nccl_address(bytes: &[u8; UniqueId::BYTES]) -> Option<SocketAddr> {
-    let (family, port) = (u16::from_ne_bytes([bytes[8], bytes[9]]), u16::from_be_bytes([bytes[10], bytes[11]]));
-    let host = match AddressFamily::from_raw(family) {
-        AddressFamily::INET => IpAddr::from(*bytes[12..].first_chunk::<4>()?),
-        AddressFamily::INET6 => IpAddr::from(*bytes[16..].first_chunk::<16>()?),
-        _ => return None,
-    };
-    (port != 0 && bytes[64..].iter().all(|&byte| byte == 0)).then_some(SocketAddr::new(host, port))
-}
-
-/// Equal in two processes exactly when they see the same abstract sockets.
-fn this_host() -> [u8; 16] {
-    let mut identity = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    identity.extend(fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino()).to_le_bytes());
-    *blake3::hash(&identity).as_bytes().first_chunk().expect("a hash has 32 bytes")
+pub fn ticket_key(ticket: &Ticket) -> [u8; 32] {
+    blake3::derive_key("oxccl matchmaker", ticket)
 }
 
 impl fmt::Display for UniqueId {
@@ -170,57 +249,5 @@ impl FromStr for UniqueId {
             error!(InvalidArgument, "the unique id is damaged: it is not {} hexadecimal digits", 2 * Self::BYTES)
         })?;
         Self::from_bytes(&digits.chunks(2).map(|pair| (pair[0] << 4 | pair[1]) as u8).collect::<Vec<_>>())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn survives_as_bytes_and_as_text() {
-        let id = UniqueId::new().unwrap();
-        assert_eq!(UniqueId::from_bytes(id.as_bytes()), Ok(id));
-        assert_eq!(format!(" {}\r\n", id.to_string().to_uppercase()).parse(), Ok(id));
-        assert!(id.to_string()[1..].parse::<UniqueId>().is_err());
-        assert_ne!(id, UniqueId::new().unwrap());
-        assert_ne!(id.derive("a", 0), id.derive("a", 1));
-        assert_ne!(id.derive("a", 0), id.derive("b", 0));
-    }
-
-    #[test]
-    fn every_flipped_bit_is_noticed() {
-        let id = UniqueId::new().unwrap();
-        for bit in 0..8 * UniqueId::BYTES {
-            let mut bytes = id.0;
-            bytes[bit / 8] ^= 1 << (bit % 8);
-            assert!(UniqueId::from_bytes(&bytes).unwrap_err().message().contains("damaged"));
-        }
-    }
-
-    #[test]
-    fn another_version_or_host_is_told_apart() {
-        let mut bytes = UniqueId::new().unwrap().0;
-        assert!(UniqueId(bytes).was_made_here());
-        bytes[HOST.start] ^= 1;
-        assert!(!UniqueId(bytes).was_made_here());
-        bytes[VERSION] += 1;
-        let refusal = UniqueId::from_bytes(&UniqueId::sealed(bytes).0).unwrap_err().to_string();
-        assert!(refusal.contains("(commId) was made by another version of oxccl: its wire version is 2"), "{refusal}");
-    }
-
-    #[test]
-    fn an_id_of_nccls_is_named_as_such() {
-        let refusal = |start: &str| format!("{start:0<256}").parse::<UniqueId>().unwrap_err().to_string();
-        // From NCCL 2.32.7's `ncclGetUniqueId`; the last two with `NCCL_COMM_ID` set.
-        for (id, address) in [
-            ("ca987a3ed59125c70200d7777f000001", "127.0.0.1:55159"),
-            ("8002800280028002020013887f000001", "127.0.0.1:5000"),
-            ("80028002800280020a0013880000000000000000000000000000000000000001", "[::1]:5000"),
-        ] {
-            assert!(refusal(id).contains(&format!("made by NVIDIA's NCCL or AMD's RCCL, at {address},")), "{id}");
-        }
-        assert!(refusal("").contains("unset or damaged"));
-        assert!(refusal(&"02001388".repeat(32)).contains("unset or damaged"));
     }
 }

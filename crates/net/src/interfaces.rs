@@ -8,13 +8,15 @@ use oxccl_core::settings::SocketSettings;
 use oxccl_core::{Result, ensure, refused};
 
 /// What a unique id has room for, at a byte more than each address's own length.
-const ADDRESS_BYTES: usize = 57;
+const ADDRESS_BYTES: usize = 56;
 
 /// One address of an interface that is up.
 #[derive(Clone, Debug)]
 pub struct Interface {
     pub name: String,
     pub address: IpAddr,
+    /// How many of its bits name the subnet.
+    pub prefix: u32,
     /// Which link a link-local address is on.
     pub scope: u32,
     pub has_carrier: bool,
@@ -26,6 +28,8 @@ enum Promise {
     /// The how-manieth name of `NCCL_SOCKET_IFNAME` it matches.
     Named(usize),
     InfiniBand,
+    /// On the subnet of `NCCL_COMM_ID`.
+    BesideRank0,
     Ordinary,
     Bridge,
     NoCarrier,
@@ -50,23 +54,16 @@ impl Interface {
     /// # Safety
     /// `entry` is from `getifaddrs`.
     unsafe fn read(entry: &libc::ifaddrs) -> Option<Self> {
-        // SAFETY: the name is a C string, and an address is of the type that its family says.
-        let (name, (address, scope)) = unsafe {
-            let address = match i32::from(entry.ifa_addr.as_ref()?.sa_family) {
-                libc::AF_INET => {
-                    let address = entry.ifa_addr.cast::<libc::sockaddr_in>().read_unaligned();
-                    (Ipv4Addr::from(address.sin_addr.s_addr.to_ne_bytes()).into(), 0)
-                }
-                libc::AF_INET6 => {
-                    let address = entry.ifa_addr.cast::<libc::sockaddr_in6>().read_unaligned();
-                    (Ipv6Addr::from(address.sin6_addr.s6_addr).into(), address.sin6_scope_id)
-                }
-                _ => return None,
-            };
-            (CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned(), address)
-        };
+        // SAFETY: the name is a C string, and the addresses are null or whole.
+        let (name, (address, scope), mask) =
+            unsafe { (CStr::from_ptr(entry.ifa_name), read_address(entry.ifa_addr)?, read_address(entry.ifa_netmask)) };
+        let (name, prefix) = (name.to_string_lossy().into_owned(), mask.map_or(0, |mask| bits(mask.0).leading_ones()));
         let has = |flag| entry.ifa_flags & flag as u32 != 0;
-        has(libc::IFF_UP).then(|| Self { name, address, scope, has_carrier: has(libc::IFF_RUNNING) })
+        has(libc::IFF_UP).then(|| Self { name, address, prefix, scope, has_carrier: has(libc::IFF_RUNNING) })
+    }
+
+    fn is_beside(&self, other: IpAddr) -> bool {
+        self.address.is_ipv6() == other.is_ipv6() && (bits(self.address) ^ bits(other)).leading_zeros() >= self.prefix
     }
 
     /// `None` if the settings rule it out.
@@ -88,9 +85,40 @@ impl Interface {
             Promise::Bridge
         } else if self.name.starts_with("ib") {
             Promise::InfiniBand
+        } else if settings.comm_id.as_ref().and_then(|it| it.host.parse().ok()).is_some_and(|it| self.is_beside(it)) {
+            Promise::BesideRank0
         } else {
             Promise::Ordinary
         })
+    }
+}
+
+/// Also gives its scope.
+///
+/// # Safety
+/// `address` is null, or of the type that its family says.
+unsafe fn read_address(address: *const libc::sockaddr) -> Option<(IpAddr, u32)> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match i32::from(address.as_ref()?.sa_family) {
+            libc::AF_INET => {
+                let address = address.cast::<libc::sockaddr_in>().read_unaligned();
+                Some((Ipv4Addr::from(address.sin_addr.s_addr.to_ne_bytes()).into(), 0))
+            }
+            libc::AF_INET6 => {
+                let address = address.cast::<libc::sockaddr_in6>().read_unaligned();
+                Some((Ipv6Addr::from(address.sin6_addr.s6_addr).into(), address.sin6_scope_id))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// From the highest bit down.
+fn bits(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(address) => u128::from(address.to_bits()) << 96,
+        IpAddr::V6(address) => address.to_bits(),
     }
 }
 

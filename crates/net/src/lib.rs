@@ -1,29 +1,41 @@
-//! Unique ids and the bootstrap: how the ranks of a communicator find each other.
+//! Unique ids, the bootstrap, and proven connections: how the ranks of a communicator find each other.
 //!
-//! The id's secret names an abstract Unix socket, which leaves nothing in the file system. The first rank to come
-//! listens on it and becomes the hub; the others connect. Making an id therefore opens nothing, and its maker need not
-//! be a rank.
+//! In each network namespace the first rank to come is the *hub*, which the others find under a name that the id's
+//! secret gives. Hubs find each other through a *matchmaker*, a thread of the id's maker, so ranks in one namespace
+//! need no maker. All ranks then form one tree, over which a [`Session`] makes its exchanges.
+//!
+//! Every connection, then and later, is made by [`dial`] to a [`Port`], and starts with both ends proving a key.
 
 mod attempt;
+mod children;
 mod contact;
 mod dial;
+mod door;
+mod endpoint;
+mod foreign;
 mod greeting;
-mod hub;
 mod id;
 mod interfaces;
 mod link;
+mod listeners;
+mod matchmaker;
+mod message;
 mod port;
 mod proof;
 mod session;
 mod socket;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod unshared;
+mod uplink;
+mod wait;
 
 pub use contact::{Contact, machine_identity};
 pub use dial::dial;
-pub use hub::Door;
+pub use door::Door;
 pub use id::UniqueId;
 pub use port::Port;
-pub use session::{Session, Watch};
+pub use session::Session;
 pub use socket::{CLOSED, SILENT, Socket};
+pub use wait::Watch;

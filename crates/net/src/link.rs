@@ -1,114 +1,139 @@
-//! Set-up messages, and the socket that carries them.
+//! A connection during set-up. It never blocks: what does not fit waits in an outbox.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
-use oxccl_core::{Error, Result, ensure, refused};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, RecvMsg, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
-};
-use serde::{Deserialize, Serialize};
+use oxccl_core::{Error, ErrorKind, Result, ensure, error};
+use rustix::event::PollFlags;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::greeting::Greeting;
+use crate::socket::{CLOSED, Incoming, SILENT, Socket};
 
-/// Room for a full host's answers to the largest question of set-up.
-const MAX_MESSAGE_BYTES: usize = 160 << 10;
+/// Room for 2 KiB from each of 2^20 ranks.
+const MAX_MESSAGE_BYTES: usize = 1 << 31;
 
-/// What follows the greetings.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Message {
-    /// The hub accepts a rank that has greeted it.
-    Welcome,
-    /// One rank's part of an exchange.
-    Part(Vec<u8>),
-    /// The hub's answer, once it has every part.
-    Whole(Vec<Vec<u8>>),
-    /// From the hub, while an exchange drags on: whom it still waits for.
-    Missing(Vec<usize>),
-    /// The sender gives up, or turns the receiver away.
-    Failed(Error),
+/// A message as it travels, which several links can send without a copy.
+#[derive(Clone, Debug)]
+pub struct Parcel {
+    bytes: Arc<Vec<u8>>,
+    pub file: Option<Arc<OwnedFd>>,
 }
 
-/// One end of a connection that keeps message boundaries.
+impl Parcel {
+    pub fn new(message: &impl Serialize, file: Option<Arc<OwnedFd>>) -> Self {
+        Self { bytes: Arc::new(postcard::to_stdvec(message).expect("a message is plain data")), file }
+    }
+
+    pub fn open<T: DeserializeOwned>(&self) -> Result<T> {
+        postcard::from_bytes(&self.bytes).map_err(|_| error!(Remote, "it sent a garbled message"))
+    }
+}
+
 #[derive(Debug)]
-pub struct Link(pub OwnedFd);
+pub struct Link {
+    /// Who is at the other end.
+    pub rank: usize,
+    socket: Socket,
+    silence_timeout: Duration,
+    /// Our own greeting, until the other end's has come.
+    unanswered: Option<Greeting>,
+    incoming: Incoming,
+    outbox: VecDeque<Parcel>,
+    /// How much of the outbox's first has gone.
+    sent: usize,
+}
 
 impl Link {
-    pub fn greet(&self, greeting: Greeting) -> Result<()> {
-        self.send_bytes(&greeting.to_bytes(), None)
+    pub fn new(socket: Socket, rank: usize, silence_timeout: Duration) -> Result<Self> {
+        socket.keep_probing(silence_timeout)?;
+        let (incoming, outbox) = Default::default();
+        Ok(Self { rank, socket, silence_timeout, unanswered: None, incoming, outbox, sent: 0 })
     }
 
-    /// The first message, or `None` unless that is a greeting with `proof`. Call it once the link is readable.
-    pub fn receive_greeting(&self, proof: [u8; 32]) -> Option<Greeting> {
-        let mut bytes = [0; 256];
-        // With no room for a file, the kernel closes any that a stranger sends.
-        let received = self.receive_bytes(&mut bytes, &mut RecvAncillaryBuffer::default()).ok()?;
-        Greeting::from_bytes(&bytes[..received.bytes], proof)
+    /// For the end that dialled with `ours` as its label: the first message is the answer to that.
+    pub fn expecting_answer_to(self, ours: Greeting) -> Self {
+        Self { unanswered: Some(ours), ..self }
     }
 
-    pub fn send(&self, message: &Message, file: Option<BorrowedFd<'_>>) -> Result<()> {
-        self.send_bytes(&postcard::to_stdvec(message).expect("a message is plain data"), file)
+    pub fn is_local(&self) -> bool {
+        self.socket.is_local()
+    }
+
+    pub fn greet(&mut self, ours: Greeting) -> Result<()> {
+        self.forward(Parcel { bytes: Arc::new(ours.to_bytes()), file: None })
+    }
+
+    pub fn send(&mut self, message: &impl Serialize) -> Result<()> {
+        self.forward(Parcel::new(message, None))
+    }
+
+    pub fn forward(&mut self, parcel: Parcel) -> Result<()> {
+        self.outbox.push_back(parcel);
+        self.flush()
     }
 
     /// A peer that has hung up is no error here: the next receive says so, after any last words of its own.
-    fn send_bytes(&self, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> Result<()> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if file.is_some() {
-            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
-        }
-        match retry_on_intr(|| sendmsg(&self.0, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)) {
-            Ok(_) | Err(Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => Ok(()),
-            Err(cause) => Err(refused("send a set-up message")(cause)),
-        }
-    }
-
-    /// The next message, or `None` if the peer has hung up or talks nonsense. Call it once the link is readable.
-    pub fn receive(&self) -> Result<Option<(Message, Option<OwnedFd>)>> {
-        let mut bytes = vec![0; MAX_MESSAGE_BYTES];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let received = self.receive_bytes(&mut bytes, &mut control)?;
-        let Ok(message) = postcard::from_bytes(&bytes[..received.bytes]) else { return Ok(None) };
-        ensure!(
-            !received.flags.contains(ReturnFlags::CTRUNC),
-            System,
-            "cannot receive a file from another rank: too many open files; raise `ulimit -n`"
-        );
-        let file = control.drain().find_map(|part| match part {
-            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-            _ => None,
-        });
-        Ok(Some((message, file)))
-    }
-
-    fn receive_bytes(&self, bytes: &mut [u8], control: &mut RecvAncillaryBuffer<'_>) -> Result<RecvMsg> {
-        loop {
-            match recvmsg(&self.0, &mut [IoSliceMut::new(bytes)], control, RecvFlags::CMSG_CLOEXEC) {
-                // A reset is reported once, ahead of the messages that the peer sent before it closed.
-                Err(Errno::INTR | Errno::CONNRESET) => {}
-                outcome => return outcome.map_err(refused("receive a set-up message")),
+    pub fn flush(&mut self) -> Result<()> {
+        while let Some(Parcel { bytes, file }) = self.outbox.front() {
+            match self.socket.send_more(bytes, file.as_deref().map(AsFd::as_fd), &mut self.sent) {
+                Ok(false) => break,
+                Err(error) if error.kind() != ErrorKind::Remote => return Err(error),
+                _ => (_, self.sent) = (self.outbox.pop_front(), 0),
             }
         }
+        Ok(())
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.outbox.is_empty()
+    }
+
+    /// The next message, if it has come. The error is `Remote` if the connection is lost.
+    pub fn receive(&mut self) -> Result<Option<Parcel>> {
+        self.flush()?;
+        let message = self.incoming.receive_more(&self.socket, MAX_MESSAGE_BYTES).map_err(|error| self.lost(error))?;
+        let Some((bytes, file)) = message else { return Ok(None) };
+        let Some(ours) = self.unanswered.take() else {
+            return Ok(Some(Parcel { bytes: Arc::new(bytes), file: file.map(Arc::new) }));
+        };
+        let (theirs, _) = Greeting::from_bytes(&bytes).ok_or_else(|| self.garbled())?;
+        self.rank = theirs.rank;
+        Greeting::check(&theirs, &ours).and_then(|()| self.receive())
+    }
+
+    pub fn receive_as<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        self.receive()?.map(|parcel| parcel.open().map_err(|error| self.lost(error))).transpose()
+    }
+
+    pub fn check_silence(&self) -> Result<()> {
+        let is_silent = self.socket.is_silent(self.silence_timeout);
+        ensure!(!is_silent, Remote, "rank {} was lost during set-up: {SILENT}", self.rank);
+        Ok(())
+    }
+
+    pub fn garbled(&self) -> Error {
+        error!(Remote, "rank {} sent a message that has no place in set-up", self.rank)
+    }
+
+    /// What to poll for.
+    pub fn event(&self) -> (BorrowedFd<'_>, PollFlags) {
+        (self.socket.as_fd(), if self.is_flushed() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT })
+    }
+
+    fn lost(&self, cause: Error) -> Error {
+        match (cause.kind(), cause.message(), self.unanswered) {
+            (ErrorKind::Remote, CLOSED, Some(ours)) if self.is_local() => unwelcomed(ours.rank),
+            (ErrorKind::Remote, CLOSED, _) => error!(Remote, "rank {} ended during set-up", self.rank),
+            (ErrorKind::Remote, ..) => error!(Remote, "rank {} was lost during set-up: {cause}", self.rank),
+            _ => cause,
+        }
     }
 }
 
-impl AsFd for Link {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-/// Waits up to `limit` for any of `sockets` to have something to read, and says which do.
-pub fn readable<'a>(sockets: impl IntoIterator<Item = BorrowedFd<'a>>, limit: Duration) -> Result<Vec<bool>> {
-    let mut entries: Vec<_> = sockets.into_iter().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-    match poll(&mut entries, Timespec::try_from(limit).ok().as_ref()) {
-        Ok(_) | Err(Errno::INTR) => Ok(entries.iter().map(|entry| !entry.revents().is_empty()).collect()),
-        Err(cause) => Err(refused("wait on a socket")(cause)),
-    }
+pub fn unwelcomed(rank: usize) -> Error {
+    error!(Remote, "a rank that came earlier ended before rank {rank} could join it")
 }

@@ -1,31 +1,32 @@
 //! The listening end: it lets in only those who prove a key.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
-use oxccl_core::settings::{Family, SocketSettings};
+use oxccl_core::settings::SocketSettings;
 use oxccl_core::{Result, Settings, log, refused};
 use rustix::buffer::spare_capacity;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, sockopt};
+use rustix::net;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 
 use crate::contact::{Contact, Place};
 use crate::interfaces::{self, Interface};
+use crate::listeners;
 use crate::proof::{self, Challenge, Credentials, random};
 use crate::socket::{Incoming, Socket};
 use crate::unshared::Unshared;
 
-/// Connections that have yet to prove the key. Beyond this many one is dropped for each that comes.
-pub const MAX_STRANGERS: usize = 128;
+/// Connections that have yet to prove the key. More must push one out, or wait in the kernel's queue.
+pub const MAX_STRANGERS: usize = 32;
+/// How long one that has said hello cannot be pushed out, so that a crowd of ranks does not trample itself.
+const RESPITE: Duration = Duration::from_millis(500);
 /// How long each may take. A rank that was stopped for longer dials again.
 const TIME_TO_PROVE: Duration = Duration::from_secs(10);
-/// The kernel lowers it to its own limit.
-const BACKLOG: i32 = 65535;
 /// In the poller, listeners go by their index and strangers by numbers from here on.
 const FIRST_STRANGER: u64 = 1 << 32;
 const ALARM: u64 = FIRST_STRANGER - 1;
@@ -39,13 +40,15 @@ pub struct Port {
     /// In the order in which they came.
     strangers: BTreeMap<u64, Stranger>,
     next_stranger: u64,
-    /// While there are strangers: it rings when the oldest one's time is up.
+    /// While there are strangers: it rings when the oldest one's time or respite is up.
     alarm: Option<Unshared>,
+    /// The listeners are not polled, for want of room.
+    is_paused: bool,
 }
 
 struct Stranger {
     socket: Socket,
-    deadline: Instant,
+    arrival: Instant,
     incoming: Incoming,
     challenge: Option<Challenge>,
 }
@@ -82,10 +85,12 @@ impl Port {
                 listener => self.let_in(listener as usize, &mut proven)?,
             }
         }
-        while let Some((&number, _)) = self.strangers.first_key_value().filter(|it| it.1.deadline <= Instant::now()) {
+        while let Some((&number, oldest)) = self.strangers.first_key_value()
+            && oldest.arrival.elapsed() >= TIME_TO_PROVE
+        {
             self.dismiss(number, "it took too long");
         }
-        self.set_alarm().map_err(refused("set a timer"))?;
+        self.pause_if_full().and_then(|()| self.set_alarm()).map_err(refused("wait for connections"))?;
         Ok(proven)
     }
 
@@ -93,16 +98,16 @@ impl Port {
         let chosen = interfaces::choose(&Interface::all()?, settings)?;
         let is_everywhere = settings.interfaces.is_none();
         let listeners = if is_everywhere {
-            listen_everywhere(0, settings.family).map(|listener| vec![listener])
+            listeners::everywhere(0, settings.family).map(|listener| vec![listener])
         } else {
-            listen_on(&chosen)
+            listeners::on(&chosen)
         };
         let listeners = listeners.map_err(refused("listen on a TCP port"))?;
-        let port = port_of(&listeners[0]).map_err(refused("find a listener's port"))?;
+        let port = listeners::port_of(&listeners[0]).map_err(refused("find a listener's port"))?;
         log!(Net, "listening on port {port} of {}", interfaces::describe(&chosen));
         let addresses = chosen.iter().map(|interface| interface.address).collect();
         let contact = Contact { place: Place::here(), name: random()?, port, is_everywhere, addresses };
-        let unix = listen_near(&contact).map_err(refused("listen on a Unix socket"))?;
+        let unix = listeners::near(&contact).map_err(refused("listen on a Unix socket"))?;
         Self::with(key, contact, listeners.into_iter().chain([unix]).collect())
     }
 
@@ -113,11 +118,23 @@ impl Port {
         }
         let credentials = Credentials { key, name: contact.name };
         let strangers = BTreeMap::new();
-        Ok(Self { contact, credentials, listeners, poller, strangers, next_stranger: FIRST_STRANGER, alarm: None })
+        Ok(Self {
+            contact,
+            credentials,
+            listeners,
+            poller,
+            strangers,
+            next_stranger: FIRST_STRANGER,
+            alarm: None,
+            is_paused: false,
+        })
     }
 
     fn let_in(&mut self, listener: usize, proven: &mut Vec<(Socket, Vec<u8>)>) -> Result<()> {
-        for _ in 0..MAX_STRANGERS / 4 {
+        for _ in 0..MAX_STRANGERS {
+            if self.is_full() {
+                break;
+            }
             let socket = match self.listeners[listener].accept() {
                 Ok(socket) => socket,
                 Err(Errno::MFILE | Errno::NFILE) if self.make_room() => continue,
@@ -133,9 +150,8 @@ impl Port {
             let number = self.next_stranger;
             self.next_stranger += 1;
             watch(&self.poller, &socket, number).map_err(refused("wait on a connection"))?;
-            let deadline = Instant::now() + TIME_TO_PROVE;
-            self.strangers
-                .insert(number, Stranger { socket, deadline, incoming: Incoming::default(), challenge: None });
+            let arrival = Instant::now();
+            self.strangers.insert(number, Stranger { socket, arrival, incoming: Incoming::default(), challenge: None });
             proven.extend(self.hear(number));
         }
         Ok(())
@@ -149,6 +165,22 @@ impl Port {
                 None
             }
         }
+    }
+
+    fn is_full(&self) -> bool {
+        let has_respite = |stranger: &Stranger| stranger.challenge.is_some() && stranger.arrival.elapsed() < RESPITE;
+        self.strangers.len() == MAX_STRANGERS && self.strangers.values().all(has_respite)
+    }
+
+    fn pause_if_full(&mut self) -> rustix::io::Result<()> {
+        let is_full = self.is_full();
+        if mem::replace(&mut self.is_paused, is_full) != is_full {
+            let events = if is_full { epoll::EventFlags::empty() } else { epoll::EventFlags::IN };
+            for (index, listener) in self.listeners.iter().enumerate() {
+                epoll::modify(&self.poller, listener, epoll::EventData::new_u64(index as u64), events)?;
+            }
+        }
+        Ok(())
     }
 
     /// Drops the oldest stranger that has said nothing, or else the oldest. Returns whether there was one.
@@ -182,7 +214,8 @@ impl Port {
                 self.alarm.insert(alarm)
             }
         };
-        let left = oldest.deadline.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
+        let left = if self.is_paused { RESPITE } else { TIME_TO_PROVE }.saturating_sub(oldest.arrival.elapsed());
+        let left = left + Duration::from_millis(1);
         let time = Itimerspec { it_interval: Timespec::default(), it_value: left.try_into().unwrap_or_default() };
         timerfd_settime(alarm, TimerfdTimerFlags::empty(), &time).map(drop)
     }
@@ -220,56 +253,4 @@ impl Stranger {
 
 fn watch(poller: &Unshared, source: impl AsFd, number: u64) -> rustix::io::Result<()> {
     epoll::add(poller, source, epoll::EventData::new_u64(number), epoll::EventFlags::IN)
-}
-
-pub fn listen_near(contact: &Contact) -> rustix::io::Result<Socket> {
-    let socket = Socket::new(AddressFamily::UNIX)?;
-    net::bind(&socket, &contact.unix_address())?;
-    net::listen(&socket, BACKLOG).map(|()| socket)
-}
-
-/// One socket serves both families, unless the kernel has no IPv6.
-pub fn listen_everywhere(port: u16, family: Option<Family>) -> rustix::io::Result<Socket> {
-    let four = || listen((Ipv4Addr::UNSPECIFIED, port).into(), false);
-    let six = |is_alone| listen((Ipv6Addr::UNSPECIFIED, port).into(), is_alone);
-    match family {
-        Some(Family::V4) => four(),
-        Some(Family::V6) => six(true),
-        None => six(false).or_else(|cause| if cause == Errno::ADDRINUSE { Err(cause) } else { four() }),
-    }
-}
-
-/// All on one port, since a contact has room for no more.
-fn listen_on(interfaces: &[Interface]) -> rustix::io::Result<Vec<Socket>> {
-    let attempt = || {
-        let mut port = 0;
-        let listen_on_one = |interface: &Interface| {
-            let address = match interface.address {
-                IpAddr::V4(address) => (address, port).into(),
-                IpAddr::V6(address) => SocketAddrV6::new(address, port, 0, interface.scope).into(),
-            };
-            let listener = listen(address, true)?;
-            port = port_of(&listener)?;
-            Ok(listener)
-        };
-        interfaces.iter().map(listen_on_one).collect::<rustix::io::Result<Vec<_>>>()
-    };
-    (0..64).map(|_| attempt()).find(|it| !matches!(it, Err(Errno::ADDRINUSE))).unwrap_or(Err(Errno::ADDRINUSE))
-}
-
-pub fn listen(address: SocketAddr, is_one_family: bool) -> rustix::io::Result<Socket> {
-    let socket = Socket::new(if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET })?;
-    if address.is_ipv6() {
-        sockopt::set_ipv6_v6only(&socket, is_one_family)?;
-        // A new address cannot otherwise be bound until the kernel has found that nobody else has it.
-        let _ = sockopt::set_ip_freebind(&socket, !address.ip().is_unspecified());
-    }
-    // A port that was asked for by number must not wait for an earlier job's connections to fade.
-    sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
-    net::bind(&socket, &address)?;
-    net::listen(&socket, BACKLOG).map(|()| socket)
-}
-
-fn port_of(listener: &Socket) -> rustix::io::Result<u16> {
-    Ok(SocketAddr::try_from(net::getsockname(listener)?)?.port())
 }

@@ -41,13 +41,39 @@ impl Socket {
         if self.is_local {
             return Ok(());
         }
-        const SECOND: Duration = Duration::from_secs(1);
-        let idle = Duration::from_secs((limit.as_secs() / 3).clamp(1, 3600));
-        sockopt::set_tcp_keepidle(self, idle)
-            .and_then(|()| sockopt::set_tcp_keepintvl(self, SECOND))
-            .and_then(|()| sockopt::set_socket_keepalive(self, true))
-            .and_then(|()| sockopt::set_tcp_user_timeout(self, limit.as_millis().clamp(1, i32::MAX as u128) as u32))
+        self.keep_probing(limit)?;
+        sockopt::set_tcp_user_timeout(self, limit.as_millis().clamp(1, i32::MAX as u128) as u32)
             .map_err(refused("have a connection watched"))
+    }
+
+    /// Has the kernel ask after the other host whenever a TCP connection is idle, for [`Self::is_silent`].
+    pub fn keep_probing(&self, limit: Duration) -> Result<()> {
+        if self.is_local {
+            return Ok(());
+        }
+        let share = |parts: u64| Duration::from_secs((limit.as_secs() / parts).clamp(1, 3600));
+        sockopt::set_tcp_keepidle(self, share(3))
+            .and_then(|()| sockopt::set_tcp_keepintvl(self, share(50)))
+            .and_then(|()| sockopt::set_tcp_keepcnt(self, 127))
+            .and_then(|()| sockopt::set_socket_keepalive(self, true))
+            .map_err(refused("have a connection watched"))
+    }
+
+    /// Whether the other host has been asked, and has answered nothing for `limit`. Unlike
+    /// [`Self::watch_for_silence`], this is right however much a stopped peer has left unread.
+    pub fn is_silent(&self, limit: Duration) -> bool {
+        if self.is_local {
+            return false;
+        }
+        // SAFETY: all zeros are a `tcp_info`, and the kernel writes no more than its length.
+        let info = unsafe {
+            let (mut info, mut length) = (mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as u32);
+            libc::getsockopt(self.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut length);
+            info
+        };
+        // The latest probe's answer may still be on its way.
+        let was_asked = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
+        was_asked && Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into()) >= limit
     }
 
     /// Sends one message, and with it a `file` if the socket is local.

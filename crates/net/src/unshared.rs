@@ -6,6 +6,7 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 type Guard = MutexGuard<'static, BTreeSet<RawFd>>;
@@ -17,9 +18,7 @@ pub struct Unshared(ManuallyDrop<OwnedFd>);
 impl Unshared {
     /// Forks wait while `open` runs, so it must not block.
     pub fn open(open: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> rustix::io::Result<Self> {
-        static REGISTER: Once = Once::new();
-        // SAFETY: the child's handler makes only calls that are allowed between fork and exec.
-        REGISTER.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) });
+        watch_forks();
         let mut live = lock();
         let fd = open()?;
         live.insert(fd.as_raw_fd());
@@ -42,6 +41,20 @@ impl Drop for Unshared {
     }
 }
 
+/// It differs in a forked child from what it was in the parent.
+pub fn forks() -> u32 {
+    watch_forks();
+    FORKS.load(Ordering::Relaxed)
+}
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+fn watch_forks() {
+    static REGISTER: Once = Once::new();
+    // SAFETY: the child's handler makes only calls that are allowed between fork and exec.
+    REGISTER.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) });
+}
+
 fn lock() -> Guard {
     static LIVE: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
     LIVE.lock().unwrap_or_else(PoisonError::into_inner)
@@ -61,6 +74,7 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
     let Some(live) = HELD.take().map(ManuallyDrop::into_inner) else { return };
     let Some(&first) = live.first() else { return };
     // SAFETY: each descriptor belongs to an `Unshared`, and is open again before anything else runs.

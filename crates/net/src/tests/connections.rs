@@ -11,13 +11,12 @@ use oxccl_core::{ErrorKind, Result, ensure};
 use rustix::event::PollFlags;
 use rustix::net::sockopt;
 
-use super::settings;
+use super::{LOOPBACK, settings};
 use crate::port::MAX_STRANGERS;
 use crate::socket::{TICK, ready};
 use crate::{Contact, Port, Socket, dial};
 
 const KEY: [u8; 32] = [7; 32];
-const LOOPBACK: (&str, &str) = ("NCCL_SOCKET_IFNAME", "lo");
 
 fn open() -> Port {
     Port::open(KEY, &settings(&[LOOPBACK])).unwrap()

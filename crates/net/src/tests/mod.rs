@@ -1,8 +1,19 @@
 //! Tests over loopback and Unix sockets. Those between network namespaces are in `crates/oxccl/tests/networks`.
 
+mod addresses;
 mod connections;
+mod ids;
+mod set_up;
 
 use oxccl_core::Settings;
+
+use crate::UniqueId;
+
+const LOOPBACK: (&str, &str) = ("NCCL_SOCKET_IFNAME", "lo");
+
+fn new_id() -> UniqueId {
+    UniqueId::made_with(&settings(&[LOOPBACK]).socket).unwrap()
+}
 
 fn settings(variables: &[(&str, &str)]) -> Settings {
     let mut all = variables.to_vec();

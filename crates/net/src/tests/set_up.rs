@@ -1,0 +1,196 @@
+//! Sessions, on one host and on several.
+//!
+//! An id whose maker seems to be elsewhere, with a hub of another name on each pretended host, needs no namespaces:
+//! the hubs then find each other over loopback.
+
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use oxccl_core::{Error, ErrorKind, Exchange, Result, error};
+use rustix::event::PollFlags;
+
+use super::{LOOPBACK, new_id, settings};
+use crate::contact::Place;
+use crate::id::Venue;
+use crate::socket::{TICK, ready};
+use crate::{Contact, Port, Session, UniqueId, dial, listeners};
+
+/// Host 0 is the maker's.
+fn on_host(id: &UniqueId, host: usize) -> UniqueId {
+    match id.venue() {
+        Venue::Maker(contact) if host > 0 => {
+            id.at(&Venue::Maker(Contact { place: Place(host.to_le_bytes()), ..contact }))
+        }
+        _ => *id,
+    }
+}
+
+fn open(id: &UniqueId, rank: usize, size: usize) -> Result<Session> {
+    Session::open(id, rank, size, &settings(&[LOOPBACK]), Arc::new(|_| Ok(())))
+}
+
+/// Gives whether the session was local, and its id.
+fn attend(id: UniqueId, rank: usize, size: usize) -> JoinHandle<Result<(bool, UniqueId)>> {
+    let gather = move |session: &mut Session| {
+        for len in [1, 3000] {
+            let part = |rank: usize| format!("{rank:len$}");
+            assert_eq!(session.all_gather(&part(rank))?, (0..size).map(part).collect::<Vec<_>>());
+        }
+        Ok((session.is_local(), session.id()))
+    };
+    thread::spawn(move || open(&id, rank, size)?.conduct(gather).map(|(facts, _)| facts))
+}
+
+fn errors<T: std::fmt::Debug>(ranks: impl IntoIterator<Item = JoinHandle<Result<T>>>) -> Vec<Error> {
+    ranks.into_iter().collect::<Vec<_>>().into_iter().map(|rank| rank.join().unwrap().unwrap_err()).collect()
+}
+
+#[test]
+fn ranks_meet_in_trees_of_any_shape() {
+    for (size, hosts) in [(1, 1), (2, 1), (2, 2), (7, 3), (40, 40), (70, 1), (80, 2)] {
+        let id = new_id();
+        let ranks: Vec<_> = (0..size).map(|rank| attend(on_host(&id, rank % hosts), rank, size)).collect();
+        for rank in ranks {
+            assert_eq!(rank.join().unwrap().map(|(is_local, _)| is_local), Ok(hosts == 1), "{size} on {hosts}");
+        }
+    }
+}
+
+#[test]
+fn derived_ids_serve_hosts_that_are_not_the_makers() {
+    let id = new_id();
+    let ranks: Vec<_> =
+        (0..6).map(|it| attend(on_host(&id.derive("a", it as u64 / 2), 1 + it % 2), it % 2, 2)).collect();
+    ranks.into_iter().for_each(|rank| assert!(!rank.join().unwrap().unwrap().0));
+}
+
+#[test]
+fn only_other_hosts_need_the_maker() {
+    let gone = Port::open([0; 32], &settings(&[LOOPBACK])).unwrap().contact().clone();
+    let id = new_id().at(&Venue::Maker(gone));
+    let early = attend(id, 0, 2);
+    thread::sleep(2 * TICK);
+    assert!([attend(id, 1, 2), early].map(|rank| rank.join().unwrap().unwrap().0) == [true; 2]);
+    let error = &errors([attend(on_host(&id, 1), 1, 2)])[0];
+    assert!(error.message().starts_with("rank 1 cannot reach the process that made the unique id"), "{error}");
+    assert!(error.message().contains("127.0.0.1:"), "{error}");
+}
+
+#[test]
+fn a_rank_that_ends_or_fails_is_named_to_all() {
+    for (hosts, failure) in [1, 2, 3].into_iter().flat_map(|it| [(it, None), (it, Some(error!(System, "no memory")))]) {
+        let id = new_id();
+        let start = |rank| thread::spawn(move || open(&on_host(&id, rank % hosts), rank, 3)?.conduct(Session::barrier));
+        let others = [start(0), start(1)];
+        let mut culprit = open(&on_host(&id, 2 % hosts), 2, 3).unwrap();
+        culprit.barrier().unwrap();
+        let expected = match &failure {
+            Some(error) => (culprit.fail(error), "rank 2 failed during set-up: no memory").1,
+            None => (drop(culprit), "rank 2 ended during set-up").1,
+        };
+        assert_eq!(errors(others), vec![error!(Remote, "{expected}"); 2]);
+    }
+}
+
+#[test]
+fn a_failure_is_kept_for_hosts_that_come_later() {
+    for (first, second) in [(0, 1), (1, 0), (1, 2)] {
+        let id = new_id();
+        open(&on_host(&id, first), 0, 2).unwrap().fail(&error!(System, "no memory"));
+        let expected = error!(Remote, "rank 0 failed during set-up: no memory");
+        assert_eq!(errors([attend(on_host(&id, second), 1, 2)]), [expected], "{first} then {second}");
+    }
+}
+
+#[test]
+fn bad_claims_on_other_hosts_are_named_to_all() {
+    let cases =
+        [([(0, 3), (1, 3), (1, 3)], "rank 1 is claimed twice"), ([(0, 3), (1, 3), (2, 4)], "disagree on nranks")];
+    let started = cases.map(|(claims, text)| {
+        let id = new_id();
+        let start = |(host, (rank, size))| attend(on_host(&id, host), rank, size);
+        (claims.into_iter().enumerate().map(start).collect::<Vec<_>>(), text)
+    });
+    for (ranks, text) in started {
+        for error in errors(ranks) {
+            assert!(error.kind() == ErrorKind::InvalidArgument && error.message().contains(text), "{error:?}");
+        }
+    }
+}
+
+#[test]
+fn a_late_claim_from_another_host_is_refused() {
+    let id = new_id();
+    for rank in [attend(on_host(&id, 1), 0, 2), attend(on_host(&id, 2), 1, 2)] {
+        rank.join().unwrap().unwrap();
+    }
+    for error in errors([0, 3].map(|host| attend(on_host(&id, host), 1, 2))) {
+        assert_eq!(error, error!(InvalidArgument, "rank 1 is claimed twice: this unique id has already been used"));
+    }
+}
+
+#[test]
+fn a_rank_that_never_comes_is_named_on_every_host() {
+    let id = new_id();
+    let patient = [attend(id, 0, 5), attend(on_host(&id, 1), 1, 5), attend(on_host(&id, 2), 4, 5)];
+    let impatient = settings(&[LOOPBACK, ("OXCCL_TIMEOUT", "3")]);
+    let session = Session::open(&on_host(&id, 2), 2, 5, &impatient, Arc::new(|_| Ok(()))).unwrap();
+    let error = session.conduct(|_| Ok(())).unwrap_err();
+    assert!(error.kind() == ErrorKind::Timeout && error.message().contains("for rank 3 in set-up"), "{error:?}");
+    assert_eq!(errors(patient), vec![error; 3]);
+}
+
+#[test]
+fn an_address_serves_one_communicator_after_another_and_is_then_freed() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = taken.local_addr().unwrap().to_string();
+    let socket = settings(&[("NCCL_COMM_ID", &address)]).socket;
+    let id = UniqueId::for_job("", socket.comm_id.as_ref(), &socket).unwrap();
+    let error = open(&id, 0, 2).map(drop).unwrap_err();
+    assert!(error.message().starts_with(&format!("rank 0 cannot listen at NCCL_COMM_ID={address}")), "{error}");
+    drop(taken);
+
+    let thrice = |rank| thread::spawn(move || [(); 3].map(|()| attend(id, rank, 2).join().unwrap().unwrap().1));
+    let [one, zero] = [thrice(1), thrice(0)].map(|rank| rank.join().unwrap());
+    assert!(zero == one && zero[0] != zero[1] && zero[0] != id);
+    TcpListener::bind(address).unwrap();
+}
+
+/// Spelled out, since it is what versions that do not exist yet will send.
+fn greeting_of_version_999(rank: u8, size: u8) -> Vec<u8> {
+    [&[0xe7, 3, 0, 0, rank, 0, 0, 0, size, 0, 0, 0][..], b"and more"].concat()
+}
+
+#[test]
+fn a_member_of_another_version_is_named_to_all() {
+    let id = UniqueId::local().unwrap();
+    let hub = open(&id, 0, 3).unwrap();
+    let ranks = [thread::spawn(move || hub.conduct(|_| Ok((true, id))).map(|(facts, _)| facts)), attend(id, 1, 3)];
+    let label = greeting_of_version_999(2, 3);
+    let stranger = dial(&id.hub(), id.key("set-up"), &label, true, &settings(&[]), &|| Ok(())).unwrap();
+    assert_eq!(stranger.receive(12, None, &|| Ok(())).unwrap().0[4..], [0, 0, 0, 0, 3, 0, 0, 0]);
+    for error in errors(ranks) {
+        assert!(error.message().contains("rank 2 speaks wire version 999, but rank 0 speaks"), "{error}");
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+    }
+}
+
+#[test]
+fn a_hub_of_another_version_is_named() {
+    let id = UniqueId::local().unwrap();
+    let mut hub = Port::with(id.key("set-up"), id.hub(), vec![listeners::near(&id.hub()).unwrap()]).unwrap();
+    let member = attend(id, 1, 2);
+    let (socket, _) = loop {
+        assert_eq!(ready([(hub.as_fd(), PollFlags::IN)], Duration::from_secs(30)), Ok(vec![true]));
+        if let Some(proven) = hub.accept().unwrap().pop() {
+            break proven;
+        }
+    };
+    socket.send(&greeting_of_version_999(0, 2), None, None, &|| Ok(())).unwrap();
+    let error = &errors([member])[0];
+    assert!(error.message().starts_with("ranks have different versions of oxccl: rank 1 speaks"), "{error}");
+    assert!(error.message().ends_with("but rank 0 speaks 999"), "{error}");
+}
