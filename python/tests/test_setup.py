@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import oxccl
+from oxccl._torch.rendezvous import join
 from ranks import on_every_rank
 
 INIT = "import torch.distributed as d; d.init_process_group('oxccl', store=d.HashStore(), rank=0, world_size=1)"
@@ -40,6 +41,13 @@ def test_the_package_does_not_need_torch():
 def test_a_rank_that_never_comes_is_named():
     with pytest.raises(oxccl.TimedOutError, match="for rank 0 in set-up"):
         dist.init_process_group("oxccl", store=dist.HashStore(), rank=1, world_size=2, timeout=timedelta(seconds=0.3))
+
+
+def test_a_failed_set_up_leaves_no_id_for_the_next():
+    store = dist.HashStore()
+    with pytest.raises(oxccl.TimedOutError):
+        join(store, 1, 2, timedelta(seconds=0.1))
+    assert store.compare_set("oxccl/id", "", "next") == b"next"
 
 
 def test_ctrl_c_ends_set_up():

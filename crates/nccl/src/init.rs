@@ -64,7 +64,7 @@ export! {
         // SAFETY: the caller's promise.
         group::schedule(Phase::Before, Work::finish, || unsafe {
             let size = count("ndev", ndev, MAX_LOCAL_RANKS)?;
-            let (out, id, options) = (cleared("comm", comm, size)?, UniqueId::new()?, Options::unset()?);
+            let (out, id, options) = (cleared("comm", comm, size)?, UniqueId::local()?, Options::unset()?);
             let join = |rank| {
                 let device =
                     if devlist.is_null() { Device::for_local_rank(rank) } else { listed(rank, *devlist.add(rank)) };

@@ -11,10 +11,10 @@ use pyo3::prelude::*;
 use crate::error::{Error, InvalidArgumentError, exception};
 use crate::interrupt;
 
-/// A new id, as text.
+/// A new id, as text. `NCCL_COMM_ID` does not count, since any rank may be some group's rank 0.
 #[pyfunction]
 pub fn unique_id() -> PyResult<String> {
-    UniqueId::new().map(|id| id.to_string()).map_err(exception)
+    UniqueId::random().map(|id| id.to_string()).map_err(exception)
 }
 
 /// One rank of a host communicator.

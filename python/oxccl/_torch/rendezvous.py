@@ -1,11 +1,13 @@
 """From PyTorch's store to a communicator."""
 
 import os
+from contextlib import suppress
 from datetime import timedelta
 
 from torch._C._distributed_c10d import Store
 from torch.distributed.constants import default_pg_timeout
 
+from oxccl._errors import Error
 from oxccl._native import Communicator, unique_id
 from oxccl._torch.calls import BARRIER
 
@@ -14,10 +16,17 @@ _KEY = "oxccl/id"
 
 def join(store: Store, rank: int, size: int, timeout: timedelta) -> Communicator:
     # The first rank to come sets the id. So none waits in the store, which could not say who is missing.
+    # Other hosts find each other through that rank's process, which lasts as long as set-up does.
     agreed = store.compare_set(_KEY, "", unique_id()).decode()
     # PyTorch always passes a timeout, and its default should not hide the user's setting.
     use_setting = timeout == default_pg_timeout and os.environ.get("OXCCL_TIMEOUT", "").strip()
-    comm = Communicator(agreed, rank, size, None if use_setting else timeout)
+    try:
+        comm = Communicator(agreed, rank, size, None if use_setting else timeout)
+    except Error:
+        # Ranks that torchrun starts again must not find this id, whose maker will have gone. The store may be gone too.
+        with suppress(RuntimeError):
+            store.compare_set(_KEY, agreed, "")
+        raise
     # An id serves once, but torchrun's store outlives a group, and a later one may get the same name.
     if rank == 0:
         store.delete_key(_KEY)

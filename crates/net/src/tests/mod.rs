@@ -3,6 +3,7 @@
 mod addresses;
 mod connections;
 mod ids;
+mod launchers;
 mod set_up;
 
 use oxccl_core::Settings;
