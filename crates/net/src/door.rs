@@ -27,7 +27,7 @@ use crate::{Port, UniqueId, listeners};
 #[derive(Debug)]
 pub struct Door {
     pub(crate) entrance: Option<Entrance>,
-    /// Under `NCCL_COMM_ID`, rank 0's: derived ids need it.
+    /// Derived ids need the matchmaker.
     pub(crate) _lease: Option<Lease>,
 }
 

@@ -52,8 +52,8 @@ impl UniqueId {
 
     /// Makes a new id. Ranks on other hosts find each other through this process, so it must run until they have.
     ///
-    /// The first id starts a thread that listens on a TCP port, and all later ones share that. An unused id needs no
-    /// cleaning up. With `NCCL_COMM_ID` set nothing is started, and every process gets the same id.
+    /// For that, one thread listens on a TCP port, however many ids there are. An unused id needs no cleaning up. With
+    /// `NCCL_COMM_ID` set nothing is started, and every process gets the same id.
     pub fn new() -> Result<Self> {
         let settings = Settings::from_env()?.socket;
         match &settings.comm_id {
@@ -147,15 +147,20 @@ impl UniqueId {
         self.at(&Venue::Here { place: Place::here(), is_for_one_user: self.is_for_one_user() })
     }
 
+    /// Says that a lone rank has used it, so that nobody is listened for.
+    #[doc(hidden)]
+    pub fn spend(&self) {
+        drop(matchmaker::Lease::for_made(self));
+    }
+
     pub(crate) fn made_with(settings: &SocketSettings) -> Result<Self> {
-        match matchmaker::for_new_id(settings) {
-            Ok((contact, ticket)) => Ok(Self::of(proof::random()?, ticket, &Venue::Maker(contact))),
+        match matchmaker::make_id(settings) {
             // A sandbox that allows no network can still hold a job.
             Err(error) if error.kind() == ErrorKind::System => {
                 log!(Bootstrap, "this unique id will serve only ranks on this host: {error}");
                 Self::local()
             }
-            Err(error) => Err(error),
+            outcome => outcome,
         }
     }
 
@@ -192,7 +197,7 @@ impl UniqueId {
         Self::sealed(bytes)
     }
 
-    fn of(secret: [u8; 16], ticket: Ticket, venue: &Venue) -> Self {
+    pub(crate) fn of(secret: [u8; 16], ticket: Ticket, venue: &Venue) -> Self {
         let mut bytes = [0; Self::BYTES];
         bytes[..MAGIC.len()].copy_from_slice(MAGIC);
         bytes[VERSION] = ID_VERSION;

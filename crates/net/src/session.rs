@@ -33,10 +33,11 @@ impl Session {
         );
         let patience = Patience::new(settings);
         let seeker = Seeker { id: *id, greeting: Greeting::new(rank, size), settings: settings.socket.clone() };
+        let lease = Lease::for_made(id);
         let tree = Tree::join(seeker, &mut SetUpWait::new(rank, patience, &watch))?;
-        let mut session = Self { tree, lease: None, patience, watch };
+        let mut session = Self { tree, lease, patience, watch };
         if let (Venue::Address { endpoint, rank_0_listens: true }, 0) = (venue, rank) {
-            let lease = Lease::take(id, &endpoint, &settings.socket);
+            let lease = Lease::at(&endpoint, id, &settings.socket);
             session.lease = Some(lease.inspect_err(|error| session.fail(error))?);
         }
         Ok(session)

@@ -32,6 +32,8 @@ impl Communicator {
                 peers.lifeline.insert(lifeline).add_chore(move || door.turn_away_latecomers());
             }
             comm.peers = peers.into();
+        } else {
+            id.spend();
         }
         Ok(comm)
     }
@@ -44,8 +46,9 @@ impl Communicator {
         session.conduct(|session| self.connect_host(session, &settings)).map(|(peers, _)| peers)
     }
 
-    fn connect(&self, session: &mut Session, settings: &Settings, watch: Watch) -> Result<Peers> {
+    fn connect(&mut self, session: &mut Session, settings: &Settings, watch: Watch) -> Result<Peers> {
         let seats = session.all_gather(&Seat::here(settings, self.device() != Device::Cpu))?;
+        self.id = session.id();
         if session.is_local() && fit_one_engine(&seats) {
             return self.connect_host(session, settings);
         }

@@ -1,11 +1,13 @@
 //! The thread that tells each host's hub which other hub to join.
 //!
 //! It runs in the process that made the id, where one serves all ids, or under `NCCL_COMM_ID` in rank 0's. It knows no
-//! id's secret and carries no data: a hub visits once, proves the id's *ticket*, and leaves with a contact.
+//! id's secret and carries no data: a hub visits once, proves the id's *ticket*, and leaves with a contact. It ends
+//! once this process has used each of its ids, and those communicators are gone.
 
 mod desk;
 mod service;
 
+use std::collections::HashSet;
 use std::mem;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -14,89 +16,121 @@ use oxccl_core::settings::{Family, SocketSettings};
 
 pub use self::desk::{Answer, Request};
 use self::service::Service;
-use crate::contact::{Contact, Place};
+use crate::contact::{Contact, Place, digest};
 use crate::endpoint::Endpoint;
-use crate::id::{Ticket, ticket_key};
+use crate::id::{Ticket, Venue, ticket_key};
 use crate::interfaces::{self, Interface};
 use crate::proof::{Credentials, random};
 use crate::unshared::forks;
 use crate::{Port, UniqueId};
 
-/// This process's matchmakers.
-struct Running {
-    /// A forked child has none of them.
-    forks: u32,
-    for_made_ids: Vec<(Contact, Option<Family>, Ticket)>,
-    /// With the number of leases on each.
-    at_endpoints: Vec<(LeaseKey, usize, Service)>,
+struct Matchmaker {
+    service: Service,
+    key: LeaseKey,
+    leases: usize,
+    /// `None` at an endpoint.
+    maker: Option<Maker>,
 }
 
+/// What a matchmaker puts into new ids.
+struct Maker {
+    contact: Contact,
+    family: Option<Family>,
+    ticket: Ticket,
+    /// The fingerprints of the ids that no rank of this process has used. Others may, so they keep it running.
+    unused: HashSet<u64>,
+}
+
+/// The process, the namespace, and a hash of the ticket.
 type LeaseKey = (u32, Place, [u8; 32]);
 
-fn running() -> MutexGuard<'static, Running> {
-    static RUNNING: Mutex<Running> =
-        Mutex::new(Running { forks: 0, for_made_ids: Vec::new(), at_endpoints: Vec::new() });
+fn lease_key(id: &UniqueId) -> LeaseKey {
+    (forks(), Place::here(), digest(&id.ticket()))
+}
+
+/// This process's matchmakers.
+fn running() -> MutexGuard<'static, Vec<Matchmaker>> {
+    static RUNNING: Mutex<Vec<Matchmaker>> = Mutex::new(Vec::new());
     let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
-    if mem::replace(&mut running.forks, forks()) != forks() {
-        running.for_made_ids.clear();
-        // The handles are of threads that do not exist here.
-        mem::forget(mem::take(&mut running.at_endpoints));
+    if running.first().is_some_and(|matchmaker| matchmaker.key.0 != forks()) {
+        // This is a forked child, which has none of their threads.
+        mem::forget(mem::take(&mut *running));
     }
     running
 }
 
-/// The matchmaker for an id that is made now. It stays until the process ends, since ids may be derived at any time.
-pub fn for_new_id(settings: &SocketSettings) -> Result<(Contact, Ticket)> {
+/// Makes an id, and sees that a matchmaker runs for it.
+pub fn make_id(settings: &SocketSettings) -> Result<UniqueId> {
     let addresses: Vec<_> = interfaces::choose(&Interface::all()?, settings)?.iter().map(|it| it.address).collect();
-    let mut running = running();
-    let serves = |(contact, family, _): &&(Contact, _, _)| {
-        let is_everywhere = settings.interfaces.is_none();
+    let is_everywhere = settings.interfaces.is_none();
+    let serves = |Maker { contact, family, .. }: &&mut Maker| {
         let listens = if is_everywhere { *family == settings.family } else { contact.addresses == addresses };
         contact.is_near() && contact.is_everywhere == is_everywhere && listens
     };
-    if let Some((contact, _, ticket)) = running.for_made_ids.iter().find(serves) {
-        return Ok((Contact { addresses, ..contact.clone() }, *ticket));
+    let mut running = running();
+    if let Some(maker) = running.iter_mut().filter_map(|matchmaker| matchmaker.maker.as_mut()).find(serves) {
+        maker.contact.addresses = addresses;
+        return maker.make_id();
     }
     let ticket = random()?;
     let port = Port::open_tcp(ticket_key(&ticket), settings)?;
-    let contact = port.contact().clone();
-    Service::start(port, false, settings.silence_timeout)?;
-    running.for_made_ids.push((contact.clone(), settings.family, ticket));
-    Ok((contact, ticket))
+    let mut maker = Maker { contact: port.contact().clone(), family: settings.family, ticket, unused: HashSet::new() };
+    let (id, service) = (maker.make_id()?, Service::start(port, false, settings.silence_timeout)?);
+    running.push(Matchmaker { service, key: lease_key(&id), leases: 0, maker: Some(maker) });
+    Ok(id)
+}
+
+impl Maker {
+    fn make_id(&mut self) -> Result<UniqueId> {
+        let id = UniqueId::of(random()?, self.ticket, &Venue::Maker(self.contact.clone()));
+        self.unused.insert(id.fingerprint());
+        Ok(id)
+    }
 }
 
 pub fn credentials_at_endpoint(id: &UniqueId) -> Credentials {
     Credentials { key: id.ticket(), name: [0; 8] }
 }
 
-/// Keeps a matchmaker at an endpoint running.
+/// Keeps a matchmaker running for a communicator, and for the ids derived from its own.
 #[derive(Debug)]
 pub struct Lease(LeaseKey);
 
 impl Lease {
-    pub fn take(id: &UniqueId, endpoint: &Endpoint, settings: &SocketSettings) -> Result<Self> {
-        let Credentials { key, name } = credentials_at_endpoint(id);
+    /// For the first rank to use an id in the process that made it.
+    pub fn for_made(id: &UniqueId) -> Option<Self> {
+        running().iter_mut().find_map(|Matchmaker { key, leases, maker, .. }| {
+            maker.as_mut()?.unused.take(&id.fingerprint())?;
+            *leases += 1;
+            Some(Self(*key))
+        })
+    }
+
+    pub fn at(endpoint: &Endpoint, id: &UniqueId, settings: &SocketSettings) -> Result<Self> {
         // The ticket depends on the endpoint, and so tells them apart.
-        let (lease_key, mut running) = ((forks(), Place::here(), *blake3::hash(&key).as_bytes()), running());
-        match running.at_endpoints.iter_mut().find(|(other, ..)| *other == lease_key) {
-            Some((_, leases, _)) => *leases += 1,
+        let (key, mut running) = (lease_key(id), running());
+        match running.iter_mut().find(|matchmaker| matchmaker.key == key) {
+            Some(matchmaker) => matchmaker.leases += 1,
             None => {
-                let port = Port::with(key, Contact::near(name), endpoint.listen(settings)?)?;
-                running.at_endpoints.push((lease_key, 1, Service::start(port, true, settings.silence_timeout)?));
+                let credentials = credentials_at_endpoint(id);
+                let port = Port::with(credentials.key, Contact::near(credentials.name), endpoint.listen(settings)?)?;
+                let service = Service::start(port, true, settings.silence_timeout)?;
+                running.push(Matchmaker { service, key, leases: 1, maker: None });
             }
         }
-        Ok(Self(lease_key))
+        Ok(Self(key))
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         // The lock is held until the port is free again.
-        let all = &mut running().at_endpoints;
-        if let Some(index) = all.iter().position(|(key, ..)| *key == self.0) {
-            all[index].1 -= 1;
-            if all[index].1 == 0 {
-                all.swap_remove(index).2.stop();
+        let mut running = running();
+        if let Some(index) = running.iter().position(|matchmaker| matchmaker.key == self.0) {
+            let Matchmaker { leases, maker, .. } = &mut running[index];
+            *leases -= 1;
+            if *leases == 0 && maker.as_ref().is_none_or(|maker| maker.unused.is_empty()) {
+                running.swap_remove(index).service.stop();
             }
         }
     }

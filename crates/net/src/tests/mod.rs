@@ -12,8 +12,9 @@ use crate::UniqueId;
 
 const LOOPBACK: (&str, &str) = ("NCCL_SOCKET_IFNAME", "lo");
 
+/// Another stays unused, so that the matchmaker does not end when some test does.
 fn new_id() -> UniqueId {
-    UniqueId::made_with(&settings(&[LOOPBACK]).socket).unwrap()
+    [(); 2].map(|()| UniqueId::made_with(&settings(&[LOOPBACK]).socket).unwrap())[0]
 }
 
 fn settings(variables: &[(&str, &str)]) -> Settings {
