@@ -1,7 +1,9 @@
 //! One rank's engine, from set-up to its end.
 
+use std::any::Any;
+use std::ops::Range;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use oxccl_core::{Health, MemoryStats, Region, Result, Settings, error, log, refused};
 use oxccl_net::{Port, UniqueId, Watch};
@@ -17,6 +19,8 @@ use crate::{Card, Directory, Seat};
 
 /// News of a loss travels along a tree of links that are made at once. A rank has this many children in it.
 const FAN_OUT: usize = 4;
+
+type WeakRegistration = Weak<dyn Any + Send + Sync>;
 
 /// A rank that is ready to be dialled, and has yet to hear of the others.
 pub struct Candidate {
@@ -82,7 +86,8 @@ impl Candidate {
         let mesh = Mesh::new(home.clone(), port, first_count)?;
         let (mesh, runner) = (Arc::new(Mutex::new(mesh)), Mutex::new(Runner::new(&home)?));
         let attendant = Attendant::start(mesh.clone(), home.clone())?;
-        let mut cluster = Cluster { _attendant: attendant, mesh, runner, _scratch: None, home };
+        let mut cluster =
+            Cluster { _attendant: attendant, mesh, runner, _scratch: None, on_device: Mutex::default(), home };
         // SAFETY: the scratch is dropped after its registration.
         cluster._scratch = unsafe { cluster.register(&Region::host(cluster.home.scratch.range())) };
         cluster.meet("set-up", watch, Cluster::reach_parent).map(|()| cluster)
@@ -95,6 +100,8 @@ pub struct Cluster {
     mesh: Arc<Mutex<Mesh>>,
     pub(crate) runner: Mutex<Runner>,
     _scratch: Option<Registration>,
+    /// The registered memory of the GPU.
+    on_device: Mutex<Vec<(Range<usize>, WeakRegistration)>>,
     pub(crate) home: Arc<Home>,
 }
 
@@ -120,7 +127,20 @@ impl Cluster {
         let verdict =
             outcome.as_ref().map_or_else(|refusal| format!("is staged: {refusal}"), |_| "is registered".into());
         log!(Reg, "rank {}: {range:#x?}, in {segments} segments, {verdict}", self.home.rank);
-        outcome.ok()
+        let registration: Registration = Arc::new(outcome.ok()?);
+        if region.is_on_device {
+            let mut on_device = self.on_device.lock().unwrap_or_else(PoisonError::into_inner);
+            on_device.retain(|(_, held)| held.strong_count() > 0);
+            on_device.push((range, Arc::downgrade(&registration)));
+        }
+        Some(registration)
+    }
+
+    /// A registration of a GPU's memory that holds all of `range`, if there still is one.
+    pub fn registration_on_device(&self, range: Range<usize>) -> Option<Registration> {
+        let on_device = self.on_device.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut around = on_device.iter().filter(|(whole, _)| whole.start <= range.start && range.end <= whole.end);
+        around.find_map(|(_, held)| held.upgrade())
     }
 
     /// Gives the scratch back, unless a NIC holds it. It returns by itself when it is next used.

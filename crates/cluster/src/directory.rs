@@ -120,6 +120,11 @@ impl Directory {
         self.cards[rank].seat
     }
 
+    /// Ranks with the same can reach each other's Unix sockets.
+    pub fn neighbourhood(&self, rank: usize) -> u64 {
+        self.cards[rank].contact.neighbourhood()
+    }
+
     /// Whether any rank is on a GPU.
     pub fn has_gpus(&self) -> bool {
         self.has_gpus

@@ -138,7 +138,7 @@ impl GpuEngine {
     /// The algorithm that `call` would take, and the blocks in its kernel.
     pub fn route(&self, call: &Call, windows: &Windows) -> (Algorithm, usize) {
         if self.relay.is_some() {
-            return (Algorithm::Staged, self.relayed_blocks(call));
+            return self.relayed_route(call);
         }
         if self.topology.zero_ctas || call.zero_ctas {
             return (Algorithm::CopyEngines, if call.collective.reduces() { self.plan_adds(call).blocks } else { 0 });

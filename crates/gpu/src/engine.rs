@@ -101,6 +101,11 @@ impl GpuEngine {
         Ok((engine, sites))
     }
 
+    /// The GPU that it runs on.
+    pub fn gpu(&self) -> Gpu {
+        self.gpu
+    }
+
     /// Frees the scratch memory. Every rank must have flushed.
     pub fn suspend(&mut self) -> Result<()> {
         let _context = self.gpu.enter_relaxed()?;

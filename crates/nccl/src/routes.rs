@@ -13,7 +13,7 @@ use crate::handle::Handle;
 /// Our algorithms are numbered from here, so that a caller never takes one for one of RCCL's.
 const FIRST_ALGORITHM: usize = 100;
 
-const ALGORITHMS: [(Algorithm, &CStr); 8] = [
+const ALGORITHMS: [(Algorithm, &CStr); 9] = [
     (Algorithm::Local, c"Local"),
     (Algorithm::OneShot, c"OneShot"),
     (Algorithm::TwoShot, c"TwoShot"),
@@ -22,6 +22,7 @@ const ALGORITHMS: [(Algorithm, &CStr); 8] = [
     (Algorithm::Direct, c"Direct"),
     (Algorithm::CopyEngines, c"CopyEngines"),
     (Algorithm::Planned, c"Planned"),
+    (Algorithm::Rails, c"Rails"),
 ];
 
 /// The protocol in which data carries its own flags.

@@ -5,17 +5,21 @@ use std::sync::Arc;
 
 use oxccl_cluster::{Cluster, InPlace};
 use oxccl_core::{
-    Algorithm, Call, Exchange, Health, Mapping, MemoryStats, Put, Region, Result, Transfer, Wait, Windows, ensure,
+    Algorithm, Call, Exchange, Health, Mapping, MemoryStats, Put, Region, Result, Transfer, Wait, Windows,
 };
 use oxccl_cpu::HostEngine;
 use oxccl_gpu::{GpuEngine, Rejoin, Residence};
+use oxccl_net::Watch;
 use oxccl_node::{Lifeline, Pace, Roster, block_on};
 
+use crate::proxy::Proxy;
 use crate::submit::Checked;
 use crate::{Communicator, Device};
 
 pub struct Engine {
     backend: Backend,
+    /// That of a GPU rank in a cluster. It outlives the back end.
+    proxy: Option<Proxy>,
     pub windows: Windows,
     health: Arc<Health>,
 }
@@ -41,17 +45,17 @@ impl Engine {
                 Backend::Gpu(GpuEngine::open(exchange, gpu, roster.clone(), lifeline, first_count)?.into())
             }
         };
-        Ok(Self { backend, windows: Windows::default(), health: comm.health.clone() })
+        Ok(Self { backend, proxy: None, windows: Windows::default(), health: comm.health.clone() })
     }
 
     /// For all others. Every rank calls this.
-    pub fn in_cluster(cluster: &Arc<Cluster>, comm: &Communicator) -> Result<Self> {
-        ensure!(comm.device() == Device::Cpu, Unsupported, "a rank on a GPU needs all ranks on the GPUs of its host");
-        Ok(Self {
-            backend: Backend::Cluster(cluster.clone()),
-            windows: Windows::default(),
-            health: comm.health.clone(),
-        })
+    pub fn in_cluster(cluster: &Arc<Cluster>, comm: &Communicator, watch: Watch) -> Result<Self> {
+        let on_gpu = if cluster.directory().has_gpus() { Proxy::open(cluster, comm, watch)? } else { None };
+        let (backend, proxy) = match on_gpu {
+            Some((gpu, proxy)) => (Backend::Gpu(gpu.into()), Some(proxy)),
+            None => (Backend::Cluster(cluster.clone()), None),
+        };
+        Ok(Self { backend, proxy, windows: Windows::default(), health: comm.health.clone() })
     }
 
     /// Makes `call`, and as many of those that follow it as it can fuse with it. Returns how many it made.
@@ -172,7 +176,7 @@ impl Engine {
     }
 
     pub fn reaches_peers(&self) -> bool {
-        if let Backend::Gpu(gpu) = &self.backend { gpu.reaches_peers() } else { true }
+        if let Backend::Gpu(gpu) = &self.backend { self.proxy.is_some() || gpu.reaches_peers() } else { true }
     }
 
     /// A refusal leaves the communicator usable.
@@ -191,7 +195,10 @@ impl Engine {
                 // SAFETY: the window holds the allocation, and drops it after the registration.
                 unsafe { cluster.share_window(exchange, slot, &Region::host(buffer.clone()), Box::new(allocation)) }
             }
-            Backend::Gpu(gpu) => gpu.map_window(exchange, buffer, slot),
+            Backend::Gpu(gpu) => match &mut self.proxy {
+                Some(proxy) => proxy.map_window(gpu, exchange, buffer, slot),
+                None => gpu.map_window(exchange, buffer, slot),
+            },
         }
     }
 
@@ -214,12 +221,16 @@ impl Engine {
         match &mut self.backend {
             Backend::Host(host) => host.suspend(),
             Backend::Cluster(cluster) => cluster.suspend(),
-            Backend::Gpu(gpu) => gpu.suspend(),
+            Backend::Gpu(gpu) => gpu.suspend().and_then(|()| self.proxy.as_ref().map_or(Ok(()), Proxy::suspend)),
         }
     }
 
     pub fn resume(&mut self, exchange: &mut impl Exchange) -> Result<()> {
-        if let Backend::Gpu(gpu) = &mut self.backend { gpu.resume(exchange) } else { Ok(()) }
+        match (&mut self.backend, &mut self.proxy) {
+            (Backend::Gpu(gpu), Some(proxy)) => proxy.resume(gpu),
+            (Backend::Gpu(gpu), None) => gpu.resume(exchange),
+            _ => Ok(()),
+        }
     }
 
     pub fn memory(&self) -> MemoryStats {

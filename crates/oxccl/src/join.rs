@@ -71,9 +71,14 @@ impl Communicator {
     }
 
     pub(crate) fn connect_cluster(&self, candidate: Candidate, cards: Vec<Card>, watch: Watch) -> Result<Peers> {
-        let cluster =
-            Arc::new(candidate.join(cards, self.rank(), self.health.clone(), watch, self.config.first_count)?);
-        let engine = Engine::in_cluster(&cluster, self).map_err(|error| self.health.fail(error))?;
+        let cluster = Arc::new(candidate.join(
+            cards,
+            self.rank(),
+            self.health.clone(),
+            watch.clone(),
+            self.config.first_count,
+        )?);
+        let engine = Engine::in_cluster(&cluster, self, watch).map_err(|error| self.health.fail(error))?;
         Ok(Peers { engine: Mutex::new(engine), company: Company::Cluster(cluster), lifeline: None })
     }
 

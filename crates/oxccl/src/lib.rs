@@ -42,6 +42,7 @@ mod launchers;
 mod meeting;
 mod memory;
 mod operator;
+mod proxy;
 mod route;
 pub mod settings;
 mod submit;

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use oxccl_core::{Call, Put, Result, Signature, StreamHandle, Transfer, Wait};
+use oxccl_core::{Algorithm, Call, Collective, Put, Result, Signature, StreamHandle, Transfer, Wait};
 use oxccl_node::Pace;
 
 use super::request::Header;
@@ -39,10 +39,13 @@ impl GpuEngine {
         }
     }
 
-    /// The most blocks in the kernels of `call`.
-    pub(crate) fn relayed_blocks(&self, call: &Call) -> usize {
-        let blocks = self.relay_blocks(&Request::Collective(self.whole(call)), call.max_blocks.into());
-        if self.rails_for(call).is_some() { self.topology.channels.min(call.max_blocks.max(1).into()) } else { blocks }
+    /// As [`Self::route`].
+    pub(crate) fn relayed_route(&self, call: &Call) -> (Algorithm, usize) {
+        let most = call.max_blocks.max(1).into();
+        match self.rails_for(call) {
+            Some(_) => (Algorithm::Rails, self.resident_blocks(self.topology.channels.min(most))),
+            None => (Algorithm::Planned, self.relay_blocks(&Request::Collective(self.whole(call)), most)),
+        }
     }
 
     /// Queues the relay's kernel for a portion of `call`.
@@ -51,7 +54,7 @@ impl GpuEngine {
     /// As for [`Self::queue`], and the portion's buffers live until it is done.
     pub(super) async unsafe fn relay_portion(&mut self, portion: Portion, call: &Call, turn: Turn<'_>) -> Result<()> {
         let Signature { shape, count } = Signature::of(call);
-        let uncounted_calls = u64::from(portion.phase != Phase::Rail);
+        let uncounted_calls = matches!(portion.phase, Phase::Whole | Phase::Opening).into();
         let launch = Launch { count, uncounted_calls, ..self.other_call(shape, turn.queue) };
         let request = Request::Collective(portion);
         // SAFETY: the caller's promise.
@@ -119,12 +122,16 @@ impl GpuEngine {
     }
 
     fn whole(&self, call: &Call) -> Portion {
+        let mut call = *call;
+        if call.collective == Collective::Barrier {
+            call.count = 0;
+        }
         let ((rank, size), stride) = (self.rank_and_size(), call.bytes());
         let [send_parts, recv_parts] =
             [call.send_bytes(rank, size), call.recv_bytes(rank, size)].map(|bytes| bytes / stride.max(1));
-        let piece_len = (self.relay().piece_len)(call).max(1);
+        let piece_len = (self.relay().piece_len)(&call).max(1);
         let pieces = call.count.div_ceil(piece_len).max(1);
-        Portion { phase: Phase::Whole, call: *call, send_parts, recv_parts, stride, piece_len, pieces }
+        Portion { phase: Phase::Whole, call, send_parts, recv_parts, stride, piece_len, pieces }
     }
 
     fn relay_blocks(&self, request: &Request, most: usize) -> usize {

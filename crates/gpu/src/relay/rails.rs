@@ -131,7 +131,8 @@ impl GpuEngine {
                     self.within_host(rails, (&reduce, shards), call, turn).await?;
                 }
                 let along = self.along_rail(call, (partial(0), rails.hosts), output, (count, count), stride);
-                self.relay_portion(along, call, turn).await?;
+                let phase = if offset + bytes < part { Phase::Rail } else { along.phase };
+                self.relay_portion(Portion { phase, ..along }, call, turn).await?;
             }
         }
         Ok(())
@@ -198,7 +199,7 @@ impl GpuEngine {
             (self.relay().piece_len)(call) * if call.collective.has_parts() { self.roster.size() } else { 1 };
         let call = Call::new(call.collective, send, recv, count, call.dtype).with_op(call.op);
         Portion {
-            phase: Phase::Rail,
+            phase: Phase::LastRail,
             call,
             send_parts,
             recv_parts,

@@ -29,6 +29,8 @@ pub enum Phase {
     Opening,
     /// Some of what passes between this rank and those that have its place on the other hosts.
     Rail,
+    /// The last of that.
+    LastRail,
 }
 
 /// A collective, or a part of one.
@@ -127,7 +129,7 @@ impl Request {
                     SCALE_AT_ADDRESS => Some(Scalar::At(address(scalar))),
                     _ => None,
                 };
-                let phase = *[Phase::Whole, Phase::Opening, Phase::Rail].get(phase)?;
+                let phase = *[Phase::Whole, Phase::Opening, Phase::Rail, Phase::LastRail].get(phase)?;
                 Some(Self::Collective(Portion { phase, call, send_parts, recv_parts, stride, piece_len, pieces }))
             }
             (TRANSFERS, _) => {
