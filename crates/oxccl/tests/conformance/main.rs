@@ -16,6 +16,7 @@ mod numerics;
 mod platform;
 mod policies;
 mod rank;
+mod relay;
 mod scenario;
 mod streams;
 mod transfers;
@@ -38,6 +39,7 @@ fn main() {
         aborts::all,
         hosts::all,
         policies::all,
+        relay::all,
     ]
     .map(|all| all())
     .concat();

@@ -80,7 +80,11 @@ const fn paired_hosts(name: &'static str, backend: Backend) -> Platform {
 
 /// Two hosts, whose ranks are processes that share a GPU.
 const fn alternating_hosts(name: &'static str, backend: Backend) -> Platform {
-    Platform { host_id: Some(|rank| rank % 2), only: Some(ESSENTIALS), ..cluster(name, backend, PROCESSES, 4..=6) }
+    Platform {
+        host_id: Some(|rank| rank % 2),
+        only: Some(ESSENTIALS_AND_RAILS),
+        ..cluster(name, backend, PROCESSES, 4..=6)
+    }
 }
 
 const fn with_cpu(name: &'static str, backend: Backend) -> Platform {
@@ -91,7 +95,9 @@ const fn with_cpu_hosts(name: &'static str, backend: Backend) -> Platform {
     Platform { mixes_devices: true, only: Some(ESSENTIALS), ranks: 4..=6, ..uneven_hosts(name, backend, 6) }
 }
 
-const ESSENTIALS: &[&str] = &[
+const ESSENTIALS: &[&str] = ESSENTIALS_AND_RAILS.split_at(1).1;
+const ESSENTIALS_AND_RAILS: &[&str] = &[
+    "rails_give_the_same_bits",
     "any_number_of_ranks",
     "hosts_add_first_and_round_their_partials",
     "a_killed_rank_is_named",

@@ -40,6 +40,11 @@ impl Rank {
         self.try_join(config).unwrap()
     }
 
+    /// Joins on another device than the platform's, perhaps.
+    pub fn join_on(&self, device: Device) -> Communicator {
+        Communicator::join(&self.next_id(), self.rank, self.size, &Config::new().device(device)).unwrap()
+    }
+
     /// Joins with `settings` in the environment. The ranks of one process must give the same ones.
     pub fn join_under(&self, settings: &[(&str, &str)]) -> Result<Communicator> {
         self.meet();
@@ -55,11 +60,14 @@ impl Rank {
     }
 
     fn try_join(&self, config: Config) -> Result<Communicator> {
-        let id = self.id.derive("test", self.joined.replace(self.joined.get() + 1));
-        let comm = Communicator::join(&id, self.rank, self.size, &config.device(self.device))?;
+        let comm = Communicator::join(&self.next_id(), self.rank, self.size, &config.device(self.device))?;
         // Expected results follow from these.
         assert_eq!(comm.hosts(), self.platform.hosts(0..self.size));
         Ok(comm)
+    }
+
+    fn next_id(&self) -> UniqueId {
+        self.id.derive("test", self.joined.replace(self.joined.get() + 1))
     }
 
     pub fn meet(&self) {
