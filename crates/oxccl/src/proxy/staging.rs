@@ -88,7 +88,8 @@ impl<'a> Staging<'a> {
     /// Has the kernel fill the free slots of a queue of sends.
     fn fetch_ahead(&mut self, queue: usize) {
         let Queue { messages, slots, finished, fetched, next: (place, offset), .. } = &mut self.queues[queue];
-        while *fetched < *finished + slots.len()
+        while !slots.is_empty()
+            && *fetched < *finished + slots.len()
             && let Some(transfer) = messages.get(*place).map(|&message| &self.transfers[message])
             && transfer.direction == Direction::Send
         {
