@@ -107,8 +107,8 @@ impl End {
     }
 }
 
-/// Runs `script` for side 0 and side 1 at once. Each then delivers what it has sent, is left alone, and must have had no
-/// event that the script did not take.
+/// Runs `script` for side 0 and side 1 at once. Each then delivers what it has sent, is left alone, and must have had
+/// no event that the script did not take.
 pub fn on_both(ends: &mut [End; 2], script: impl Fn(usize, &mut End) + Sync) {
     let play = |side, end: &mut End| {
         script(side, end);

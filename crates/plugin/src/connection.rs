@@ -76,7 +76,7 @@ impl Connection {
     /// Registers a segment: by its dma-buf if that works, and else by its addresses.
     ///
     /// # Safety
-    /// It stays allocated until it is unpinned or the connection is dropped, and is shorter than 2 GiB before version 8.
+    /// It stays allocated until it is unpinned or the connection is dropped, and is under 2 GiB before version 8.
     pub unsafe fn pin(&self, id: PinId, segment: &Segment, is_on_device: bool) -> Result<Opaque> {
         let (plugin, mut state) = (self.context.plugin, lock(&self.state));
         let (start, len) = (std::ptr::with_exposed_provenance_mut(segment.range.start), segment.range.len());

@@ -126,7 +126,7 @@ impl Mover {
         let (memory, is_last) = (place.memory.part(self.offset, end - self.offset), end == place.memory.len);
         let span = place.pins.as_ref().map(|(_, spans)| spans[spans.partition_point(|span| span.end <= self.offset)]);
         let pinned = span.map_or_else(|| self.stage(memory), |span| Ok(Pinned { memory, handle: span.handle }))?;
-        // SAFETY: the message holds its region, the layouts keep to the device's limit, and `DEPTH` to the connection's.
+        // SAFETY: the message holds its region, and the layouts and `DEPTH` keep to the plugin's limits.
         let Some(request) = (unsafe { self.connection.start(pinned) })? else { return Ok(false) };
         let copy_to = (span.is_none() && self.is_receiver()).then_some(memory);
         self.pieces.push_back(Piece { request: Some(request), pinned, copy_to, is_last });

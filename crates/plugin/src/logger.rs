@@ -133,8 +133,8 @@ mod tests {
         #[rustfmt::skip]
         unsafe {
             std::mem::transmute::<Logger, Variadic>(logger)(
-                WARN, !0, c"file.c".as_ptr(), 7, format, c"one".as_ptr(), -2, 3.5, 1usize << 40, 120, c"six".as_ptr(), 7,
-                1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 255u64, 0.25,
+                WARN, !0, c"file.c".as_ptr(), 7, format, c"one".as_ptr(), -2, 3.5, 1usize << 40, 120, c"six".as_ptr(),
+                7, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 255u64, 0.25,
             )
         };
         assert_eq!(take_warning().unwrap(), "one -2 3.5 1099511627776 x six 7 1 2 3 4 5 6 7 8 0xff 0.25");

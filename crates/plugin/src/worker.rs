@@ -1,7 +1,7 @@
 //! The one thread on which a communicator starts a plugin, and makes and closes its connections.
 //!
-//! NCCL has such a thread, with its GPU's context current, and plugins count on both. aws-ofi-nccl keeps an endpoint for
-//! each thread that listens or connects, and allocates device memory for it.
+//! NCCL has such a thread, with its GPU's context current, and plugins count on both. aws-ofi-nccl keeps an endpoint
+//! for each thread that listens or connects, and allocates device memory for it.
 
 use std::sync::{Arc, mpsc};
 use std::thread;

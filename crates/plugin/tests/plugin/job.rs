@@ -22,7 +22,10 @@ fn launch(toy: &Toy, ranks: &[&[(&str, &str)]]) -> Vec<String> {
     let log = |rank| folder.join(format!("{rank}.log"));
     let start = |(rank, variables): (usize, &&[(&str, &str)])| {
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]).env_clear().env(TOY, &toy.path);
+        command
+            .args([thread::current().name().unwrap(), "--exact", "--include-ignored", "--nocapture"])
+            .env_clear()
+            .env(TOY, &toy.path);
         command
             .env("OXCCL_ID", id.to_string())
             .env("RANK", rank.to_string())

@@ -63,7 +63,8 @@ struct connection *toy_connection(int socket, int is_sender) {
     return connection;
 }
 
-int toy_register(struct connection *raw, char *start, size_t len, int kind, int dma_buf, uint64_t offset, void **handle) {
+int toy_register(struct connection *raw, char *start, size_t len, int kind, int dma_buf, uint64_t offset,
+                 void **handle) {
     ENTER(raw);
     REQUIRE((kind == HOST || kind == DEVICE) && (kind & toy.memory_kinds) && toy_has_gpu());
     struct region *region = malloc(sizeof *region);
@@ -160,7 +161,8 @@ static int move(struct connection *connection) {
     while (connection->ended != connection->started) {
         struct request *request = connection->moving[connection->ended % MAX_REQUESTS];
         const size_t header = sizeof request->len;
-        char *at = request->moved < header ? (char *)&request->len + request->moved : request->bytes + request->moved - header;
+        char *at = request->moved < header ? (char *)&request->len + request->moved
+                                           : request->bytes + request->moved - header;
         size_t left = header + (request->moved < header ? 0 : request->len) - request->moved;
         REQUIRE(request->moved < header || request->len <= request->room);
         if (left == 0) {

@@ -198,7 +198,8 @@ static int accept_on(struct listener *listener, void **connection FROM_7(, void 
     FROM_7(REQUIRE(*offload == NULL);)
     REQUIRE(listener->calls >= 0 && toy_has_gpu());
     MAY_FAIL(accept);
-    int own = listener->calls++ < 2 || toy.deaf ? -1 : accept4(listener->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    int must_wait = listener->calls++ < 2 || toy.deaf;
+    int own = must_wait ? -1 : accept4(listener->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     *connection = own < 0 ? NULL : toy_connection(own, 0);
     if (own >= 0) listener->calls = -1;
     return OK;
@@ -217,13 +218,15 @@ static int register_range(void *connection, void *start, region_len_t len, int k
     return toy_register(connection, start, len, kind, -1, 0, handle);
 }
 
-static int register_dma_buf(void *connection, void *start, size_t len, int kind, uint64_t offset, int file, void **handle) {
+static int register_dma_buf(void *connection, void *start, size_t len, int kind, uint64_t offset, int file,
+                            void **handle) {
     REQUIRE(toy.memory_kinds & DMA_BUF);
     MAY_FAIL(regMrDmaBuf);
     return toy_register(connection, start, len, kind, file, offset, handle);
 }
 
-static int isend(void *connection, void *start, send_len_t len, int tag, void *handle, FROM_10(void *profiled, ) void **request) {
+static int isend(void *connection, void *start, send_len_t len, int tag, void *handle,
+                 FROM_10(void *profiled, ) void **request) {
     FROM_10(REQUIRE(profiled == NULL);)
     MAY_FAIL(isend);
     return toy_start(connection, 1, start, len, tag, handle, request);
