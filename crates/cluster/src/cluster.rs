@@ -52,7 +52,8 @@ impl Candidate {
             Ok(network) => (Some(network.name.to_ascii_lowercase()), network.transport.megabytes_per_s()),
             Err(_) => (None, site.socket_megabytes_per_s),
         };
-        let card = Card::new(seats[rank], port.contact().clone(), facts, settings);
+        let mut card = Card::new(seats[rank], port.contact().clone(), facts, settings);
+        card.gpu_number = site.gpu_number;
         Ok(Self { card, key, port, network, site, settings: settings.clone() })
     }
 

@@ -41,6 +41,8 @@ pub struct Card {
     pub(crate) network: Option<String>,
     megabytes_per_s: Option<u32>,
     domain: u32,
+    /// Its GPU's place among all the machine's, in PCI order.
+    pub(crate) gpu_number: Option<usize>,
     streams: u8,
     machine: u64,
     /// The first core that it may use, and how many.
@@ -64,6 +66,7 @@ impl Card {
             contact,
             network: network.0,
             megabytes_per_s: network.1,
+            gpu_number: None,
             domain: settings.domain.as_ref().map_or(0, |name| digest(name.as_bytes()) as u32),
             streams: settings.socket.streams.unwrap_or(DEFAULT_STREAMS).min(MAX_STREAMS) as u8,
             machine: digest(&machine_identity()),
@@ -105,6 +108,7 @@ impl Directory {
         let topology = Topology::new(cards.iter().map(|card| card.seat.host))?.with_links(links(&cards, has_network));
         let domains = Vec::from_iter((0..topology.hosts()).map(|host| cards[topology.members(host)[0]].domain));
         let topology = topology.with_domains(|host| domains[host].into());
+        let topology = topology.with_devices(|rank| cards[rank].gpu_number.unwrap_or(usize::MAX));
         let has_gpus = cards.iter().any(|card| card.seat.is_gpu);
         let streams = cards.iter().map(|card| usize::from(card.streams)).min().unwrap_or(1).clamp(1, MAX_STREAMS);
         Ok(Self { cards, topology, has_network, has_gpus, streams })

@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::slice;
 
-use oxccl_core::{Direction, Result, SMALL_SEND_BYTES, Transfer, error};
+use oxccl_core::{Direction, Result, SMALL_SEND_BYTES, Transfer, ensure, error};
 use oxccl_node::Pace;
 use oxccl_transport::Memory;
 
@@ -177,14 +177,16 @@ impl Queue {
                 return Err(Transfer::mismatch((self.peer, sent), (rank, bytes as u64)));
             }
             if inline.len() == bytes {
+                let is_small = self.progress.started == 0 && limit.is_none_or(|limit| bytes <= limit);
+                ensure!(is_small, Remote, "rank {} sent {bytes} bytes in an envelope", self.peer);
                 let Some(target) = chunks.chunk(message, 0..bytes) else { return Ok(Some(Stall::Chunk)) };
                 // SAFETY: the caller's promise.
                 unsafe { fill(target, inline)? };
-                link.mailbox.discard(keys::envelope(nth));
+                link.mailbox.take(keys::envelope(nth));
                 chunks.finished(message, 0..bytes);
                 return Ok(None);
             }
-            link.mailbox.discard(keys::envelope(nth));
+            link.mailbox.take(keys::envelope(nth));
             self.has_envelope = true;
         }
         if !self.has_envelope && limit.is_none_or(|limit| bytes <= limit) {

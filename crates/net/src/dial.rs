@@ -20,6 +20,9 @@ use crate::interfaces::{Interface, is_link_local};
 use crate::proof::{Credentials, MAX_LABEL_BYTES};
 use crate::socket::{Socket, TICK, ready};
 
+/// Starts the message of a dial that failed for want of a way, and not by a fault of this host's.
+pub const UNREACHABLE: &str = "no address connects";
+
 /// An address's head start on the next. It has five times as long if something has accepted the connection.
 const HEAD_START: Duration = Duration::from_millis(200);
 /// A refusal may come from another machine with the same address, so the others get this long: enough to lose a packet.
@@ -230,9 +233,9 @@ impl fmt::Display for Dialling {
         let failed = self.failures.iter().map(|(target, failure)| format!("{target} ({failure})"));
         let waiting = self.attempts.iter().map(|attempt| format!("{} ({})", attempt.target, attempt.trouble()));
         match (failed.chain(waiting).collect::<Vec<_>>().join(", "), self.first_refusal) {
-            (tried, _) if tried.is_empty() => write!(f, "no address connects: its host has none that leads here"),
+            (tried, _) if tried.is_empty() => write!(f, "{UNREACHABLE}: its host has none that leads here"),
             (tried, Some(_)) => write!(f, "nobody listens at {tried}"),
-            (tried, None) => write!(f, "no address connects: tried {tried}"),
+            (tried, None) => write!(f, "{UNREACHABLE}: tried {tried}"),
         }
     }
 }

@@ -33,7 +33,7 @@ mod uplink;
 mod wait;
 
 pub use contact::{Contact, machine_identity};
-pub use dial::dial;
+pub use dial::{UNREACHABLE, dial};
 pub use door::Door;
 pub use id::UniqueId;
 pub use launch::Launch;

@@ -4,6 +4,7 @@ use std::fmt;
 
 use oxccl_core::{Collective, Result, ensure, error};
 
+use crate::grid::Cut;
 use crate::plan::Job;
 use crate::policy::Name;
 use crate::{Algorithm, Choice, Plan, Policy, Protocol, Recipe, Request, Topology, cost};
@@ -62,11 +63,11 @@ impl Planner {
         &self.topology
     }
 
-    /// The candidate with the least predicted time.
+    /// The candidate with the least predicted time, of those that use `RCCL_TREES` if any may.
     pub fn plan(&self, request: Request) -> Result<Plan<'_>> {
         let (candidates, collective) = (self.candidates(request)?, request.collective);
         let plans = candidates.iter().filter_map(|(_, plan)| plan.ok());
-        plans.min_by_key(|plan| plan.prediction().time_ns).ok_or_else(|| {
+        plans.min_by_key(|plan| (plan.job.grid.cut != Cut::Whole, plan.prediction().time_ns)).ok_or_else(|| {
             let any = |why| candidates.iter().any(|(_, plan)| plan.is_err_and(|it| it == why));
             if any(Exclusion::Scratch) {
                 let (bytes, ranks) = (self.scratch_bytes, self.topology.ranks());

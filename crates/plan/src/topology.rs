@@ -50,6 +50,8 @@ pub struct Topology {
     seats: Vec<(usize, usize)>,
     /// The different numbers of ranks that hosts have, ascending.
     host_sizes: Vec<usize>,
+    /// For each host, its ranks' places in the order of their devices. Empty if that is their own order.
+    by_device: Vec<Vec<usize>>,
     domains: Domains,
     links: Links,
     pub(crate) tables: Tables,
@@ -73,7 +75,7 @@ impl Topology {
         ensure!(!seats.is_empty(), InvalidArgument, "there must be at least one rank");
         let host_sizes = Vec::from_iter(members.iter().map(Vec::len).collect::<BTreeSet<_>>());
         let (tables, domains) = (Tables::new(&members, host_sizes[0]), Domains::new(&vec![0; members.len()]));
-        Ok(Self { members, seats, host_sizes, domains, links: Links::default(), tables })
+        Ok(Self { members, seats, host_sizes, by_device: Vec::new(), domains, links: Links::default(), tables })
     }
 
     /// Hosts that each have the same number of consecutive ranks.
@@ -85,6 +87,18 @@ impl Topology {
     #[must_use]
     pub fn with_domains(self, domain_of_host: impl FnMut(usize) -> u64) -> Self {
         Self { domains: Domains::new(&Vec::from_iter((0..self.hosts()).map(domain_of_host))), ..self }
+    }
+
+    /// The same ranks, each on the device that `device_of_rank` numbers. The settings' rings and trees count a host's
+    /// ranks in that order.
+    #[must_use]
+    pub fn with_devices(self, mut device_of_rank: impl FnMut(usize) -> usize) -> Self {
+        let sorted = |members: &Vec<usize>| {
+            let mut places = Vec::from_iter(0..members.len());
+            places.sort_by_cached_key(|&place| device_of_rank(members[place]));
+            places
+        };
+        Self { by_device: self.members.iter().map(sorted).collect(), ..self }
     }
 
     /// The same hosts on other links.
@@ -138,6 +152,11 @@ impl Topology {
     /// The place of `rank` among the ranks of its host.
     pub fn local_of(&self, rank: usize) -> usize {
         self.seats[rank].1
+    }
+
+    /// The place in `host` of the rank on its `nth` device.
+    pub(crate) fn on_device(&self, host: usize, nth: usize) -> usize {
+        self.by_device.get(host).map_or(nth, |places| places[nth])
     }
 
     pub(crate) fn host_sizes(&self) -> &[usize] {

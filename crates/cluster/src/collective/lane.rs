@@ -93,7 +93,8 @@ impl Lane {
             match op {
                 Op::Offer(message, span) => {
                     let (link, target) = (mesh.link(message.peer)?, context.memory(*span, round));
-                    match link.note_limit() {
+                    // A note can outlast its channel.
+                    match link.note_limit().or(link.mailbox.peek(key(message)).map(<[u8]>::len)) {
                         Some(limit) if context.program.is_eager && target.len <= limit => {
                             link.mailbox.expect(key(message), target)?;
                             None

@@ -1,5 +1,6 @@
 //! The thread that attends to a mesh between calls.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, TryLockError};
 use std::thread::{self, JoinHandle};
@@ -8,7 +9,7 @@ use std::time::Duration;
 use oxccl_core::{Result, error, refused};
 use oxccl_transport::Sleep;
 
-use super::{Home, Mesh, sleep};
+use super::{Home, Mesh, Movement, sleep};
 
 /// While a call holds the mesh, the attendant only tells it of events, this often at most.
 const STAND_BY: Duration = Duration::from_millis(2);
@@ -26,9 +27,11 @@ impl Attendant {
         let is_dismissed = Arc::new(AtomicBool::new(false));
         let (own_home, dismissal) = (home.clone(), is_dismissed.clone());
         let work = move || {
-            if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| serve(&mesh, &own_home, &dismissal))).is_err() {
-                own_home.health.fail(error!(Internal, "the thread that attends to the links panicked"));
-            }
+            // After a panic it goes on, to tell the peers. A second one ends it.
+            let _ = (0..2).find(|_| {
+                let outcome = panic::catch_unwind(AssertUnwindSafe(|| serve(&mesh, &own_home, &dismissal)));
+                outcome.map_err(|_| own_home.health.fail(error!(Internal, "the links' attendant panicked"))).is_ok()
+            });
         };
         let thread = thread::Builder::new().name("oxccl-attendant".into()).spawn(work);
         Ok(Self { home, is_dismissed, thread: Some(thread.map_err(refused("start a thread"))?) })
@@ -44,7 +47,8 @@ impl Drop for Attendant {
 }
 
 fn serve(mesh: &Mutex<Mesh>, home: &Home, is_dismissed: &AtomicBool) {
-    let mut events = None;
+    // How to sleep while a call holds the mesh.
+    let mut fallback = None;
     loop {
         let next = match mesh.try_lock() {
             Ok(mut mesh) => Some(mesh.serve()),
@@ -61,10 +65,10 @@ fn serve(mesh: &Mutex<Mesh>, home: &Home, is_dismissed: &AtomicBool) {
         let Some(next) = next else {
             home.has_events.store(true, Ordering::Relaxed);
             thread::sleep(STAND_BY);
-            events.inspect(|&events| _ = sleep(Sleep { readable: vec![events], ..Sleep::default() }));
+            fallback.inspect(|&(events, limit)| _ = sleep(Sleep { readable: vec![events], limit, ..Sleep::default() }));
             continue;
         };
-        events = Some(next.readable[0]);
+        fallback = Some((next.readable[0], next.limit.map(|_| WHILE_BUSY)));
         sleep(next);
     }
 }
@@ -75,7 +79,7 @@ impl Mesh {
         // An event that cannot be dealt with stays, and would end every sleep at once.
         let attended = self.attend().inspect_err(|_| thread::sleep(WHILE_BUSY));
         let outcome = attended.and_then(|_| self.home.health.check()).and_then(|()| self.poll());
-        let has_moved = outcome.unwrap_or_else(|error| {
+        let has_moved = outcome.map(|movement| movement != Movement::None).unwrap_or_else(|error| {
             self.fail(error);
             false
         });

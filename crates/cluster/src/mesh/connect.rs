@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use oxccl_core::{Error, ErrorKind, Result, ensure, error, refused};
-use oxccl_net::{Socket, dial};
+use oxccl_net::{CLOSED, SILENT, Socket, UNREACHABLE, dial};
 use oxccl_node::{HostAllocation, SharedMemory};
 use oxccl_transport::{Channel, Wire};
 use serde::{Deserialize, Serialize};
@@ -57,19 +57,25 @@ pub enum Outcome {
 
 /// A link in the making. Dropping it ends the attempt, and [`Self::cancel`] gives its thread to wait for.
 pub struct Attempt {
-    is_cancelled: Arc<AtomicBool>,
+    flags: Arc<Flags>,
     thread: Option<JoinHandle<()>>,
     outcome: mpsc::Receiver<Outcome>,
     /// If the peer has dialled: for its further connections.
     more: Option<mpsc::Sender<(usize, Socket)>>,
 }
 
+#[derive(Default)]
+struct Flags {
+    is_cancelled: AtomicBool,
+    is_welcome: AtomicBool,
+}
+
 impl Attempt {
     /// Dials `peer`, or goes on from the control socket with which that has dialled.
     pub fn start(home: &Arc<Home>, peer: usize, dialled: Option<Socket>) -> Result<Self> {
         let ((report, outcome), (more, further)) = (mpsc::channel(), mpsc::channel());
-        let (is_cancelled, more) = (Arc::new(AtomicBool::new(false)), dialled.is_some().then_some(more));
-        let maker = Maker { home: home.clone(), peer, is_cancelled: is_cancelled.clone() };
+        let (flags, more) = (Arc::new(Flags::default()), dialled.is_some().then_some(more));
+        let maker = Maker { home: home.clone(), peer, flags: flags.clone() };
         let make = move || {
             let outcome = match dialled {
                 Some(control) => maker.answer(control, &further),
@@ -80,11 +86,16 @@ impl Attempt {
         };
         let thread =
             thread::Builder::new().name("oxccl-connect".into()).spawn(make).map_err(refused("start a thread"))?;
-        Ok(Self { is_cancelled, thread: Some(thread), outcome, more })
+        Ok(Self { flags, thread: Some(thread), outcome, more })
     }
 
     pub fn is_dialling(&self) -> bool {
         self.more.is_none()
+    }
+
+    /// If so, the peer cannot have sent anything yet.
+    pub fn is_unanswered(&self) -> bool {
+        self.is_dialling() && !self.flags.is_welcome.load(Ordering::SeqCst)
     }
 
     pub fn hand_over(&self, nth: usize, socket: Socket) {
@@ -105,14 +116,14 @@ impl Attempt {
 
 impl Drop for Attempt {
     fn drop(&mut self) {
-        self.is_cancelled.store(true, Ordering::Relaxed);
+        self.flags.is_cancelled.store(true, Ordering::Relaxed);
     }
 }
 
 fn judge(error: Error) -> Outcome {
     match error.kind() {
-        ErrorKind::Remote if error.message().contains(oxccl_net::SILENT) => Outcome::Lost(Fate::Silent),
-        ErrorKind::Remote if error.message() == oxccl_net::CLOSED => Outcome::Lost(Fate::Vanished),
+        ErrorKind::Remote if error.message().contains(SILENT) => Outcome::Lost(Fate::Silent),
+        ErrorKind::Remote if error.message() == CLOSED => Outcome::Lost(Fate::Vanished),
         ErrorKind::Remote => Outcome::Lost(Fate::Unreachable(error.to_string())),
         _ => Outcome::Failed(error),
     }
@@ -121,7 +132,7 @@ fn judge(error: Error) -> Outcome {
 struct Maker {
     home: Arc<Home>,
     peer: usize,
-    is_cancelled: Arc<AtomicBool>,
+    flags: Arc<Flags>,
 }
 
 impl Maker {
@@ -137,6 +148,7 @@ impl Maker {
             }
             self.check()?;
         };
+        self.flags.is_welcome.store(true, Ordering::SeqCst);
         let further = (1..=self.further_connections()).map(|nth| self.dial(nth)).collect::<Result<_>>()?;
         self.send(&control, &[], None)?;
         self.finish(control, further)
@@ -193,10 +205,9 @@ impl Maker {
         let label = postcard::to_stdvec(&Label { rank: *rank, nth }).expect("a label is plain data");
         let (contact, is_local) = (&directory.cards()[self.peer].contact, self.route() == Route::Shared);
         dial(contact, *key, &label, is_local, settings, &|| self.check()).map_err(|cause| match cause.kind() {
-            ErrorKind::Remote if !cause.message().contains(oxccl_net::SILENT) => {
-                error!(Remote, "{}", oxccl_net::CLOSED)
-            }
-            _ => error!(Remote, "{cause}"),
+            ErrorKind::Remote if !cause.message().contains(SILENT) => error!(Remote, "{CLOSED}"),
+            _ if cause.message().starts_with(UNREACHABLE) => error!(Remote, "{cause}"),
+            _ => cause,
         })
     }
 
@@ -213,7 +224,7 @@ impl Maker {
     }
 
     fn check(&self) -> Result<()> {
-        ensure!(!self.is_cancelled.load(Ordering::Relaxed), Aborted, "the link is no longer wanted");
+        ensure!(!self.flags.is_cancelled.load(Ordering::Relaxed), Aborted, "the link is no longer wanted");
         Ok(())
     }
 }

@@ -117,7 +117,11 @@ impl Mesh {
                     call.map_or(Ok(()), |call| self.ledger.compare(self.home.rank, peer, call))?;
                 }
                 Ok(Some(Message::Heard)) => self.entry(peer).awaits_heard = false,
-                Ok(Some(Message::Received(count))) => (self.entry(peer).counts.acknowledged, has_moved) = (count, true),
+                Ok(Some(Message::Received(count))) => {
+                    let counts = &mut self.entry(peer).counts;
+                    // The peer may finish a message before this end has.
+                    (counts.acknowledged, has_moved) = (count.min(counts.sent + 1), true);
+                }
                 Ok(Some(Message::News(loss))) => self.spread(loss),
                 Ok(Some(Message::Leaving(fate))) | Err(fate) => {
                     self.witness(peer, fate);

@@ -185,7 +185,7 @@ impl Landing {
                 self.large_puts += 1;
                 self.raise(put.target.header);
             }
-            let Some(note) = mailbox.put_headers.pop_front() else { return Ok(has_moved) };
+            let Some(note) = mailbox.take(keys::PUT_HEADER) else { return Ok(has_moved) };
             let short = || error!(Remote, "the peer's put has no header");
             let (header, bytes) = note.split_at_checked(size_of::<PutHeader>()).ok_or_else(short)?;
             let header: PutHeader = bytemuck::pod_read_unaligned(header);

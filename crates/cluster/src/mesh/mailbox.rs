@@ -8,8 +8,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::keys::PUT_HEADER;
 
-/// Far more notes than any call sends ahead, so that a faulty peer cannot take all memory.
-const MAX_EARLY: usize = 1 << 16;
+/// Far more than any call sends ahead, so that a faulty peer cannot take all memory. A note counts as at least 64 bytes.
+const MAX_EARLY_BYTES: usize = 256 << 20;
 
 #[derive(Default)]
 pub struct Mailbox {
@@ -21,7 +21,8 @@ pub struct Mailbox {
     expected: FxHashMap<Key, Memory>,
     /// Notes that came first.
     early: FxHashMap<Key, Vec<u8>>,
-    pub put_headers: VecDeque<Vec<u8>>,
+    put_headers: VecDeque<Vec<u8>>,
+    early_bytes: usize,
 }
 
 impl Mailbox {
@@ -30,7 +31,7 @@ impl Mailbox {
     /// # Safety
     /// That is host memory, and stays valid until the note has come or the channel is dropped.
     pub unsafe fn expect(&mut self, key: Key, target: Memory) -> Result<()> {
-        match self.early.remove(&key) {
+        match self.take(key) {
             // SAFETY: the caller's promise.
             Some(bytes) => unsafe { fill(target, &bytes) },
             None => Ok(_ = self.expected.insert(key, target)),
@@ -42,8 +43,9 @@ impl Mailbox {
         self.early.get(&key).map(Vec::as_slice)
     }
 
-    pub fn discard(&mut self, key: Key) {
-        self.early.remove(&key);
+    pub fn take(&mut self, key: Key) -> Option<Vec<u8>> {
+        let note = if key == PUT_HEADER { self.put_headers.pop_front() } else { self.early.remove(&key) };
+        note.inspect(|note| self.early_bytes -= weight(note))
     }
 
     /// Whether a message that was expected or offered has come.
@@ -62,10 +64,11 @@ impl Sink for Mailbox {
             // SAFETY: the promise of the caller of `expect`.
             return unsafe { fill(target, bytes) };
         }
+        self.early_bytes += weight(bytes);
+        ensure!(self.early_bytes <= MAX_EARLY_BYTES, Remote, "the peer sent more than {MAX_EARLY_BYTES} bytes ahead");
         if key == PUT_HEADER {
             self.put_headers.push_back(bytes.to_vec());
         } else {
-            ensure!(self.early.len() < MAX_EARLY, Remote, "the peer sent more than {MAX_EARLY} notes ahead");
             self.early.insert(key, bytes.to_vec());
         }
         Ok(())
@@ -89,4 +92,8 @@ pub unsafe fn fill(target: Memory, bytes: &[u8]) -> Result<()> {
         unsafe { bytes.as_ptr().copy_to_nonoverlapping(target.at(0), target.len) };
     }
     Ok(())
+}
+
+fn weight(note: &[u8]) -> usize {
+    note.len().max(64)
 }

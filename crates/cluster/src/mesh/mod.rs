@@ -61,6 +61,15 @@ impl Home {
     }
 }
 
+/// What a poll has found.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Movement {
+    None,
+    Other,
+    /// On a link for which the call waits.
+    Awaited,
+}
+
 pub struct Mesh {
     /// By rank.
     links: Vec<Option<Box<Link>>>,
@@ -167,15 +176,19 @@ impl Mesh {
         self.entry(peer)
     }
 
-    /// Polls the active links, and returns whether anything happened on any.
-    fn poll(&mut self) -> Result<bool> {
-        let mut has_moved = self.home.has_events.load(Ordering::Relaxed) && self.attend()?;
+    /// Polls the active links.
+    fn poll(&mut self) -> Result<Movement> {
+        let has_news = self.home.has_events.load(Ordering::Relaxed) && self.attend()?;
+        let mut movement = if has_news { Movement::Other } else { Movement::None };
         let mut index = 0;
         while let Some(&peer) = self.active.get(index) {
             let link = self.links[peer].as_mut().expect("an active peer has a link");
-            if link.has_work() || self.awaited.contains(&peer) {
+            let is_awaited = self.awaited.contains(&peer);
+            if is_awaited || link.has_work() {
                 let was_explained = link.fate.is_some();
-                has_moved |= link.poll(&self.home, peer);
+                if link.poll(&self.home, peer) {
+                    movement = movement.max(if is_awaited { Movement::Awaited } else { Movement::Other });
+                }
                 if let Some(fate) = link.fate.clone().filter(|_| !was_explained) {
                     // The peer may be alive and unaware, and only the end of the control socket tells it.
                     self.tell(peer, &Message::Leaving(fate.clone()));
@@ -187,7 +200,7 @@ impl Mesh {
                 self.active.swap_remove(index);
             }
         }
-        Ok(has_moved)
+        Ok(movement)
     }
 
     /// What ends a sleep that follows a poll in which nothing happened.

@@ -7,11 +7,12 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 use std::{future, thread};
 
-use oxccl_core::{Error, Patience, Result, name_ranks};
+use oxccl_core::{Error, Patience, Result, Settings, name_ranks};
 use oxccl_node::Pace;
 
+use super::connect::Attempt;
 use super::loss::{Fate, Loss, likeliest};
-use super::{Entry, Mesh, sleep};
+use super::{Entry, Mesh, Movement, sleep};
 
 /// Shorter waits only yield. A poll of a socket is a system call anyway, so none spins.
 const YIELD_FOR: Duration = Duration::from_micros(500);
@@ -41,10 +42,48 @@ impl Purpose<'_> {
     }
 }
 
-struct Idle {
-    since: Instant,
-    next_look: Duration,
-    polls: u32,
+/// The clocks of one wait.
+struct Vigil {
+    /// When an awaited link last moved, and the pauses since.
+    idle_since: Instant,
+    pauses: u32,
+    last_look: Instant,
+    next_look: Instant,
+    /// When a loss was first seen that may yet get a better cause.
+    weak_loss_since: Option<Instant>,
+    patience: Patience,
+}
+
+impl Vigil {
+    fn new(settings: &Settings) -> Self {
+        let (now, patience) = (Instant::now(), Patience::new(settings));
+        Self {
+            idle_since: now,
+            pauses: 0,
+            last_look: now,
+            next_look: now + FIRST_LOOK,
+            weak_loss_since: None,
+            patience,
+        }
+    }
+
+    /// Other awaited peers may be lost, so the looks go on.
+    fn note_progress(&mut self, now: Instant) {
+        (self.idle_since, self.pauses) = (now, 0);
+        self.next_look = (now + FIRST_LOOK).min(self.last_look + LOOK_EVERY);
+    }
+}
+
+/// Keeps a NIC from writing to the caller's memory after a panic.
+struct Unwinding<'a>(&'a mut Mesh);
+
+impl Drop for Unwinding<'_> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.0.links.iter_mut().flatten().for_each(|link| link.channel = None);
+            self.0.home.ring();
+        }
+    }
 }
 
 impl Mesh {
@@ -56,7 +95,7 @@ impl Mesh {
         purpose: Purpose<'_>,
         mut advance: impl FnMut(&mut Self) -> Result<bool>,
     ) -> Result<()> {
-        let (mut idle, mut patience, mut is_done) = (None, Patience::new(&self.home.settings), false);
+        let (mut vigil, mut is_done) = (Vigil::new(&self.home.settings), false);
         let mut turn = |mesh: &mut Self| -> Poll<Result<()>> {
             loop {
                 mesh.home.health.check()?;
@@ -66,30 +105,28 @@ impl Mesh {
                 if is_done && mesh.await_delivery() {
                     return Poll::Ready(Ok(()));
                 }
-                if mesh.poll()? {
-                    idle = None;
-                    pace.note_progress();
-                    continue;
+                let now = Instant::now();
+                if now >= vigil.next_look {
+                    mesh.look_for_trouble(purpose, now, &mut vigil)?;
                 }
-                let idle = idle.get_or_insert_with(|| Idle { since: Instant::now(), next_look: FIRST_LOOK, polls: 0 });
-                let waited = idle.since.elapsed();
-                idle.polls += 1;
-                if waited >= idle.next_look {
-                    idle.next_look = waited + waited.min(LOOK_EVERY);
-                    mesh.look_for_trouble(purpose, waited, &mut patience)?;
-                }
-                match pace {
-                    Pace::Poll(_) => return Poll::Pending,
-                    Pace::Block => mesh.pause(idle, waited),
+                match (mesh.poll()?, pace) {
+                    (Movement::Awaited, _) => {
+                        vigil.note_progress(Instant::now());
+                        pace.note_progress();
+                    }
+                    (Movement::Other, _) => {}
+                    (Movement::None, Pace::Poll(_)) => return Poll::Pending,
+                    (Movement::None, Pace::Block) => mesh.pause(now, &mut vigil),
                 }
             }
         };
-        let outcome = future::poll_fn(|_| turn(self)).await;
-        self.awaited.clear();
-        if outcome.is_ok() && self.has_work() {
-            self.home.ring();
+        let mesh = Unwinding(self);
+        let outcome = future::poll_fn(|_| turn(mesh.0)).await;
+        mesh.0.awaited.clear();
+        if outcome.is_ok() && mesh.0.has_work() {
+            mesh.0.home.ring();
         }
-        outcome.map_err(|error| self.fail(error))
+        outcome.map_err(|error| mesh.0.fail(error))
     }
 
     /// Fails the communicator, and returns the first cause.
@@ -106,16 +143,17 @@ impl Mesh {
         self.awaited.is_empty()
     }
 
-    fn pause(&mut self, idle: &Idle, waited: Duration) {
-        let now = idle.since + waited;
-        if waited < YIELD_FOR && now >= self.yields_from && !(self.is_crowded && idle.polls > CROWDED_YIELDS) {
+    fn pause(&mut self, now: Instant, vigil: &mut Vigil) {
+        let waited = now - vigil.idle_since;
+        vigil.pauses += 1;
+        if waited < YIELD_FOR && now >= self.yields_from && !(self.is_crowded && vigil.pauses > CROWDED_YIELDS) {
             thread::yield_now();
             if now.elapsed() > SLICE {
                 self.yields_from = now + SHUN_YIELDS_FOR;
             }
             return;
         }
-        let limit = idle.next_look - waited;
+        let limit = vigil.next_look - now;
         let mut next = self.prepare_sleep();
         next.at_most(if self.must_poll { limit.min(waited / 16).min(FIRST_LOOK) } else { limit });
         if sleep(next) {
@@ -123,7 +161,9 @@ impl Mesh {
         }
     }
 
-    fn look_for_trouble(&mut self, purpose: Purpose<'_>, waited: Duration, patience: &mut Patience) -> Result<()> {
+    fn look_for_trouble(&mut self, purpose: Purpose<'_>, now: Instant, vigil: &mut Vigil) -> Result<()> {
+        let waited = now - vigil.idle_since;
+        (vigil.last_look, vigil.next_look) = (now, now + waited.clamp(FIRST_LOOK, LOOK_EVERY));
         self.meeting.as_ref().map_or(Ok(()), |(_, watch)| watch(&[]))?;
         let meeting = self.meeting.as_ref().map(|(purpose, _)| *purpose);
         let name = || meeting.map_or_else(|| purpose.name(), str::to_owned);
@@ -133,7 +173,10 @@ impl Mesh {
             return Ok(());
         }
         let call = if let Purpose::Collective { call, .. } = purpose { Some(call) } else { None };
-        let is_weak = |loss: &Loss| matches!(loss.fate, Fate::Vanished | Fate::Left) && waited < TIME_FOR_NEWS;
+        let mut is_weak = |loss: &Loss| {
+            matches!(loss.fate, Fate::Vanished | Fate::Left)
+                && now - *vigil.weak_loss_since.get_or_insert(now) < TIME_FOR_NEWS
+        };
         if let Some(loss) = self.loss(purpose).filter(|loss| !is_weak(loss)) {
             let error = loss.error(&name(), self.home.rank, call.is_some());
             self.cause = call.map(|_| loss);
@@ -141,24 +184,29 @@ impl Mesh {
         }
         self.awaited.clone().into_iter().for_each(|peer| self.knock(peer, call));
         let story = || format!("{} in {}", name_ranks(self.awaited.iter().copied()), name());
-        patience.check(self.home.rank, waited, story)
+        vigil.patience.check(self.home.rank, waited, story)
     }
 
     /// The likeliest reason why the wait cannot end, if it cannot.
     fn loss(&self, purpose: Purpose<'_>) -> Option<Loss> {
         let lost = self.loss_among(&self.awaited);
         let news = match purpose {
-            // A peer that has failed has passed its own cause on first.
-            Purpose::Collective { call, needs_all } => self.losses.dooming(call.turn, needs_all || lost.is_some()),
+            Purpose::Collective { call, needs_all } => self.losses.dooming(call.turn, needs_all),
             Purpose::Other(_) => None,
         };
+        // A peer that has failed has passed its own cause on first.
         likeliest(news.into_iter().chain(&lost)).cloned()
     }
 
     /// The likeliest cause among those of `ranks` from which nothing more will come.
     pub fn loss_among(&self, ranks: &[usize]) -> Option<Loss> {
         let lost = |&rank: &usize| {
-            let fate = self.links[rank].as_ref()?.lost()?.clone();
+            let link = self.links[rank].as_ref()?;
+            if link.attempt.as_ref().is_some_and(Attempt::is_unanswered) {
+                // Nothing can have come from it, and a dial to a dead rank may take long to fail.
+                return self.losses.of(rank).cloned();
+            }
+            let fate = link.lost()?.clone();
             let seen = Loss { rank, fate, from_turn: 0, is_certain: true };
             likeliest(self.losses.of(rank).into_iter().chain([&seen])).cloned()
         };

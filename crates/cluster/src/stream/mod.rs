@@ -27,6 +27,9 @@ use self::writer::Writer;
 /// A peer that ends closes all its streams. If only some have closed for this long, the network has broken them.
 const CLOSING_TIME: Duration = Duration::from_secs(10);
 
+/// Nothing ends a sleep when a pipe has sent all.
+const SENDING_TIME: Duration = Duration::from_micros(200);
+
 /// Both directions of one stream. It never blocks, and any fault ends it.
 pub trait Pipe: Send {
     /// Returns how many bytes it took.
@@ -41,6 +44,11 @@ pub trait Pipe: Send {
     /// Whether a read or a write has found that it is closed.
     fn is_broken(&self) -> bool {
         self.has_ended()
+    }
+
+    /// Whether what it has taken reaches the peer even if this process now ends.
+    fn has_sent_all(&self) -> bool {
+        true
     }
 
     fn prepare_sleep(&mut self, sleep: &mut Sleep, reads: bool, writes: bool);
@@ -205,11 +213,12 @@ impl<P: Pipe> Channel for StreamChannel<P> {
     }
 
     fn is_delivered(&self) -> bool {
-        self.streams[0].writer.is_empty()
+        self.streams[0].writer.is_empty() && self.streams[0].pipe.has_sent_all()
     }
 
     fn has_more(&self) -> bool {
-        true
+        // Nothing is on its way to an empty ring.
+        self.scratches.is_none()
     }
 
     fn prepare_sleep(&mut self, sleep: &mut Sleep) -> Result<()> {
@@ -217,6 +226,9 @@ impl<P: Pipe> Channel for StreamChannel<P> {
             let reads = self.is_read(index);
             let Stream { pipe, writer, .. } = &mut self.streams[index];
             pipe.prepare_sleep(sleep, reads, !writer.is_empty());
+        }
+        if self.streams[0].writer.is_empty() && !self.is_delivered() {
+            sleep.at_most(SENDING_TIME);
         }
         if self.closing_since.is_some() {
             sleep.at_most(CLOSING_TIME / 10);

@@ -1,11 +1,14 @@
 //! Streams over TCP.
 
+use std::cell::Cell;
+use std::ffi::c_int;
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd};
 
 use oxccl_net::Socket;
 use oxccl_transport::{Channel, Sleep};
 use rustix::io::Errno;
+use rustix::ioctl::{Getter, Opcode, ioctl};
 use rustix::net::{
     RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, recvmsg, sendmsg, shutdown,
 };
@@ -15,9 +18,18 @@ use super::{Pipe, StreamChannel};
 /// Up to here, copying a message twice more costs less than waiting for an offer.
 const NOTE_BYTES: usize = (64 << 10) + 64;
 
+/// So few bytes leave at once, whatever the peer does.
+const SURE_WINDOW: usize = 8 << 10;
+const SIOCOUTQNSD: Opcode = 0x894b;
+
 /// The peer has the other ends, in the same order.
 pub fn channel(sockets: Vec<Socket>) -> Box<dyn Channel> {
-    let pipes = sockets.into_iter().map(|socket| Connection { socket, has_ended: false, is_broken: false });
+    let pipes = sockets.into_iter().map(|socket| Connection {
+        socket,
+        has_ended: false,
+        is_broken: false,
+        unchecked: Cell::new(0),
+    });
     Box::new(StreamChannel::new(pipes.collect(), NOTE_BYTES, None))
 }
 
@@ -26,12 +38,17 @@ struct Connection {
     has_ended: bool,
     /// It takes no more, but what the peer sent before can still be read.
     is_broken: bool,
+    /// Bytes written since the kernel last had none unsent.
+    unchecked: Cell<usize>,
 }
 
 impl Pipe for Connection {
     fn write(&mut self, parts: &[IoSlice]) -> usize {
         match sendmsg(&self.socket, parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL) {
-            Ok(bytes) => return bytes,
+            Ok(bytes) => {
+                *self.unchecked.get_mut() += bytes;
+                return bytes;
+            }
             Err(Errno::AGAIN | Errno::INTR) => {}
             Err(_) => {
                 // So that both ends' reads find an end, whatever the fault was.
@@ -57,6 +74,19 @@ impl Pipe for Connection {
 
     fn is_broken(&self) -> bool {
         self.has_ended || self.is_broken
+    }
+
+    /// A socket that is closed with bytes unread is reset, and drops those that it has not sent.
+    fn has_sent_all(&self) -> bool {
+        if self.unchecked.get() > SURE_WINDOW && !self.is_broken() {
+            // SAFETY: this request writes one int.
+            let unsent = unsafe { ioctl(&self.socket, Getter::<SIOCOUTQNSD, c_int>::new()) };
+            if unsent.is_ok_and(|bytes| bytes > 0) {
+                return false;
+            }
+            self.unchecked.set(0);
+        }
+        true
     }
 
     fn prepare_sleep(&mut self, sleep: &mut Sleep, reads: bool, writes: bool) {

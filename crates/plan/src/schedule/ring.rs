@@ -52,6 +52,7 @@ impl<'a> Builder<'a> {
     /// Gathers the rails' shards into `whole`, round `ring`, which odd hosts follow backward as in RCCL.
     pub fn gather_round_host_ring(&mut self, ring: &[usize], held: Option<Span>, whole: Span) {
         let (grid, rails, size) = (self.job.grid, self.job.topology.rails(), ring.len());
+        let ring = Vec::from_iter(ring.iter().map(|&nth| self.job.topology.on_device(self.host, nth)));
         let place = ring.iter().position(|&local| local == self.local).expect("a usable ring has every rank");
         let behind = |by: usize| ring[if self.host % 2 == 1 { place + by } else { place + size - by } % size];
         let shard = |by, peer| (behind(by) < rails).then(|| (peer, whole.part(grid.shard(behind(by)))));

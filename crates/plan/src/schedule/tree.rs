@@ -94,8 +94,10 @@ impl Builder<'_> {
             trees[lane % trees.len()]
         };
         let tree = tree_of(self.host);
-        let node = Node { parent: tree.parent(self.local), children: tree.children(self.local).collect() };
-        let node = node.map(|local| members[local]);
+        let rank_on = |host, nth| job.topology.members(host)[job.topology.on_device(host, nth)];
+        let own = (0..members.len()).find(|&nth| rank_on(self.host, nth) == self.rank).expect("each rank has a device");
+        let node = Node { parent: tree.parent(own), children: tree.children(own).collect() };
+        let node = node.map(|nth| rank_on(self.host, nth));
         let mut own = job.input(job.grid.all());
         if job.request.premultiplied {
             let (mut steps, product) = (Steps::default(), self.scratch.take(own.cells, job.numerics.operand));
@@ -105,7 +107,7 @@ impl Builder<'_> {
         }
         let mut held = self.reduce_up(Phase::WithinHost, &node, own, job.numerics.partial);
         if let Some(partial) = held.filter(|_| job.topology.hosts() > 1) {
-            let roots = self.node_in_double_tree(compact).map(|host| job.topology.members(host)[tree_of(host).root()]);
+            let roots = self.node_in_double_tree(compact).map(|host| rank_on(host, tree_of(host).root()));
             held = Some(self.all_reduce_on(&roots, partial));
         }
         let total = self.broadcast_down(Phase::WithinHost, &node, held, own.cells);

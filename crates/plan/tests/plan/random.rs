@@ -40,6 +40,7 @@ impl Random {
         }
         let domains = 1 + self.below(3);
         let topology = Topology::new(seats).unwrap().with_domains(|_| self.below(domains) as u64);
+        let topology = topology.with_devices(|_| self.below(8));
         let order = self.pick(&["fixed", "any"]);
         let (rings, trees) = (self.routes(largest, Self::ring), self.routes(largest, Self::tree));
         Planner::new(

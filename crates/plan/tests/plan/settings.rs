@@ -137,3 +137,17 @@ fn lanes_take_the_trees_in_turn_and_trees_override_rings() {
     assert!(planner.remarks(request(AllReduce)).iter().any(|remark| remark.contains("RCCL_TREES overrides")));
     assert_eq!(last_local_targets(&planner.plan(request(AllGather)).unwrap(), 0, 0), [1, 2, 3]);
 }
+
+#[test]
+fn rings_and_trees_count_devices_and_not_ranks() {
+    let on_reversed_devices = |variables| {
+        let topology = oxccl_plan::Topology::uniform(2, 4).unwrap().with_devices(|rank| 7 - rank);
+        oxccl_plan::Planner::new(topology, crate::support::policy(variables).unwrap())
+    };
+    let planner = on_reversed_devices(&[("NCCL_RINGS", "0 2 1 3")]);
+    assert_eq!(last_local_targets(&planner.plan(request(AllGather)).unwrap(), 3, 0), [1]);
+    let planner = on_reversed_devices(&[("RCCL_TREES", "(0(1(3))(2))"), ("OXCCL_ORDER", "any")]);
+    let plan = planner.plan(request(AllReduce)).unwrap();
+    assert_eq!(plan.choice().algorithm, Algorithm::DoubleTree { compact: false });
+    assert_eq!(last_local_targets(&plan, 3, 0), [1, 2]);
+}
