@@ -243,7 +243,7 @@ typedef struct ncclEncryptionConfig_v23200 {
 #define NCCL_ENCRYPTION_CONFIG_INITIALIZER \
   { sizeof(ncclEncryptionConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, NCCL_ENCRYPTION_MODE_NONE, NULL }
 
-/* Succeeds for NCCL_ENCRYPTION_MODE_NONE. Encryption with a key is not built. */
+/* Succeeds for NCCL_ENCRYPTION_MODE_NONE. A key is refused: data always crosses the network in the clear. */
 ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t* config);
 
 /* ---- Creating communicators ----

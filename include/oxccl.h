@@ -9,8 +9,9 @@
 extern "C" {
 #endif
 
-/* Joins the other processes that `oxccl run` started, with the machine's GPUs dealt out to them in turn. Each call
- * makes another communicator of them all. It waits for them even inside a group. A failure leaves *comm NULL. */
+/* Joins the other processes that `oxccl run`, torchrun, mpirun or srun started, with each machine's GPUs dealt out to
+ * them in turn. Each call makes another communicator of them all. It waits for them even inside a group. A failure
+ * leaves *comm NULL. */
 ncclResult_t oxcclCommInitFromEnv(ncclComm_t* comm);
 
 /* A collective that no rank passes until all have come. On the CPU it takes a NULL stream and holds the caller; on a

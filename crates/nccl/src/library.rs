@@ -37,7 +37,11 @@ export! {
         let config = unsafe { Versioned::new("config", config, MAGIC, "NCCL_ENCRYPTION_CONFIG_INITIALIZER")? };
         match config.get(field!(EncryptionConfig, mode)).unwrap_or(ENCRYPTION_NONE) {
             ENCRYPTION_NONE => Ok(()),
-            ENCRYPTION_PSK => Err(error!(Unsupported, "encryption is not built yet in this version of oxccl")),
+            ENCRYPTION_PSK => Err(error!(
+                Unsupported,
+                "encryption is not built into oxccl, whose data crosses the network in the clear: \
+                 use an encrypted network, such as WireGuard, and name it in NCCL_SOCKET_IFNAME"
+            )),
             mode => Err(error!(InvalidArgument, "config.mode {mode} is not an ncclEncryptionMode_t")),
         }
     }

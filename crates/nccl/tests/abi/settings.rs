@@ -137,14 +137,14 @@ fn lines_name_the_gpu() {
 #[test]
 fn variables_with_no_effect_are_named_once() {
     let job = Job::new();
-    job.write(".nccl.conf", "NCCL_SOCKET_IFNAME==lo\n");
-    let variables = [("RCCL_MSCCL_ENABLE", "0"), ("NCCL_TUNER_PLUGIN", "x"), ("NCCL_COMM_ID", "127.0.0.1:1")];
+    job.write(".nccl.conf", "NCCL_MNNVL_ENABLE=0\n");
+    let variables = [("RCCL_MSCCL_ENABLE", "0"), ("NCCL_TUNER_PLUGIN", "x"), ("NCCL_NTHREADS", "64")];
     let expected = [
         (VERSION, 1),
         (SET_UP, 4),
         ("RCCL_MSCCL_ENABLE (environment) has no effect", 1),
-        ("NCCL_COMM_ID (environment) has no effect", 1),
-        ("NCCL_ALGO (environment) has no effect", 1),
+        ("NCCL_NTHREADS (environment) has no effect", 1),
+        ("NCCL_NVLS_ENABLE (environment) has no effect", 1),
         ("NCCL_TUNER_PLUGIN (environment) is ignored", 1),
         ("/.nccl.conf:1) has no effect", 1),
         ("has no effect", 4),

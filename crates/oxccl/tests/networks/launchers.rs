@@ -1,11 +1,11 @@
-//! Meeting at an address, with no id passed around.
+//! Meeting with no id passed around.
 
-use std::thread;
 use std::time::Duration;
+use std::{env, fs, thread};
 
 use crate::lab::{all_do, check_sums, hosts, sh};
 
-crate::tests!(comm_id_in_each_form, comm_id_gone_wrong, each_launchers_variables);
+crate::tests!(comm_id_in_each_form, comm_id_gone_wrong, each_launchers_variables, open_mpi, mpich);
 
 fn name_the_hosts() {
     // As on Debian, where a host's own name stands for loopback, the first address leads nowhere from the others.
@@ -71,4 +71,35 @@ fn each_launchers_variables() {
     }
     let alone = hosts[0].start(&mpi.replace("{rank}", "0").replace("{each}", "2"));
     alone.tell("launch").says(&["InvalidUsage: mpirun cannot pass an id", "set NCCL_COMM_ID"]);
+}
+
+fn open_mpi() {
+    let flags = "--allow-run-as-root --bind-to none --prtemca plm_ssh_agent /run/ssh";
+    under_mpirun("NETWORKS_OPEN_MPI", flags, "--prefix $FOLDER --host");
+}
+
+fn mpich() {
+    under_mpirun("NETWORKS_MPICH", "-launcher ssh -launcher-exec /run/ssh", "-hosts");
+}
+
+/// The real launcher, with a stand-in for `ssh`.
+fn under_mpirun(variable: &str, flags: &str, hosts_flag: &str) {
+    const SSH: &str = r#"while [ "${1#-}" != "$1" ]; do shift; done; host=$1; shift
+        exec ip netns exec $host unshare --uts sh -c "hostname $host; $*""#;
+    const RANK: &str = r#"printf "launch\nlaunch\nsum 999 $2\n" | NCCL_HOSTID=$(hostname) NETWORKS_ROLE=rank "$1""#;
+    let _hosts = hosts(["10.0.0.1/24", "10.0.0.2/24"]);
+    for (path, script) in [("/run/ssh", SSH), ("/run/rank", &format!("{RANK} >> /run/answers"))] {
+        fs::write(path, format!("#!/bin/sh\nexport OXCCL_DEVICE=cpu\n{script}\n")).unwrap();
+    }
+    sh("chmod +x /run/ssh /run/rank; ip link set lo up; ip address add 10.0.0.9/24 dev switch; hostname head");
+    sh("printf '127.0.0.1 localhost\\n10.0.0.9 head\\n10.0.0.1 host0\\n10.0.0.2 host1\\n' > /run/hosts");
+    sh("mount --bind /run/hosts /etc/hosts");
+    let (folder, program) = (env::var(variable).expect(variable), env::current_exe().unwrap());
+    for (places, labels) in [("host0:4", "0 0 0 0"), ("host0:2,host1:2", "0 0 1 1")] {
+        sh(&format!(
+            "FOLDER='{folder}'; : > /run/answers; HOME=/run TMPDIR=/run timeout 120 \"$FOLDER/bin/mpiexec\" {flags} \
+             {hosts_flag} {places} -n 4 /run/rank {program:?} '{labels}'"
+        ));
+        assert_eq!(fs::read_to_string("/run/answers").unwrap(), "done\n".repeat(12), "{places}");
+    }
 }

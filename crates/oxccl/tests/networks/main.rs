@@ -19,6 +19,9 @@ const ROLE: &str = "NETWORKS_ROLE";
 /// If it is set, tests that cannot run fail and do not skip.
 const REQUIRED: &str = "NETWORKS_REQUIRED";
 
+/// The tests that need a launcher, and the variables that name its folder.
+const LAUNCHERS: [(&str, &str); 2] = [("open_mpi", "NETWORKS_OPEN_MPI"), ("mpich", "NETWORKS_MPICH")];
+
 type Test = (&'static str, fn());
 
 macro_rules! tests {
@@ -36,13 +39,14 @@ fn main() {
         Err(_) => {}
     }
     let obstacle = run(isolated().args(["ip", "link", "add", "type", "veth"])).err();
-    let must_skip = obstacle.is_some() && env::var_os(REQUIRED).is_none();
-    if let (Some(obstacle), true) = (obstacle, must_skip) {
-        eprintln!("skipped: these tests need iproute2, and root or user namespaces: {obstacle}");
-    }
     let trial = |&(name, _): &Test| {
+        let variable = LAUNCHERS.iter().find(|(test, variable)| *test == name && env::var_os(variable).is_none());
+        let reason = obstacle.as_ref().map(|it| format!("it needs iproute2, and root or user namespaces: {it}"));
+        let reason = reason.or(variable.map(|(_, variable)| format!("{variable} is not set")));
+        let reason = reason.filter(|_| env::var_os(REQUIRED).is_none());
+        reason.iter().for_each(|reason| eprintln!("{name} is skipped: {reason}"));
         let direct = move || Ok(run(isolated().arg(env::current_exe()?).env(ROLE, name))?);
-        Trial::test(name, direct).with_ignored_flag(must_skip)
+        Trial::test(name, direct).with_ignored_flag(reason.is_some())
     };
     // They mostly wait.
     let mut arguments = Arguments::from_args();
@@ -57,9 +61,10 @@ fn isolated() -> Command {
     if unsafe { libc::geteuid() } != 0 {
         command.arg("--map-root-user");
     }
-    command.args(["--net", "--mount", "--pid", "--kill-child", "--mount-proc"]).env_clear();
+    command.args(["--net", "--mount", "--uts", "--pid", "--kill-child", "--mount-proc"]).env_clear();
     command.env("PATH", env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin");
-    command.envs(env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)));
+    let kept = ["LD_LIBRARY_PATH", LAUNCHERS[0].1, LAUNCHERS[1].1];
+    command.envs(kept.into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
     command
 }
 

@@ -146,7 +146,7 @@ static void set_after_loading(void) {
   CHECK(reads("NCCL_DEBUG", "NONE"));
   setenv("NCCL_DEBUG", "INFO", 1);
   job();
-  setenv("NCCL_ALGO", "Ring", 1);
+  setenv("NCCL_NVLS_ENABLE", "0", 1);
   ncclResetDebugInit();
   job();
 }
