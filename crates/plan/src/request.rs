@@ -118,7 +118,9 @@ pub struct Numerics {
 impl Numerics {
     pub fn new(request: &Request, topology: &Topology) -> Self {
         let narrow = request.dtype.size() as u8;
-        let wide = if request.is_inexact() { narrow.max(4) } else { narrow };
+        // Rounding saturates the infinity that an fp8 minimum or maximum may be, so on one host it must await the bias.
+        let keeps_infinity = request.biased && request.dtype == DataType::F8E5M2 && topology.hosts() == 1;
+        let wide = if request.is_inexact() || keeps_infinity { narrow.max(4) } else { narrow };
         let divide = request.collective.reduces() && request.op == ReduceOp::Avg;
         let exponent = request.headroom(topology);
         let last = Arithmetic { premultiply: false, exponent, divide, bias: request.biased };
@@ -127,7 +129,7 @@ impl Numerics {
         Self {
             narrow,
             wide,
-            hop: if divide { wide } else { narrow },
+            hop: if divide || keeps_infinity { wide } else { narrow },
             operand: if request.premultiplied { wide } else { narrow },
             partial: if topology.hosts() == 1 { total } else { shrunk },
             total,
