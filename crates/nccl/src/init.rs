@@ -176,7 +176,7 @@ unsafe fn cleared(name: &str, handles: *mut Handle, len: usize) -> Result<NonNul
 
 /// The rank and the size. Joining checks them too, but in a group the other ranks would by then be waiting.
 fn seat(name: &str, rank: c_int, nranks: c_int) -> Result<(usize, usize)> {
-    let (size, rank) = (count("nranks", nranks, MAX_LOCAL_RANKS)?, index(name, rank)?);
+    let (size, rank) = (count("nranks", nranks, oxccl::MAX_RANKS)?, index(name, rank)?);
     ensure!(rank < size, InvalidArgument, "{name} {rank} is out of range for {size} ranks");
     Ok((rank, size))
 }

@@ -40,7 +40,7 @@ fn world(comm: &Communicator) -> Team {
 
 /// The ranks whose windows this one can load from and store to.
 fn lsa(comm: &Communicator) -> Result<Team> {
-    Ok(if comm.reaches_peers()? { world(comm) } else { Team { nRanks: 1, rank: 0, stride: 1 } })
+    Ok(if comm.maps_peers()? { world(comm) } else { Team { nRanks: 1, rank: 0, stride: 1 } })
 }
 
 /// The ranks that have this one's place in their own load-and-store teams.

@@ -46,7 +46,9 @@ macro_rules! all_to_all_v {
             group::issue(comm, |_, mut target| {
                 let (size, dtype) = (target.comm().size(), argument::datatype(datatype)?);
                 // Filling all of it would take longer than a small call does.
-                let mut transfers = [const { MaybeUninit::uninit() }; 2 * MAX_LOCAL_RANKS];
+                let mut few = [const { MaybeUninit::uninit() }; 2 * MAX_LOCAL_RANKS];
+                let mut many = Vec::with_capacity(if size > MAX_LOCAL_RANKS { 2 * size } else { 0 });
+                let transfers = if size > MAX_LOCAL_RANKS { many.spare_capacity_mut() } else { &mut few };
                 // SAFETY: the caller's promise, and the loop writes the first `2 * size` transfers.
                 unsafe {
                     let sent = Parts::new(sendbuff, ("sendcounts", sendcounts), ("sdispls", sdispls), size)?;

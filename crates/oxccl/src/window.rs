@@ -71,6 +71,12 @@ impl Communicator {
         Ok(Registration { _held: region.ok().and_then(|region| unsafe { cluster.register(&region) }) })
     }
 
+    /// Whether every rank has all ranks' windows in its own address space.
+    #[doc(hidden)]
+    pub fn maps_peers(&self) -> Result<bool> {
+        Ok(self.reaches_peers()? && self.cluster().is_none())
+    }
+
     /// The checks of a registration that need no other rank. Returns the buffer's addresses.
     #[doc(hidden)]
     pub fn check_window(&self, start: usize, bytes: usize) -> Result<Range<usize>> {

@@ -35,6 +35,7 @@ scenarios! {
     split: colors in_a_group inheritance;
     queries: suspend properties old_properties teams odds_and_ends;
     non_blocking: init in_a_group abort_init failed_init split abort_split other_waits mixed_group from_env;
+    hosts: order teams many_ranks;
     cost: no_allocation;
     rccl: all_to_all bias routes;
     failures: mismatch killed_rank timeout abort_from_another_thread destroy_from_another_thread;
