@@ -13,9 +13,25 @@ use crate::rank::Rank;
 use crate::scenario::{Scenario, scenario};
 use crate::transfers::{complete, round_the_ring};
 
+const LOG_LINKS: &[(&str, &str)] = &[("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_SUBSYS", "NET")];
+
 pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(hosts_add_first_and_round_their_partials, [], cluster_sizes: &[4]),
+        scenario!(
+            ranks_that_may_not_share_memory_use_tcp, [],
+            cluster_sizes: &[3],
+            applies: |platform| matches!(platform.name, "cpu_hosts" | "cpu_sockets"),
+            env: LOG_LINKS,
+            prints: &[(": Tcp", 6), (": Shared", 0)]
+        ),
+        scenario!(
+            neighbours_share_memory, [],
+            cluster_sizes: &[3],
+            applies: |platform| platform.name == "cpu_uneven_hosts",
+            env: LOG_LINKS,
+            prints: &[(": Tcp", 4), (": Shared", 2)]
+        ),
         scenario!(splits_keep_their_ranks_hosts, [], cluster_sizes: &[6]),
         scenario!(more_ranks_than_a_host_holds, [], cluster_sizes: &[67]),
         scenario!(connections_do_not_grow_with_the_ranks, [], cluster_sizes: &[256]),
@@ -60,6 +76,16 @@ fn hosts_add_first_and_round_their_partials(rank: &Rank) {
             assert!(is_right || collective == Reduce && rank.rank != 3, "{collective} {op} of {dtype} {inputs:?}");
         }
     }
+}
+
+fn ranks_that_may_not_share_memory_use_tcp(rank: &Rank) {
+    neighbours_share_memory(rank);
+}
+
+/// Links every pair of one communicator.
+fn neighbours_share_memory(rank: &Rank) {
+    complete(rank, &rank.side, &round_the_ring(rank, None, 100, 0)).unwrap();
+    rank.meet();
 }
 
 fn splits_keep_their_ranks_hosts(rank: &Rank) {

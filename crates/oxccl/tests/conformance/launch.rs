@@ -61,10 +61,10 @@ pub fn run(platform: &Platform, scenario: &Scenario, size: usize) -> Result<(), 
                 return Err(format!("{text:?} was printed {seen} times, not {expected}"));
             }
         }
-        match platform.logs {
-            Some(text) if size > 1 && !printed.contains(text) => Err(format!("the log does not say {text:?}")),
-            _ => Ok(()),
-        }
+        let mut wanted = platform.logs.iter().filter(|_| size > 1).chain((scenario.mentions)(size));
+        wanted
+            .find(|&text| !printed.contains(text))
+            .map_or(Ok(()), |text| Err(format!("the log does not say {text:?}")))
     });
     verdict.map_err(|fault| format!("{fault}\n{printed}"))
 }

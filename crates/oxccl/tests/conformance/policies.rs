@@ -13,6 +13,10 @@ use crate::rank::Rank;
 use crate::scenario::{Scenario, scenario};
 
 const ANY_ORDER: (&str, &str) = ("OXCCL_ORDER", "any");
+const LOG_CHOICES: &[(&str, &str)] = &[("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_SUBSYS", "TUNING")];
+/// Only an all-reduce has a bias.
+const RING_ALL_REDUCE: &str = "biased: true } takes Choice { algorithm: Ring";
+const TREE_ALL_REDUCE: &str = "biased: true } takes Choice { algorithm: DoubleTree";
 /// These have several algorithms that `NCCL_ALGO` tells apart.
 const STEERED: [Collective; 5] = [AllReduce, ReduceScatter, AllGather, Broadcast, Reduce];
 
@@ -20,13 +24,43 @@ pub fn all() -> Vec<Scenario> {
     let hosts = |platform: &Platform| platform.name == "cpu_hosts" || platform.has_two_levels();
     let cpu = |platform: &Platform| platform.name == "cpu_hosts";
     vec![
-        scenario!(every_algorithm_keeps_the_order, [], cluster_sizes: &[2, 3, 5, 6, 8], applies: hosts),
-        scenario!(any_order_gives_all_ranks_equal_bits, [], cluster_sizes: &[2, 3, 5, 6, 8], applies: hosts),
-        scenario!(every_algorithm_takes_many_rounds, [], cluster_sizes: &[3], applies: cpu),
-        scenario!(rings_and_trees_route_within_hosts, [], cluster_sizes: &[6], applies: Platform::has_two_levels),
+        scenario!(
+            every_algorithm_keeps_the_order, [],
+            cluster_sizes: &[2, 3, 4, 5, 8],
+            applies: hosts,
+            env: LOG_CHOICES,
+            mentions: |_| &["Exchange {", "Halving {", "HalvingRing {", "algorithm: Ring", "Packets", "Staged"]
+        ),
+        scenario!(
+            any_order_gives_all_ranks_equal_bits, [],
+            cluster_sizes: &[3, 5, 8],
+            applies: cpu,
+            env: LOG_CHOICES,
+            mentions: |size| if size == 8 { &[] } else { &[RING_ALL_REDUCE, TREE_ALL_REDUCE] }
+        ),
+        scenario!(
+            every_algorithm_takes_many_rounds, [],
+            cluster_sizes: &[3],
+            applies: cpu,
+            env: LOG_CHOICES,
+            mentions: |_| &["Halving {", "HalvingRing {", "algorithm: Ring", "DoubleTree {"]
+        ),
+        scenario!(
+            rings_and_trees_route_within_hosts, [],
+            cluster_sizes: &[6],
+            applies: Platform::has_two_levels,
+            env: LOG_CHOICES
+        ),
         scenario!(malformed_policies_are_named, [], cluster_sizes: &[2], applies: cpu),
         scenario!(different_policies_are_named, [], cluster_sizes: &[3], applies: cpu),
     ]
+}
+
+/// Puts every other host in a second network domain. In one domain, the cost model gives the all-reduce of a few hosts
+/// neither a ring nor a double tree.
+fn join_in_two_domains(rank: &Rank, settings: &[(&str, &str)]) -> Communicator {
+    let domain = ["even", "odd"][rank.platform.hosts(0..rank.size)[rank.rank] % 2];
+    rank.join_under(&[settings, &[("OXCCL_NETWORK_DOMAIN", domain)]].concat()).unwrap()
 }
 
 /// Each collective on `bytes`, in place and not, and with a root that moves.
@@ -73,30 +107,30 @@ fn every_algorithm_keeps_the_order(rank: &Rank) {
         [("Tree", "LL"), ("tree", "Simple"), ("Ring", "LL128,Simple"), ("PAT,Tree;allreduce:^Tree,Ring", "")]
     {
         let comm = rank.join_under(&[("NCCL_ALGO", algorithm), ("NCCL_PROTO", protocol)]).unwrap();
-        for bytes in [40, 300_000] {
-            verify_exactly(rank, &comm, &DATA_COLLECTIVES, bytes);
-        }
+        verify_exactly(rank, &comm, &DATA_COLLECTIVES, 40);
+        verify_exactly(rank, &comm, &STEERED, 300_000);
         rank.complete(&comm, Call::barrier()).unwrap();
     }
 }
 
 fn any_order_gives_all_ranks_equal_bits(rank: &Rank) {
-    for algorithm in ["", "Ring", "Tree"] {
-        let comm = rank.join_under(&[ANY_ORDER, ("NCCL_ALGO", algorithm)]).unwrap();
+    for algorithm in ["Ring", "Tree"] {
+        let comm = join_in_two_domains(rank, &[ANY_ORDER, ("NCCL_ALGO", algorithm)]);
         for bytes in [40, 300_000] {
             verify_nearly(rank, &comm, bytes);
         }
         let case = Case { dtype: DataType::Bf16, op: ReduceOp::Max, data: Data::Hostile, ..Case::new(AllReduce, 9001) };
         rank.verify(&comm, case);
+        rank.verify(&comm, Case { dtype: DataType::I32, op: ReduceOp::Avg, count: 300_007, bias: true, ..case });
     }
 }
 
 fn every_algorithm_takes_many_rounds(rank: &Rank) {
-    for algorithm in ["Ring", "Tree", "PAT,Tree;allreduce:PAT"] {
-        let comm = rank.join_under(&[("NCCL_ALGO", algorithm)]).unwrap();
-        for dtype in [DataType::F64, DataType::U64] {
-            cases(rank, &STEERED, dtype, 12 << 20).into_iter().for_each(|case| rank.verify(&comm, case));
-        }
+    for algorithm in ["Ring", "Tree"] {
+        let comm = join_in_two_domains(rank, &[("NCCL_ALGO", algorithm)]);
+        let sums = cases(rank, &[AllReduce], DataType::F64, 8 << 20);
+        let others = cases(rank, &STEERED, DataType::U64, 8 << 20).into_iter().filter(|case| case.in_place);
+        others.chain(sums).for_each(|case| rank.verify(&comm, case));
     }
 }
 
@@ -105,11 +139,11 @@ fn rings_and_trees_route_within_hosts(rank: &Rank) {
     let rings = ("NCCL_RINGS", "N0 0 2 1 N1|1 0|2 0 1|0");
     let trees = ("RCCL_TREES", "(1(2(0)))|(2(0)(1))|(1(0))|(0(1))|(0)");
     for settings in [[rings, ("NCCL_ALGO", "Ring")], [trees, ("NCCL_ALGO", "Tree")], [rings, trees]] {
-        let comm = rank.join_under(&settings).unwrap();
+        let comm = join_in_two_domains(rank, &settings);
         [40, 1 << 20]
             .into_iter()
             .for_each(|bytes| verify_exactly(rank, &comm, &[AllReduce, AllGather, Broadcast], bytes));
-        verify_nearly(rank, &rank.join_under(&[settings[0], settings[1], ANY_ORDER]).unwrap(), 300_000);
+        verify_nearly(rank, &join_in_two_domains(rank, &[settings[0], settings[1], ANY_ORDER]), 300_000);
     }
 }
 

@@ -15,6 +15,8 @@ pub struct Scenario {
     pub env: &'static [(&'static str, &'static str)],
     /// Texts that the ranks together must print exactly this often.
     pub prints: &'static [(&'static str, usize)],
+    /// Texts that they must print at least once, for the number of ranks.
+    pub mentions: fn(usize) -> &'static [&'static str],
     /// The rank that ends by SIGKILL.
     pub victim: Option<usize>,
     pub gibibytes: usize,
@@ -24,8 +26,8 @@ pub struct Scenario {
 macro_rules! scenario {
     ($body:ident, $sizes:expr $(, $field:ident: $value:expr)*) => {{
         let (name, prints, victim) = (stringify!($body), &[], None);
-        let (body, sizes, env, gibibytes) = ($body, &$sizes, &[], 0);
-        let plain = Scenario { name, body, sizes, cluster_sizes: sizes, applies: |_| true, env, prints, victim, gibibytes };
+        let (body, sizes, env, mentions, gibibytes) = ($body, &$sizes, &[], |_| &[][..], 0);
+        let plain = Scenario { name, body, sizes, cluster_sizes: sizes, applies: |_| true, env, prints, mentions, victim, gibibytes };
         Scenario { $($field: $value,)* ..plain }
     }};
 }
