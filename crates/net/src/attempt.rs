@@ -50,7 +50,7 @@ impl Attempt {
         Self { target, was_accepted: false, silence_timeout, state: State::PausedUntil(Instant::now()), hang_ups: None }
     }
 
-    /// Whether something there has accepted a connection. Its host then answers, or the kernel will say that it does not.
+    /// Whether something there has accepted a connection. If its host then goes silent, the kernel says so.
     pub fn is_connected(&self) -> bool {
         !matches!((&self.state, &self.target), (State::Connecting(_), Target::Tcp(_)))
     }

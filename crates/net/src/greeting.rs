@@ -37,7 +37,8 @@ impl Greeting {
         ensure!(
             *version == parent.version,
             Mismatch,
-            "ranks have different versions of oxccl: rank {rank} speaks wire version {version}, but rank {other} speaks {}",
+            "ranks have different versions of oxccl: rank {rank} speaks wire version {version}, \
+             but rank {other} speaks {}",
             parent.version
         );
         ensure!(

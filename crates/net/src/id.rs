@@ -55,17 +55,16 @@ impl UniqueId {
     /// For that, one thread listens on a TCP port, however many ids there are. An unused id needs no cleaning up. With
     /// `NCCL_COMM_ID` set nothing is started, and every process gets the same id.
     pub fn new() -> Result<Self> {
-        let settings = Settings::from_env()?.socket;
-        match &settings.comm_id {
-            Some(endpoint) => Self::for_job("", Some(endpoint), &settings),
-            None => Self::made_with(&settings),
-        }
+        Self::by_settings(|settings| match &settings.comm_id {
+            Some(endpoint) => Self::for_job("", Some(endpoint), settings),
+            None => Self::made_with(settings),
+        })
     }
 
     /// A new id that only this process knows, whatever `NCCL_COMM_ID` says.
     #[doc(hidden)]
     pub fn random() -> Result<Self> {
-        Self::made_with(&Settings::from_env()?.socket)
+        Self::by_settings(Self::made_with)
     }
 
     /// A new id for ranks in this network namespace alone. It opens nothing, whatever the settings.
@@ -153,13 +152,25 @@ impl UniqueId {
         drop(matchmaker::Lease::for_made(self));
     }
 
+    /// Other bad settings are left for set-up to refuse on every rank. Here only one would hear, and the rest would
+    /// wait for its id.
+    fn by_settings(make: impl FnOnce(&SocketSettings) -> Result<Self>) -> Result<Self> {
+        match Settings::from_env() {
+            Ok(settings) => make(&settings.socket),
+            Err(error) if error.message().starts_with("NCCL_COMM_ID") => Err(error),
+            Err(error) => Self::local_because(&error),
+        }
+    }
+
+    fn local_because(error: &Error) -> Result<Self> {
+        log!(Bootstrap, "this unique id will serve only ranks on this host: {error}");
+        Self::local()
+    }
+
     pub(crate) fn made_with(settings: &SocketSettings) -> Result<Self> {
         match matchmaker::make_id(settings) {
             // A sandbox that allows no network can still hold a job.
-            Err(error) if error.kind() == ErrorKind::System => {
-                log!(Bootstrap, "this unique id will serve only ranks on this host: {error}");
-                Self::local()
-            }
+            Err(error) if error.kind() == ErrorKind::System => Self::local_because(&error),
             outcome => outcome,
         }
     }
