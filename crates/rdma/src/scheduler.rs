@@ -19,7 +19,7 @@ const LEAST_PART: f64 = 0.02;
 pub struct Scheduler {
     lanes: Vec<Lane>,
     settings: CastSettings,
-    is_weighted: bool,
+    pub is_weighted: bool,
     splits: bool,
     updated: Instant,
     reset: Instant,

@@ -22,11 +22,7 @@ pub struct Sender {
     puts: FxHashMap<Key, Put>,
     /// The puts that have their offer, and bytes that no job has yet.
     ready: VecDeque<Ready>,
-    /// For sources that are not registered.
-    staging: Option<Buffer>,
-    own_slots: Slots,
-    peer_staging: Option<Place>,
-    peer_slots: Slots,
+    staging: Staging,
     shares: Vec<(usize, usize)>,
     /// The puts that have ended, for the owner.
     pub reusable: Vec<Key>,
@@ -50,6 +46,15 @@ struct Ready {
     offset: usize,
 }
 
+/// The buffers for sources and for targets that cannot be reached directly.
+#[derive(Default)]
+struct Staging {
+    own: Option<Buffer>,
+    own_slots: Slots,
+    peer: Option<Place>,
+    peer_slots: Slots,
+}
+
 impl Sender {
     pub fn new(registry: Arc<Registry>, max_segments: usize) -> Self {
         Self {
@@ -58,10 +63,7 @@ impl Sender {
             matcher: Matcher::default(),
             puts: FxHashMap::default(),
             ready: VecDeque::new(),
-            staging: None,
-            own_slots: Slots::default(),
-            peer_staging: None,
-            peer_slots: Slots::default(),
+            staging: Staging::default(),
             shares: Vec::new(),
             reusable: Vec::new(),
         }
@@ -73,8 +75,8 @@ impl Sender {
 
     pub fn put(&mut self, key: Key, source: Memory, rails: &mut Rails) -> Result<()> {
         let (place, len) = (self.registry.find_for_message(source)?, source.len);
-        if place.is_none() && len > 0 && self.staging.is_none() {
-            self.staging = Some(Buffer::new(&self.registry, STAGING_BYTES)?);
+        if place.is_none() && len > 0 && self.staging.own.is_none() {
+            self.staging.own = Some(Buffer::new(&self.registry, STAGING_BYTES)?);
         }
         let twin = self.puts.insert(key, Put { place, len, unplaced: len, unfinished: len, rails: 0 });
         ensure!(twin.is_none(), Internal, "two puts have the key {key:?}");
@@ -83,61 +85,45 @@ impl Sender {
 
     pub fn take_offer(&mut self, key: Key, len: usize, target: Option<Directions>, rails: &mut Rails) -> Result<()> {
         let target = target.map(|target| Place::of_peer(target, len, self.max_segments)).transpose()?;
-        ensure!(target.is_some() || len == 0 || self.peer_staging.is_some(), Remote, "the peer's offer has no target");
+        ensure!(target.is_some() || len == 0 || self.staging.peer.is_some(), Remote, "the peer's offer has no target");
         self.matcher.offer(key, len, target).map(|matched| self.start(matched, rails))
     }
 
     pub fn take_staging(&mut self, directions: Directions) -> Result<()> {
-        let earlier = self.peer_staging.replace(Place::of_peer(directions, STAGING_BYTES, 1)?);
+        let earlier = self.staging.peer.replace(Place::of_peer(directions, STAGING_BYTES, 1)?);
         ensure!(earlier.is_none(), Remote, "the peer has named a second staging buffer");
         Ok(())
     }
 
     pub fn take_emptied(&mut self, slot: u8) -> Result<()> {
-        ensure!(self.peer_slots.free(slot), Remote, "the peer has emptied slot {slot}, which was not in use");
+        ensure!(self.staging.peer_slots.free(slot), Remote, "the peer has emptied slot {slot}, which was not in use");
         Ok(())
     }
 
     /// Makes jobs of the puts that are ready, while the rails and the staging buffers have room. A slot is taken only
     /// for a put that has its offer, so each comes back, in whatever order puts and offers are made.
     pub fn feed(&mut self, rails: &mut Rails) {
-        while let Some(Ready { key, source, target, offset }) = self.ready.front_mut().filter(|_| rails.wants_jobs()) {
-            let (key, place, left) = (*key, &self.puts[key].place, source.len - *offset);
-            if let (Some(place), Some(target)) = (place, &target) {
-                rails.scheduler.divide(left.min(rails.scheduler.portion()), &mut self.shares);
-                for (lane, len) in self.shares.drain(..) {
-                    let purpose = Purpose::Put { key, offset: *offset, own_slot: None, peer_slot: None };
-                    rails.send(lane, Job { purpose, source: Some(place.at(*offset)), target: target.at(*offset), len });
-                    *offset += len;
+        while let Some(ready) = self.ready.front_mut().filter(|_| rails.wants_jobs()) {
+            match (&self.puts[&ready.key].place, &ready.target) {
+                (Some(source), Some(target)) => {
+                    let portion = rails.scheduler.portion().min(ready.source.len - ready.offset);
+                    rails.scheduler.divide(portion, &mut self.shares);
+                    for (lane, len) in self.shares.drain(..) {
+                        let Ready { key, offset, .. } = *ready;
+                        let purpose = Purpose::Put { key, offset, own_slot: None, peer_slot: None };
+                        let (source, target) = (Some(source.at(offset)), target.at(offset));
+                        rails.send(lane, Job { purpose, source, target, len });
+                        ready.offset += len;
+                    }
                 }
-            } else if place.is_none() && self.own_slots.are_full() || target.is_none() && self.peer_slots.are_full() {
-                return;
-            } else {
-                let len = left.min(SLOT_BYTES);
-                let (own_slot, from) = match (place, &self.staging) {
-                    (Some(place), _) => (None, place.at(*offset)),
-                    (None, staging) => {
-                        let (slot, staging) = (self.own_slots.take(), staging.as_ref().expect("`put` has made it"));
-                        // SAFETY: the source is the owner's host memory until the put ends, and the slot is free.
-                        unsafe {
-                            ptr::copy_nonoverlapping(source.at(*offset), staging.bytes(slot_offset(slot), len), len)
-                        };
-                        (Some(slot), staging.place.at(slot_offset(slot)))
-                    }
-                };
-                let (peer_slot, to) = match (target, &self.peer_staging) {
-                    (Some(target), _) => (None, target.at(*offset)),
-                    (None, staging) => {
-                        let (slot, staging) = (self.peer_slots.take(), staging.as_ref().expect("checked in the offer"));
-                        (Some(slot), staging.at(slot_offset(slot)))
-                    }
-                };
-                let (lane, purpose) =
-                    (rails.scheduler.pick(len), Purpose::Put { key, offset: *offset, own_slot, peer_slot });
-                rails.send(lane, Job { purpose, source: Some(from), target: to, len });
-                *offset += len;
+                (source, _) => {
+                    let Some(job) = self.staging.next_job(ready, source.as_ref()) else { return };
+                    ready.offset += job.len;
+                    let lane = rails.scheduler.pick(job.len);
+                    rails.send(lane, job);
+                }
             }
-            if *offset == source.len {
+            if ready.offset == ready.source.len {
                 self.ready.pop_front();
             }
         }
@@ -156,7 +142,7 @@ impl Sender {
                 }
             }
             (Stage::Finished, _) => {
-                own_slot.into_iter().for_each(|slot| _ = self.own_slots.free(slot));
+                own_slot.into_iter().for_each(|slot| _ = self.staging.own_slots.free(slot));
                 put.unfinished -= len;
                 if put.unfinished == 0 {
                     self.end(key);
@@ -177,5 +163,33 @@ impl Sender {
     fn end(&mut self, key: Key) {
         self.puts.remove(&key);
         self.reusable.push(key);
+    }
+}
+
+impl Staging {
+    /// The next bytes of a put, with a slot at each end that needs one, if those are free. `place` is its source's.
+    fn next_job(&mut self, ready: &Ready, place: Option<&Place>) -> Option<Job> {
+        if place.is_none() && self.own_slots.are_full() || ready.target.is_none() && self.peer_slots.are_full() {
+            return None;
+        }
+        let Ready { key, offset, .. } = *ready;
+        let len = SLOT_BYTES.min(ready.source.len - offset);
+        let (own_slot, source) = match place {
+            Some(place) => (None, place.at(offset)),
+            None => {
+                let (slot, own) = (self.own_slots.take(), self.own.as_ref().expect("the put has made it"));
+                // SAFETY: the source is the owner's host memory until the put ends, and the slot is free.
+                unsafe { ptr::copy_nonoverlapping(ready.source.at(offset), own.bytes(slot_offset(slot), len), len) };
+                (Some(slot), own.place.at(slot_offset(slot)))
+            }
+        };
+        let (peer_slot, target) = match &ready.target {
+            Some(target) => (None, target.at(offset)),
+            None => {
+                let (slot, peer) = (self.peer_slots.take(), self.peer.as_ref().expect("it came before the offer"));
+                (Some(slot), peer.at(slot_offset(slot)))
+            }
+        };
+        Some(Job { purpose: Purpose::Put { key, offset, own_slot, peer_slot }, source: Some(source), target, len })
     }
 }

@@ -127,6 +127,10 @@ impl Stream {
         self.completed = end;
     }
 
+    pub fn completed(&self) -> u64 {
+        self.completed
+    }
+
     /// Takes in the peer's bell.
     pub fn hear(&mut self, bell: u32) -> Result<()> {
         let bell = Bell(bell);

@@ -51,6 +51,10 @@ fn main() {
     if !has_gpu && !arguments.list {
         eprintln!("skipping the cuda_* tests: this machine has no NVIDIA GPU");
     }
+    let has_soft_roce = std::env::var_os("SOFT_ROCE_GUEST").is_some();
+    if !has_soft_roce && !arguments.list {
+        eprintln!("skipping the roce_* tests: .ci/rdma runs them");
+    }
     let mut trials = Vec::new();
     for platform in PLATFORMS {
         for &name in platform.only.unwrap_or_default() {
@@ -59,7 +63,9 @@ fn main() {
         }
         for &scenario in scenarios.iter().filter(|it| !it.sizes_on(platform).is_empty()) {
             let shortage = scenario.memory_shortage().inspect(|why| eprintln!("skipping {}: {why}", scenario.name));
-            let skipped = shortage.is_some() || platform.backend == Backend::Cuda && !has_gpu;
+            let lacks_device =
+                platform.backend == Backend::Cuda && !has_gpu || platform.needs_soft_roce() && !has_soft_roce;
+            let skipped = shortage.is_some() || lacks_device;
             for size in scenario.sizes_on(platform) {
                 let name = format!("{}::{}::{size}", platform.name, scenario.name);
                 let run = move || Ok(launch::run(platform, &scenario, size)?);

@@ -95,6 +95,24 @@ const fn with_cpu_hosts(name: &'static str, backend: Backend) -> Platform {
     Platform { mixes_devices: true, only: Some(ESSENTIALS), ranks: 4..=6, ..uneven_hosts(name, backend, 6) }
 }
 
+/// Emulation is slow, so it takes few ranks and scenarios. The log must show that verbs carried them.
+const fn soft_roce(name: &'static str, env: &'static [(&'static str, &'static str)], logs: &'static str) -> Platform {
+    Platform { env, logs: Some(logs), only: Some(OVER_RDMA), ..lone_hosts(name, Backend::Cpu, 3) }
+}
+
+const OVER_RDMA: &[&str] = &[
+    "any_number_of_ranks",
+    "a_killed_rank_is_named",
+    "an_exit_after_the_last_call_is_no_error",
+    "messages_of_every_size_go_round_a_ring",
+    "a_group_takes_messages_in_any_order",
+    "small_sends_finish_without_their_receives",
+    "collectives_take_windows_in_a_cluster",
+    "puts_arrive_before_their_signals",
+];
+const ROCE_PORTS: (&str, &str) = ("NCCL_IB_HCA", "=rxe0,rxe1");
+const NET_LOG: (&str, &str) = ("NCCL_DEBUG_SUBSYS", "INIT,NET");
+
 const ESSENTIALS: &[&str] = ESSENTIALS_AND_RAILS.split_at(1).1;
 const ESSENTIALS_AND_RAILS: &[&str] = &[
     "rails_give_the_same_bits",
@@ -139,6 +157,16 @@ pub const PLATFORMS: &[Platform] = &[
     alternating_hosts("cuda_alternating_hosts", Backend::Cuda),
     with_cpu("cuda_with_cpu", Backend::Cuda),
     with_cpu_hosts("cuda_with_cpu_hosts", Backend::Cuda),
+    soft_roce(
+        "roce_ib",
+        &[("NCCL_NET", "IB"), ("NCCL_IB_MERGE_NICS", "0"), ROCE_PORTS, NET_LOG],
+        "of puts went over 1 queue pair on rxe",
+    ),
+    soft_roce(
+        "roce_cast",
+        &[("NCCL_NET", "ib-cast"), ("NCCL_IB_QPS_PER_CONNECTION", "2"), ROCE_PORTS, NET_LOG],
+        "of puts went over 4 weighted queue pairs on rxe",
+    ),
 ];
 
 impl Platform {
@@ -157,6 +185,11 @@ impl Platform {
     /// Whether some of several hosts have more than one rank, and all ranks have the same kind of device.
     pub fn has_two_levels(&self) -> bool {
         self.name.ends_with("uneven_hosts") || self.name.ends_with("paired_hosts")
+    }
+
+    /// Whether it runs only in the guest of `.ci/with-soft-roce`.
+    pub fn needs_soft_roce(&self) -> bool {
+        self.name.starts_with("roce_")
     }
 
     pub fn has_processes(&self) -> bool {

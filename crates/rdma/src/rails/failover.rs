@@ -100,7 +100,7 @@ impl Rails {
             if waited >= self.failures.deadline {
                 let seconds = waited.as_secs_f64();
                 self.failures.add(1 << index, || {
-                    let advice = "see NCCL_IB_TIMEOUT, NCCL_IB_HCA and NCCL_IB_GID_INDEX";
+                    let advice = "see NCCL_IB_HCA, NCCL_IB_GID_INDEX and NCCL_IB_TIMEOUT";
                     error!(
                         Remote,
                         "RDMA over {} ({}) has had no answer for {seconds:.1} s ({advice})", port.name, port.address

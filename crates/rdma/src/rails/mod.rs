@@ -290,12 +290,15 @@ impl Rails {
 impl fmt::Display for Rails {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ports: Vec<_> = self.rails.iter().map(|rail| rail.port.name.as_str()).collect();
-        write!(f, "{} queue pairs on {}", self.carried.len(), ports.join(", "))
+        let (count, weighted) = (self.carried.len(), if self.scheduler.is_weighted { "weighted " } else { "" });
+        write!(f, "{count} {weighted}queue pair{} on {}", if count == 1 { "" } else { "s" }, ports.join(", "))
     }
 }
 
 impl Drop for Rails {
     fn drop(&mut self) {
-        log!(Net, "IB: closing {self}, which carried {:?} bytes of puts", self.carried);
+        if let records @ 1.. = self.stream.completed() {
+            log!(Net, "IB: {records} bytes of records and {:?} of puts went over {self}", self.carried);
+        }
     }
 }
