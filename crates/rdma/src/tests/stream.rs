@@ -127,24 +127,25 @@ fn records_arrive_once_and_in_order_whichever_rails_are_lost() {
     }
 }
 
-/// The first copy of some bytes is held up, the second is read and credited, and only then is the loss reported.
+/// The first copy of some bytes is read and credited but not confirmed, and the second is held up on another lost rail.
 #[test]
 fn room_that_a_lost_rail_may_write_is_not_used_again() {
     let (mut sender, mut receiver) = (Side::new(), Side::new());
     (0..30).for_each(|_| sender.send(8000));
-    sender.flush(0, &mut receiver);
-    sender.stream.lose(1);
-    // All that rail 0 delivered is read, and credited by a peer that knows of no loss.
+    (0..5).for_each(|_| sender.deliver(0, &mut receiver));
     receiver.poll(0);
     let (credit, ..) = receiver.rails[0].travelling.pop_front().unwrap();
     sender.stream.hear(credit.bell.unwrap()).unwrap();
-    let late = sender.rails[0].travelling.len();
-    assert!(late > 0);
-    (0..5).for_each(|_| sender.flush(1, &mut receiver));
-    (0..late).for_each(|_| sender.deliver(0, &mut receiver));
+    sender.stream.lose(0b01);
+    sender.post();
+    sender.stream.lose(0b10);
+    (0..8).for_each(|_| sender.flush(2, &mut receiver));
+
+    assert_eq!(sender.rails[1].travelling[0].0.range, 0..OUTBOX_BYTES as u64);
+    sender.deliver(1, &mut receiver);
     for _ in 0..20 {
-        receiver.flush(1, &mut sender);
-        sender.flush(1, &mut receiver);
+        receiver.flush(2, &mut sender);
+        sender.flush(2, &mut receiver);
     }
     assert_eq!(receiver.received, 30);
 }
