@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use oxccl_core::{Health, MemoryStats, Region, Result, Settings, error, log, refused};
 use oxccl_net::{Port, UniqueId, Watch};
 use oxccl_node::{HostAllocation, Pace, block_on};
+use oxccl_plugin::OnGpu;
 use oxccl_topo::Site;
 use oxccl_transport::Registration;
 use rustix::event::{EventfdFlags, eventfd};
@@ -34,12 +35,13 @@ pub struct Candidate {
 
 impl Candidate {
     /// Listens as `rank` of those in `seats`, and opens the network if they need one. `gpu` is the rank's PCI bus id and
-    /// UUID.
+    /// UUID, and `on_gpu` runs a plugin's code in its context.
     pub fn new(
         id: &UniqueId,
         (rank, seats): (usize, &[Seat]),
         settings: &Settings,
         gpu: Option<(&str, [u8; 16])>,
+        on_gpu: Option<OnGpu>,
     ) -> Result<Self> {
         let on_host = |among: &[Seat]| among.iter().filter(|seat| seat.host == seats[rank].host).count();
         let place = oxccl_topo::Seat { rank, local_rank: on_host(&seats[..rank]), local_ranks: on_host(seats) };
@@ -47,7 +49,7 @@ impl Candidate {
         let several_hosts = place.local_ranks < seats.len();
         let port = Port::open(key, settings)?;
         let network =
-            if several_hosts { network::open(settings, &site, id.fingerprint())? } else { Err(String::new()) };
+            if several_hosts { network::open(settings, &site, id.fingerprint(), on_gpu)? } else { Err(String::new()) };
         let facts = match &network {
             Ok(network) => (Some(network.name.to_ascii_lowercase()), network.transport.megabytes_per_s()),
             Err(_) => (None, site.socket_megabytes_per_s),

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Once};
 
 use oxccl_core::{ErrorKind, Result, Settings, error, log};
+use oxccl_plugin::OnGpu;
 use oxccl_topo::Site;
 use oxccl_transport::Transport;
 
@@ -15,14 +16,19 @@ pub struct Network {
 }
 
 /// A plugin, else verbs, or the one that `NCCL_NET` names. Without one, the reasons.
-pub fn open(settings: &Settings, site: &Site, communicator: u64) -> Result<Result<Network, String>> {
+pub fn open(
+    settings: &Settings,
+    site: &Site,
+    communicator: u64,
+    on_gpu: Option<OnGpu>,
+) -> Result<Result<Network, String>> {
     let wanted = settings.net.as_deref();
     let is_wanted = |name: &str| wanted.is_none_or(|wanted| wanted.eq_ignore_ascii_case(name));
     if wanted.is_some() && is_wanted("Socket") {
         return Ok(Err("NCCL_NET=Socket".into()));
     }
     let mut reasons = Vec::new();
-    match oxccl_plugin::open(settings, &site.nic_paths, communicator, None) {
+    match oxccl_plugin::open(settings, &site.nic_paths, communicator, on_gpu) {
         Ok((name, transport)) if is_wanted(&name) => return Ok(Ok(Network { name, transport })),
         Ok((name, _)) => reasons.push(format!("the plugin's network is {name}")),
         Err(error) if error.kind() == ErrorKind::Unsupported => reasons.push(error.to_string()),

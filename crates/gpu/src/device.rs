@@ -127,6 +127,13 @@ impl Gpu {
         Ok(entered)
     }
 
+    /// Runs foreign code that expects the context to be current, and that reports for itself if it is not.
+    #[doc(hidden)]
+    pub fn run_in_context(&self, job: &mut dyn FnMut()) {
+        let _context = self.enter_relaxed();
+        job();
+    }
+
     /// Runs `free` in the context. Errors are dropped: they mean that the context, and all in it, is already gone.
     pub(crate) fn clean_up<T>(&self, free: impl FnOnce(&Cuda) -> T) {
         if let Ok(_context) = self.enter_relaxed() {

@@ -65,9 +65,11 @@ impl Communicator {
 
     /// This rank, ready for links to the ranks in `seats`.
     pub(crate) fn candidate(&self, seats: &[Seat], settings: &Settings) -> Result<Candidate> {
-        let gpu = if let Device::Gpu(gpu) = self.device() { Some(gpu.identity()?) } else { None };
-        let gpu = gpu.as_ref().map(|(bus_id, uuid)| (&**bus_id, *uuid));
-        Candidate::new(&self.id, (self.rank(), seats), settings, gpu)
+        let gpu = if let Device::Gpu(gpu) = self.device() { Some(gpu) } else { None };
+        let identity = gpu.map(|gpu| gpu.identity()).transpose()?;
+        let identity = identity.as_ref().map(|(bus_id, uuid)| (&**bus_id, *uuid));
+        let on_gpu = gpu.map(|gpu| Arc::new(move |job: &mut dyn FnMut()| gpu.run_in_context(job)) as _);
+        Candidate::new(&self.id, (self.rank(), seats), settings, identity, on_gpu)
     }
 
     pub(crate) fn connect_cluster(&self, candidate: Candidate, cards: Vec<Card>, watch: Watch) -> Result<Peers> {

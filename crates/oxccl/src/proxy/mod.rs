@@ -1,21 +1,22 @@
 //! A GPU rank of a cluster: an engine among the GPU ranks that it shares memory with, its *neighbours*, and a thread
 //! that runs the requests of that engine's relay over the links.
 
+mod neighbours;
 mod server;
 mod staging;
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use oxccl_cluster::{Cluster, Directory};
-use oxccl_core::{Exchange, Health, MAX_LOCAL_RANKS, Mapping, Result, Settings, ensure, error, log, refused};
+use oxccl_cluster::Cluster;
+use oxccl_core::{Exchange, Mapping, Result, Settings, error, log, refused};
 use oxccl_gpu::{Gpu, GpuEngine, Site, Spread};
-use oxccl_net::{Session, UniqueId, Watch};
+use oxccl_net::Watch;
 use oxccl_node::{Lifeline, Roster};
 
+use self::neighbours::Neighbours;
 use self::server::Server;
 use crate::{Communicator, Device};
 
@@ -24,16 +25,6 @@ pub struct Proxy {
     thread: Option<JoinHandle<()>>,
     _lifeline: Lifeline,
     neighbours: Neighbours,
-}
-
-/// The GPU ranks that map each other's memory, this one among them.
-struct Neighbours {
-    cluster: Arc<Cluster>,
-    ranks: Vec<usize>,
-    id: UniqueId,
-    meetings: u64,
-    settings: Settings,
-    health: Arc<Health>,
 }
 
 impl Proxy {
@@ -89,19 +80,11 @@ impl Proxy {
         (gpu, sites): (Gpu, &[Option<Site>]),
         watch: Watch,
     ) -> Result<(GpuEngine, Self)> {
-        let (health, ranks) = (comm.health.clone(), neighbours_of(comm.rank(), cluster.directory(), sites)?);
-        log!(Init, "rank {} shares device memory with ranks {ranks:?}, and relays all else", comm.rank());
         // The relay's kernels have to run anyway.
-        let settings = Settings { zero_ctas: false, ..comm.config.settings()? };
-        let (id, members) = (comm.id.derive("neighbours", ranks[0] as u64), ranks.clone());
-        let mut neighbours = Neighbours {
-            cluster: cluster.clone(),
-            ranks,
-            id,
-            meetings: 0,
-            settings: settings.clone(),
-            health: health.clone(),
-        };
+        let (health, settings) = (comm.health.clone(), Settings { zero_ctas: false, ..comm.config.settings()? });
+        let mut neighbours = Neighbours::find(cluster, comm, sites, &settings)?;
+        let members = neighbours.ranks.clone();
+        log!(Init, "rank {} shares device memory with ranks {members:?}, and relays all else", comm.rank());
         let cuts = cluster.clone();
         let piece_len = Box::new(move |call: &_| cuts.piece_len(call));
         let spread = Spread { sites, slot_bytes: server::slot_bytes(comm.size()), piece_len };
@@ -128,49 +111,4 @@ impl Drop for Proxy {
     fn drop(&mut self) {
         let _ = self.thread.take().map(JoinHandle::join);
     }
-}
-
-impl Neighbours {
-    /// They meet on their own socket, since files cannot pass over links.
-    fn meet<T>(
-        &mut self,
-        purpose: &'static str,
-        outer: Option<Watch>,
-        business: impl FnOnce(&mut Session) -> Result<T>,
-    ) -> Result<T> {
-        let (cluster, ranks, health) = (self.cluster.clone(), self.ranks.clone(), self.health.clone());
-        let watch = move |missing: &[usize]| {
-            health.check().and_then(|()| outer.as_ref().map_or(Ok(()), |outer| outer(&[])))?;
-            cluster.check_presence(&Vec::from_iter(missing.iter().map(|&place| ranks[place])), purpose)
-        };
-        self.meetings += 1;
-        let id = self.id.derive("meeting", self.meetings).localized();
-        let place = self.ranks.binary_search(&self.cluster.rank()).expect("a rank is its own neighbour");
-        let session = Session::open(&id, place, self.ranks.len(), &self.settings, Arc::new(watch))?;
-        session.conduct(business).map(|(value, _)| value)
-    }
-}
-
-/// The GPU ranks of `rank`'s host that it can share memory with. Ranks in one context are always neighbours, since only
-/// neighbours keep each other from deadlocking in the driver. If that contradicts the hosts, no others are.
-fn neighbours_of(rank: usize, directory: &Directory, sites: &[Option<Site>]) -> Result<Vec<usize>> {
-    let context = |rank: usize| Some((sites[rank]?, directory.neighbourhood(rank)));
-    let by_host = |rank: usize| {
-        let seat = directory.seat(rank);
-        (seat.is_gpu && seat.shares_memory).then(|| (seat.host, directory.neighbourhood(rank)))
-    };
-    let mut hosts = HashMap::new();
-    let hosts_fit = (0..sites.len()).all(|rank| *hosts.entry(context(rank)).or_insert(by_host(rank)) == by_host(rank));
-    let is_neighbour = |other: &usize| match by_host(rank).filter(|_| hosts_fit) {
-        Some(host) => by_host(*other) == Some(host),
-        None => context(*other) == context(rank),
-    };
-    let ranks = Vec::from_iter((0..sites.len()).filter(is_neighbour));
-    let count = ranks.len();
-    ensure!(
-        count <= MAX_LOCAL_RANKS,
-        Unsupported,
-        "{count} ranks share a GPU in one process, and {MAX_LOCAL_RANKS} can"
-    );
-    Ok(ranks)
 }

@@ -113,9 +113,12 @@ const OVER_RDMA: &[&str] = &[
 const ROCE_PORTS: (&str, &str) = ("NCCL_IB_HCA", "=rxe0,rxe1");
 const NET_LOG: (&str, &str) = ("NCCL_DEBUG_SUBSYS", "INIT,NET");
 
-const ESSENTIALS: &[&str] = ESSENTIALS_AND_RAILS.split_at(1).1;
+const ESSENTIALS: &[&str] = ESSENTIALS_AND_RAILS.split_at(4).1;
 const ESSENTIALS_AND_RAILS: &[&str] = &[
     "rails_give_the_same_bits",
+    "a_neighbour_that_fails_in_set_up_is_named",
+    "neighbours_are_named_by_their_ranks",
+    "a_graph_replays_messages_near_and_far",
     "any_number_of_ranks",
     "hosts_add_first_and_round_their_partials",
     "a_killed_rank_is_named",

@@ -7,12 +7,13 @@ use std::{fs, thread};
 
 use oxccl::raw::Collective::{AllGather, AllReduce, ReduceScatter};
 use oxccl::raw::{Algorithm, Call, Put, Transfer, Wait};
-use oxccl::{Communicator, DataType, Device, ReduceOp};
+use oxccl::{Communicator, DataType, Device, ErrorKind, ReduceOp};
+use oxccl_gpu::Graph;
 use oxccl_reference::Data;
 
 use crate::buffer::{Buffer, POISON};
 use crate::case::{Case, Prepared, Scale};
-use crate::failures::{A_WHILE, SMALL};
+use crate::failures::{A_WHILE, SMALL, assert_says};
 use crate::numerics::DATA_COLLECTIVES;
 use crate::platform::{Backend, Platform};
 use crate::rank::{Rank, raw};
@@ -21,8 +22,9 @@ use crate::transfers::{Message, complete};
 use crate::windows::{put, wait};
 
 pub fn all() -> Vec<Scenario> {
-    let rails = |it: &Platform| it.name.ends_with("paired_hosts") || it.name.ends_with("alternating_hosts");
     let paired = |it: &Platform| it.name.ends_with("paired_hosts");
+    let alternating = |it: &Platform| it.name.ends_with("alternating_hosts");
+    let rails = |it: &Platform| it.name.ends_with("paired_hosts") || it.name.ends_with("alternating_hosts");
     let threads = |it: &Platform| it.has_gpu() && it.name.ends_with("_threads");
     let hosts = |it: &Platform| it.has_gpu() && it.is_first_of_its_kind();
     let simulated = |it: &Platform| it.backend == Backend::Simulated && it.is_first_of_its_kind();
@@ -30,6 +32,9 @@ pub fn all() -> Vec<Scenario> {
         scenario!(rails_give_the_same_bits, [], cluster_sizes: &[6], applies: rails),
         scenario!(rails_take_many_pieces, [], cluster_sizes: &[4], applies: paired),
         scenario!(rails_run_on_the_null_stream, [], cluster_sizes: &[4], applies: paired),
+        scenario!(a_neighbour_that_fails_in_set_up_is_named, [], cluster_sizes: &[4], applies: alternating),
+        scenario!(neighbours_are_named_by_their_ranks, [], cluster_sizes: &[4], applies: rails),
+        scenario!(a_graph_replays_messages_near_and_far, [], cluster_sizes: &[4], applies: rails),
         scenario!(siblings_relay_to_a_rank_on_the_cpu, [3], cluster_sizes: &[], applies: threads),
         scenario!(a_group_has_more_queues_than_slots, [26], cluster_sizes: &[], applies: threads),
         scenario!(puts_pile_up_until_their_wait, [], cluster_sizes: &[2], applies: hosts),
@@ -95,6 +100,69 @@ fn rails_run_on_the_null_stream(rank: &Rank) {
     }
 }
 
+/// Rank 3 is the second of its host.
+fn a_neighbour_that_fails_in_set_up_is_named(rank: &Rank) {
+    let setting = if rank.rank == 3 { "OXCCL_NVRTC_LIBRARY" } else { "CONFORMANCE_UNUSED" };
+    let error = rank.join_under(&[(setting, "/no/such/library")]).unwrap_err();
+    match rank.rank {
+        3 => assert_says(&error, ErrorKind::Device, &["cannot load NVRTC"]),
+        1 => assert_says(&error, ErrorKind::Remote, &["rank 3 failed during set-up", "cannot load NVRTC"]),
+        _ => assert_says(&error, ErrorKind::Remote, &["cannot load NVRTC"]),
+    }
+}
+
+fn neighbours_are_named_by_their_ranks(rank: &Rank) {
+    let (comm, stream) = (rank.join(), rank.stream.as_ref());
+    let sender = (0..3).find(|&other| comm.hosts()[other] == comm.hosts()[3]).unwrap();
+    let message = [match rank.rank {
+        3 => Message::recv(stream, (sender, 3), 9, 0),
+        _ => Message::send(stream, (sender, 3), 8, 0),
+    }];
+    for turn in [sender, 3] {
+        rank.meet();
+        if rank.rank == turn {
+            let outcome = complete(rank, &comm, &message);
+            let texts = [&format!("rank {sender} called send"), "rank 3 called recv"];
+            if turn == 3 { assert_says(&outcome.unwrap_err(), ErrorKind::Mismatch, &texts) } else { outcome.unwrap() }
+        }
+    }
+    rank.meet();
+    comm.abort();
+}
+
+/// No message fits its ring or its slots. Only rank 0 has a group, whose two messages must move together.
+fn a_graph_replays_messages_near_and_far(rank: &Rank) {
+    const BYTES: usize = 7 << 20;
+    let (comm, stream, me) = (rank.join(), rank.gpu_stream(), rank.rank);
+    let hosts = comm.hosts();
+    let near = (0..4).find(|&other| other != me && hosts[other] == hosts[me]).unwrap();
+    let place = |rank: usize| hosts[..rank].contains(&hosts[rank]);
+    let far = (0..4).find(|&other| hosts[other] != hosts[me] && place(other) == place(me)).unwrap();
+    let (send, recv) = (
+        |to| Message::send(Some(stream), (me, to), BYTES, 1),
+        |from| Message::recv(Some(stream), (from, me), BYTES, 1),
+    );
+    // Rank 0's far message has to pass before the others let its near one through.
+    let messages = match (hosts[me], place(me)) {
+        (0, false) => [send(near), send(far)],
+        (1, false) => [recv(far), send(near)],
+        (1, true) => [recv(near), send(far)],
+        _ => [recv(far), recv(near)],
+    };
+    let transfers = messages.each_ref().map(|message| message.transfer);
+    // SAFETY: the buffers outlive the replays.
+    let queue = || transfers.chunks(if me == 0 { 2 } else { 1 }).try_for_each(|some| unsafe { comm.transfer(some) });
+    let graph = Graph::capture(stream, queue).unwrap();
+    for _ in 0..2 {
+        rank.meet();
+        // SAFETY: the buffers and the communicator outlive the wait below.
+        unsafe { graph.launch(stream).unwrap() };
+        comm.synchronize(stream).unwrap();
+        messages.iter().for_each(Message::verify);
+    }
+    rank.meet();
+}
+
 /// Here no other process has the GPU, so kernels wait for the proxy themselves.
 fn siblings_relay_to_a_rank_on_the_cpu(rank: &Rank) {
     let comm = rank.join_on(if rank.rank == 1 { Device::Cpu } else { rank.device });
@@ -127,7 +195,7 @@ fn a_group_has_more_queues_than_slots(rank: &Rank) {
     rank.meet();
 }
 
-/// More puts than the kernel takes tasks, more bytes than the slots hold, and later ones over earlier ones.
+/// More puts than the kernel takes tasks, more bytes than the slots hold, and later ones over an earlier one.
 fn puts_pile_up_until_their_wait(rank: &Rank) {
     const BYTES: usize = 13 << 20;
     const SMALL_PUTS: usize = 600;
