@@ -1,7 +1,7 @@
 //! Splitting and suspending communicators, having many, and using one for long.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Barrier};
 use std::thread;
 
 use oxccl::raw::Collective::{AllGather, AllReduce, ReduceScatter};
@@ -32,7 +32,12 @@ pub fn all() -> Vec<Scenario> {
             // A real GPU's free memory also changes with the other tests.
             applies: |platform| platform.has_threads() && platform.backend == Backend::Simulated
         ),
-        scenario!(twelve_communicators_run_at_once, [2], applies: first, gibibytes: 2),
+        scenario!(twelve_communicators_run_at_once, [2], cluster_sizes: &[], applies: first, gibibytes: 2),
+        // Processes have no gate, so their streams must not share hardware queues.
+        scenario!(
+            twelve_communicators_run_at_once, [], cluster_sizes: &[2], applies: first, gibibytes: 2,
+            env: &[("CUDA_DEVICE_MAX_CONNECTIONS", "32")]
+        ),
         scenario!(counters_pass_two_to_the_thirty_second, [3], cluster_sizes: &[3, 4]),
     ]
 }
@@ -166,6 +171,7 @@ fn suspending_gives_memory_back(rank: &Rank) {
 
 fn twelve_communicators_run_at_once(rank: &Rank) {
     let comms = [(); 12].map(|()| (rank.join(), rank.new_stream()));
+    let (all_done, is_cluster) = (&Barrier::new(comms.len()), rank.platform.is_cluster);
     thread::scope(|scope| {
         for (nth, (comm, stream)) in comms.iter().enumerate() {
             scope.spawn(move || {
@@ -179,6 +185,8 @@ fn twelve_communicators_run_at_once(rank: &Rank) {
                     comm.flush().unwrap();
                     prepared.verify();
                 }
+                // A free would keep the other threads from launching what the other process's free waits for.
+                is_cluster.then(|| all_done.wait());
             });
         }
     });
