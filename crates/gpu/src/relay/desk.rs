@@ -17,7 +17,7 @@ use crate::monitor::Boards;
 use crate::order::Queue;
 
 /// A kernel cannot wake a thread. While one may start, the proxy yields for this long, and then sleeps for a small
-/// share of the time that it has been idle, so that it adds little to whatever the GPU was doing.
+/// share of the time that it has been idle, so that it adds little to the time of the work before.
 const YIELD_FOR: Duration = Duration::from_micros(500);
 const IDLE_SHARE: u32 = 256;
 const LONGEST_NAP: Duration = Duration::from_millis(1);

@@ -1,9 +1,15 @@
 //! All that the host and the kernels both know, defined once. [`header`] writes it out as the kernels' `layout.h`.
 
+mod declare;
+mod relay;
+
 use std::fmt::Write;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use oxccl_core::{Collective, DataType, MAX_LOCAL_RANKS, MAX_WINDOWS, Place, ReduceOp, SIGNALS, SMALL_SENDS};
+
+use self::declare::{CType, shared_structs};
+pub use self::relay::*;
 
 pub const MAX_THREADS: usize = 512;
 pub const MAX_CHANNELS: usize = 256;
@@ -23,18 +29,6 @@ pub const RING_SLOTS: usize = SMALL_SENDS;
 pub const MAX_MESSAGES: usize = 32 << 10;
 pub const INLINE_MESSAGES: usize = 32;
 pub const UPLOAD_WORDS: usize = 500;
-
-/// The most blocks that copy between a GPU and the host. A few fill PCIe.
-pub const RELAY_BLOCKS: usize = 8;
-/// The requests and the tasks that the relay's queues hold, and the words in each.
-pub const REQUESTS: usize = 16;
-pub const REQUEST_WORDS: usize = 64;
-pub const TASKS: usize = 512;
-pub const TASK_WORDS: usize = size_of::<Task>() / size_of::<u64>();
-/// The words that describe one relayed message.
-pub const MESSAGE_WORDS: usize = 3;
-/// The proxy begins a step only once the step that many before it is done.
-pub const STEPS_AHEAD: usize = 2;
 
 /// What a launch is to the caller's call: all of it, a part among the ranks of a host, or the relay's part.
 const ROLE_WHOLE: u32 = 0;
@@ -66,40 +60,6 @@ pub const FAULT_SUSPENDED: u32 = 6;
 
 /// The byte of a doorbell that the host sets to let a stream pass for good. Kernels only touch the first two.
 pub const DOORBELL_OPEN: u32 = 1 << 16;
-
-trait CType {
-    fn declare(name: &str) -> String;
-}
-
-macro_rules! c_types {
-    ($($rust:ty => $c:literal),*) => {$(
-        impl CType for $rust {
-            fn declare(name: &str) -> String {
-                format!("{} {name}", $c)
-            }
-        }
-    )*};
-}
-c_types!(u16 => "u16", u32 => "u32", AtomicU32 => "u32", u64 => "u64", AtomicU64 => "u64");
-c_types!(Launch => "Launch", TransferList => "TransferList", Errand => "Errand");
-
-impl<T: CType, const N: usize> CType for [T; N] {
-    fn declare(name: &str) -> String {
-        T::declare(&format!("{name}[{N}]"))
-    }
-}
-
-macro_rules! shared_structs {
-    ($($(#[$meta:meta])* struct $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty,)* })*) => {
-        $($(#[$meta])* #[repr(C)] pub struct $name { $($(#[$doc])* pub $field: $type,)* })*
-
-        fn declare_structs(out: &mut String) {$(
-            let (name, size) = (stringify!($name), size_of::<$name>());
-            let fields = [$(<$type>::declare(stringify!($field))),*].join(";\n  ");
-            let _ = writeln!(out, "struct {name} {{\n  {fields};\n}};\nstatic_assert(sizeof({name}) == {size}, \"\");");
-        )*}
-    };
-}
 
 shared_structs! {
     /// One call, as the argument of its kernel. Nothing in it may change between replays of a graph.
@@ -188,54 +148,6 @@ shared_structs! {
         to: u64,
         count: u64,
         words: [u64; UPLOAD_WORDS],
-    }
-
-    /// What the relay's kernel needs besides its [`Launch`].
-    #[derive(Clone, Copy)]
-    struct Errand {
-        queues: u64,
-        slots: u64,
-        /// The first so many blocks of the grid are the relay's.
-        blocks: u32,
-        word_count: u32,
-        /// The request, which only the proxy understands.
-        words: [u64; REQUEST_WORDS],
-    }
-
-    struct Relayed {
-        launch: Launch,
-        errand: Errand,
-    }
-
-    struct RelayedBesideRings {
-        list: TransferList,
-        errand: Errand,
-    }
-
-    /// A copy of `rows` times `bytes`, which are `stride` apart in the buffer and packed in the slots.
-    #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
-    struct Task {
-        buffer: u64,
-        stride: u64,
-        slot_offset: u32,
-        bytes: u32,
-        rows: u32,
-        /// From the buffer to the slots, or else the other way.
-        fetches: u16,
-        ends_step: u16,
-    }
-
-    /// Where the relay's kernels and the proxy talk, in host memory. The counters only ever grow.
-    struct Queues {
-        /// From the proxy.
-        tasks: [AtomicU64; TASKS * TASK_WORDS],
-        issued: AtomicU64,
-        /// From the kernels: the requests, and the words of one that is too long for its place.
-        overflow: [AtomicU64; MAX_MESSAGES * MESSAGE_WORDS],
-        requests: [AtomicU64; REQUESTS * REQUEST_WORDS],
-        posted: AtomicU64,
-        /// From each block: the tasks that it has done.
-        done: [AtomicU64; RELAY_BLOCKS],
     }
 
     /// The start of an inbox, which begins as zeros. Arrays are indexed by the peer first, unless they say otherwise.
@@ -362,5 +274,6 @@ pub fn header() -> String {
         RELAY_BLOCKS REQUESTS REQUEST_WORDS TASKS TASK_WORDS STEPS_AHEAD ROLE_WHOLE ROLE_RELAY
     );
     declare_structs(&mut out);
+    relay::declare_structs(&mut out);
     out
 }
