@@ -57,7 +57,10 @@ impl Cluster {
         pace: Pace<'_>,
     ) -> Result<()> {
         let mut order = Vec::from_iter((0..transfers.len()).rev().filter(|&it| transfers[it].peer != self.home.rank));
-        let queue_of = |message: usize| (transfers[message].peer, transfers[message].direction as u8);
+        // Each rank starts with those after it, so that not all turn to the same one first.
+        let (rank, size) = (self.home.rank, self.home.directory.topology().ranks());
+        let queue_of =
+            |message: usize| ((transfers[message].peer + size - rank) % size, transfers[message].direction as u8);
         order.sort_by_key(|&message| queue_of(message));
         let queues = order.chunk_by(|&a, &b| queue_of(a) == queue_of(b)).map(|messages| {
             let first @ Transfer { peer, direction, .. } = transfers[messages[messages.len() - 1]];

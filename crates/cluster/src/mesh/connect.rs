@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxccl_core::{Error, ErrorKind, Result, ensure, error, refused};
 use oxccl_net::{CLOSED, SILENT, Socket, UNREACHABLE, dial};
@@ -44,7 +44,7 @@ impl Answer {
     /// A new socket has room for it, so this does not wait.
     pub fn send(&self, socket: &Socket) {
         let bytes = postcard::to_stdvec(self).expect("an answer is plain data");
-        let _ = socket.send(&bytes, None, Some(std::time::Instant::now()), &|| Ok(()));
+        let _ = socket.send(&bytes, None, Some(Instant::now()), &|| Ok(()));
     }
 }
 
@@ -58,6 +58,7 @@ pub enum Outcome {
 /// A link in the making. Dropping it ends the attempt, and [`Self::cancel`] gives its thread to wait for.
 pub struct Attempt {
     flags: Arc<Flags>,
+    pub start: Instant,
     thread: Option<JoinHandle<()>>,
     outcome: mpsc::Receiver<Outcome>,
     /// If the peer has dialled: for its further connections.
@@ -86,7 +87,7 @@ impl Attempt {
         };
         let thread =
             thread::Builder::new().name("oxccl-connect".into()).spawn(make).map_err(refused("start a thread"))?;
-        Ok(Self { flags, thread: Some(thread), outcome, more })
+        Ok(Self { flags, start: Instant::now(), thread: Some(thread), outcome, more })
     }
 
     pub fn is_dialling(&self) -> bool {

@@ -23,6 +23,10 @@ pub const PORT: u64 = u64::MAX - 1;
 /// What a knock is about may come after it, since it takes another way.
 const ATTEND_FOR: Duration = Duration::from_millis(50);
 
+/// Each dial takes a thread at both ends, so only this many run at once. One to a stopped peer soon ceases to count.
+const DIALS: usize = 4;
+const SLOW_DIAL: Duration = Duration::from_secs(2);
+
 impl Mesh {
     pub(super) fn listen_to(&self, fd: RawFd, name: u64) -> Result<()> {
         // SAFETY: every caller owns the descriptor.
@@ -60,7 +64,7 @@ impl Mesh {
         let label = postcard::from_bytes(&label).ok().filter(|label: &Label| label.rank < size && label.rank != rank);
         let Some(Label { rank: peer, nth }) = label else { return Ok(()) };
         let link = self.links[peer].as_ref();
-        match link.map(|link| link.attempt.as_ref()) {
+        match link.filter(|link| !link.is_undialled).map(|link| link.attempt.as_ref()) {
             Some(Some(attempt)) if nth > 0 => attempt.hand_over(nth, socket),
             _ if nth > 0 => {}
             _ if self.is_closed => Answer::Gone(self.own_fate()).send(&socket),
@@ -69,6 +73,7 @@ impl Mesh {
             Some(None) => Answer::Gone(Fate::Unreachable(format!("it has given rank {peer} up"))).send(&socket),
             _ => {
                 let attempt = Attempt::start(&self.home, peer, Some(socket))?;
+                self.entry(peer).is_undialled = false;
                 match self.entry(peer).attempt.replace(attempt) {
                     Some(own) => self.retire(own),
                     None => self.connecting.push(peer),
@@ -98,7 +103,25 @@ impl Mesh {
                 Outcome::Failed(error) => return Err(error),
             }
         }
-        Ok(has_moved)
+        self.dial_next().map(|()| has_moved)
+    }
+
+    /// Starts the dials whose turn has come.
+    pub(super) fn dial_next(&mut self) -> Result<()> {
+        let is_recent = |mesh: &Self, peer: usize| {
+            let attempt = mesh.links[peer].as_ref().and_then(|link| link.attempt.as_ref());
+            attempt.is_some_and(|attempt| attempt.is_dialling() && attempt.start.elapsed() < SLOW_DIAL)
+        };
+        while self.connecting.iter().filter(|&&peer| is_recent(self, peer)).count() < DIALS
+            && let Some(peer) = self.undialled.pop_front()
+        {
+            // It may have dialled meanwhile.
+            if mem::take(&mut self.entry(peer).is_undialled) {
+                self.entry(peer).attempt = Some(Attempt::start(&self.home, peer, None)?);
+                self.connecting.push(peer);
+            }
+        }
+        Ok(())
     }
 
     fn retire(&mut self, attempt: Attempt) {
@@ -176,6 +199,7 @@ impl Mesh {
             link.attempt.take().into_iter().for_each(|attempt| self.retire(attempt));
         }
         self.connecting.clear();
+        self.undialled.clear();
         self.active.clear();
     }
 }

@@ -33,6 +33,7 @@ pub struct Link {
     fault: Option<Error>,
     /// Since the peer went or the channel broke, when something last happened.
     ending_since: Option<Instant>,
+    pub is_undialled: bool,
     pub is_active: bool,
     pub awaits_heard: bool,
     /// The peer has knocked, so it is polled until then.
@@ -61,6 +62,7 @@ impl Link {
             fate: None,
             fault: None,
             ending_since: None,
+            is_undialled: false,
             is_active: false,
             awaits_heard: false,
             attend_until: None,
@@ -70,6 +72,11 @@ impl Link {
     /// The peer's fate, once nothing more will come from it.
     pub fn lost(&self) -> Option<&Fate> {
         self.fate.as_ref().filter(|_| self.channel.is_none())
+    }
+
+    /// If so, nothing can have come from the peer.
+    pub fn is_unanswered(&self) -> bool {
+        self.is_undialled || self.attempt.as_ref().is_some_and(Attempt::is_unanswered)
     }
 
     /// The most bytes in a note, once the link is open.

@@ -11,6 +11,7 @@ mod loss;
 mod mailbox;
 mod wait;
 
+use std::collections::VecDeque;
 use std::mem;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -26,7 +27,6 @@ use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::io::Errno;
 
 pub use self::attendant::Attendant;
-use self::connect::Attempt;
 pub use self::control::Message;
 pub use self::landing::{Parcel, PutHeader, WindowPart, Windows};
 pub use self::ledger::Entry;
@@ -77,7 +77,9 @@ pub struct Mesh {
     peers: Vec<usize>,
     connecting: Vec<usize>,
     active: Vec<usize>,
-    /// Those for which the current call waits.
+    /// Those that wait for their turn to be dialled.
+    undialled: VecDeque<usize>,
+    /// Those for which the current call waits, sorted before each poll.
     awaited: Vec<usize>,
     /// The call waits for something that ends no sleep.
     pub must_poll: bool,
@@ -106,6 +108,7 @@ impl Mesh {
             peers: Vec::new(),
             connecting: Vec::new(),
             active: Vec::new(),
+            undialled: VecDeque::new(),
             awaited: Vec::new(),
             must_poll: false,
             ledger: Ledger::new(first_count),
@@ -129,9 +132,9 @@ impl Mesh {
     /// The link to `peer`, which is polled from now on while it has work. If it is new, this rank dials.
     pub fn link(&mut self, peer: usize) -> Result<&mut Link> {
         if self.links[peer].is_none() && peer != self.home.rank {
-            let attempt = Attempt::start(&self.home, peer, None)?;
-            self.entry(peer).attempt = Some(attempt);
-            self.connecting.push(peer);
+            self.entry(peer).is_undialled = true;
+            self.undialled.push_back(peer);
+            self.dial_next()?;
         }
         Ok(self.activate(peer))
     }
@@ -183,7 +186,7 @@ impl Mesh {
         let mut index = 0;
         while let Some(&peer) = self.active.get(index) {
             let link = self.links[peer].as_mut().expect("an active peer has a link");
-            let is_awaited = self.awaited.contains(&peer);
+            let is_awaited = self.awaited.binary_search(&peer).is_ok();
             if is_awaited || link.has_work() {
                 let was_explained = link.fate.is_some();
                 if link.poll(&self.home, peer) {

@@ -10,7 +10,6 @@ use std::{future, thread};
 use oxccl_core::{Error, Patience, Result, Settings, name_ranks};
 use oxccl_node::Pace;
 
-use super::connect::Attempt;
 use super::loss::{Fate, Loss, likeliest};
 use super::{Entry, Mesh, Movement, sleep};
 
@@ -105,6 +104,8 @@ impl Mesh {
                 if is_done && mesh.await_delivery() {
                     return Poll::Ready(Ok(()));
                 }
+                mesh.awaited.sort_unstable();
+                mesh.awaited.dedup();
                 let now = Instant::now();
                 if now >= vigil.next_look {
                     mesh.look_for_trouble(purpose, now, &mut vigil)?;
@@ -167,8 +168,7 @@ impl Mesh {
         self.meeting.as_ref().map_or(Ok(()), |(_, watch)| watch(&[]))?;
         let meeting = self.meeting.as_ref().map(|(purpose, _)| *purpose);
         let name = || meeting.map_or_else(|| purpose.name(), str::to_owned);
-        self.awaited.sort_unstable();
-        self.awaited.dedup();
+        self.dial_next()?;
         if self.awaited.is_empty() {
             return Ok(());
         }
@@ -202,8 +202,8 @@ impl Mesh {
     pub fn loss_among(&self, ranks: &[usize]) -> Option<Loss> {
         let lost = |&rank: &usize| {
             let link = self.links[rank].as_ref()?;
-            if link.attempt.as_ref().is_some_and(Attempt::is_unanswered) {
-                // Nothing can have come from it, and a dial to a dead rank may take long to fail.
+            if link.is_unanswered() {
+                // A dial to a dead rank may take long to fail.
                 return self.losses.of(rank).cloned();
             }
             let fate = link.lost()?.clone();
