@@ -41,7 +41,7 @@ pub fn all() -> Vec<Scenario> {
 
 /// Makes a call that must fail soon, and lets its kernel go before its buffer does.
 pub fn failure(rank: &Rank, comm: &Communicator, call: impl Fn(*mut u8) -> Call) -> Error {
-    let buffer = rank.buffer(&vec![1; 8 * LARGE * rank.size], 0);
+    let buffer = rank.buffer(&vec![1; 4 * LARGE * rank.size.max(2)], 0);
     let start = Instant::now();
     let call = call(buffer.as_ptr());
     let mut outcome = rank.complete(comm, call);

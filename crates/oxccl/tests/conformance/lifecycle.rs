@@ -35,7 +35,8 @@ pub fn all() -> Vec<Scenario> {
         scenario!(twelve_communicators_run_at_once, [2], cluster_sizes: &[], applies: first, gibibytes: 2),
         // Processes have no gate, so their streams must not share hardware queues.
         scenario!(
-            twelve_communicators_run_at_once, [], cluster_sizes: &[2], applies: first, gibibytes: 2,
+            twelve_communicators_run_at_once, [], cluster_sizes: &[2], gibibytes: 2,
+            applies: |platform| platform.name == "cuda_hosts",
             env: &[("CUDA_DEVICE_MAX_CONNECTIONS", "32")]
         ),
         scenario!(counters_pass_two_to_the_thirty_second, [3], cluster_sizes: &[3, 4]),

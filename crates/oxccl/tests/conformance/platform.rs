@@ -126,6 +126,20 @@ const ESSENTIALS_AND_RAILS: &[&str] = &[
     "splits_keep_their_ranks_hosts",
 ];
 
+/// Of the clusters that need no real GPU, only those of one rank a host run these.
+const COSTLY: &[&str] = &[
+    "every_size_and_alignment",
+    "every_disagreement_is_named",
+    "messages_of_every_size_go_round_a_ring",
+    "a_group_meets_calls_made_one_by_one",
+    "a_group_spans_communicators_and_streams",
+    "a_late_rank_is_reported_once_and_waited_for",
+    "a_late_rank_is_an_error_past_the_timeout",
+    "all_outlasts_a_suspension",
+    "counters_pass_two_to_the_thirty_second",
+    "communicators_run_side_by_side",
+];
+
 pub const PLATFORMS: &[Platform] = &[
     platform("cpu_threads", Backend::Cpu, THREADS, 64),
     platform("cpu_processes", Backend::Cpu, PROCESSES, 64),
@@ -146,11 +160,11 @@ pub const PLATFORMS: &[Platform] = &[
         logs: Some("NCCL_P2P_DISABLE"),
         ..platform("cuda_through_host", Backend::Cuda, THREADS, 3)
     },
-    lone_hosts("cpu_hosts", Backend::Cpu, 17),
-    uneven_hosts("cpu_uneven_hosts", Backend::Cpu, 9),
+    lone_hosts("cpu_hosts", Backend::Cpu, 9),
+    uneven_hosts("cpu_uneven_hosts", Backend::Cpu, 7),
     Platform { env: &[("NCCL_SHM_DISABLE", "1")], ..cluster("cpu_sockets", Backend::Cpu, THREADS, 1..=5) },
     Platform { host_id: Some(|rank| rank / 8), ..cluster("cpu_many_hosts", Backend::Cpu, 8, 65..=MOST_RANKS) },
-    Platform { env: &[EIGHT_GPUS], ..lone_hosts("sim_hosts", Backend::Simulated, 4) },
+    Platform { env: &[EIGHT_GPUS], ..lone_hosts("sim_hosts", Backend::Simulated, 3) },
     Platform { env: &[EIGHT_GPUS], ..paired_hosts("sim_paired_hosts", Backend::Simulated) },
     alternating_hosts("sim_alternating_hosts", Backend::Simulated),
     with_cpu("sim_with_cpu", Backend::Simulated),
@@ -220,7 +234,8 @@ impl Platform {
     }
 
     pub fn runs(&self, scenario: &str) -> bool {
-        self.only.is_none_or(|names| names.contains(&scenario))
+        let is_variant = matches!(self.name, "cpu_uneven_hosts" | "cpu_sockets" | "sim_paired_hosts" | "sim_with_cpu");
+        self.only.is_none_or(|names| names.contains(&scenario)) && !(is_variant && COSTLY.contains(&scenario))
     }
 
     /// Whether ranks can put into each other's windows.

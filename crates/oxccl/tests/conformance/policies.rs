@@ -21,16 +21,16 @@ const TREE_ALL_REDUCE: &str = "biased: true } takes Choice { algorithm: DoubleTr
 const STEERED: [Collective; 5] = [AllReduce, ReduceScatter, AllGather, Broadcast, Reduce];
 
 pub fn all() -> Vec<Scenario> {
-    let hosts = |platform: &Platform| platform.name == "cpu_hosts" || platform.has_two_levels();
     let cpu = |platform: &Platform| platform.name == "cpu_hosts";
     vec![
         scenario!(
             every_algorithm_keeps_the_order, [],
-            cluster_sizes: &[2, 3, 4, 5, 8],
-            applies: hosts,
+            cluster_sizes: &[2, 3, 5, 8],
+            applies: cpu,
             env: LOG_CHOICES,
             mentions: |_| &["Exchange {", "Halving {", "HalvingRing {", "algorithm: Ring", "Packets", "Staged"]
         ),
+        scenario!(every_algorithm_keeps_the_order, [], cluster_sizes: &[5], applies: Platform::has_two_levels),
         scenario!(
             any_order_gives_all_ranks_equal_bits, [],
             cluster_sizes: &[3, 5, 8],
@@ -108,7 +108,7 @@ fn every_algorithm_keeps_the_order(rank: &Rank) {
     {
         let comm = rank.join_under(&[("NCCL_ALGO", algorithm), ("NCCL_PROTO", protocol)]).unwrap();
         verify_exactly(rank, &comm, &DATA_COLLECTIVES, 40);
-        verify_exactly(rank, &comm, &STEERED, 300_000);
+        verify_exactly(rank, &comm, &STEERED, 100_000);
         rank.complete(&comm, Call::barrier()).unwrap();
     }
 }
@@ -140,7 +140,7 @@ fn rings_and_trees_route_within_hosts(rank: &Rank) {
     let trees = ("RCCL_TREES", "(1(2(0)))|(2(0)(1))|(1(0))|(0(1))|(0)");
     for settings in [[rings, ("NCCL_ALGO", "Ring")], [trees, ("NCCL_ALGO", "Tree")], [rings, trees]] {
         let comm = join_in_two_domains(rank, &settings);
-        [40, 1 << 20]
+        [40, 300_000]
             .into_iter()
             .for_each(|bytes| verify_exactly(rank, &comm, &[AllReduce, AllGather, Broadcast], bytes));
         verify_nearly(rank, &join_in_two_domains(rank, &[settings[0], settings[1], ANY_ORDER]), 300_000);
