@@ -19,7 +19,7 @@ use crate::platform::{Backend, Platform};
 use crate::rank::{Rank, raw};
 use crate::scenario::{Scenario, scenario};
 use crate::transfers::{Message, complete};
-use crate::windows::{put, wait};
+use crate::windows::{put, puts_arrive_before_their_signals, wait};
 
 pub fn all() -> Vec<Scenario> {
     let paired = |it: &Platform| it.name.ends_with("paired_hosts");
@@ -35,6 +35,10 @@ pub fn all() -> Vec<Scenario> {
         scenario!(a_neighbour_that_fails_in_set_up_is_named, [], cluster_sizes: &[4], applies: alternating),
         scenario!(neighbours_are_named_by_their_ranks, [], cluster_sizes: &[4], applies: rails),
         scenario!(a_graph_replays_messages_near_and_far, [], cluster_sizes: &[4], applies: rails),
+        scenario!(
+            neighbours_without_peer_access_use_the_relay, [], cluster_sizes: &[4], applies: paired,
+            env: &[("NCCL_P2P_DISABLE", "1")]
+        ),
         scenario!(siblings_relay_to_a_rank_on_the_cpu, [3], cluster_sizes: &[], applies: threads),
         scenario!(a_group_has_more_queues_than_slots, [26], cluster_sizes: &[], applies: threads),
         scenario!(puts_pile_up_until_their_wait, [], cluster_sizes: &[2], applies: hosts),
@@ -161,6 +165,11 @@ fn a_graph_replays_messages_near_and_far(rank: &Rank) {
         messages.iter().for_each(Message::verify);
     }
     rank.meet();
+}
+
+fn neighbours_without_peer_access_use_the_relay(rank: &Rank) {
+    puts_arrive_before_their_signals(rank);
+    rank.verify(&rank.join(), enough(Case::new(AllReduce, 0)));
 }
 
 /// Here no other process has the GPU, so kernels wait for the proxy themselves.

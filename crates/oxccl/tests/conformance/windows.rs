@@ -125,7 +125,7 @@ pub fn wait(rank: &Rank, comm: &Communicator, wait: Wait) -> Result<()> {
     rank.settle(comm)
 }
 
-fn puts_arrive_before_their_signals(rank: &Rank) {
+pub fn puts_arrive_before_their_signals(rank: &Rank) {
     const BYTES: usize = 100_003;
     let (comm, stream, (next, previous)) = (rank.join(), rank.stream.as_ref(), rank.neighbours());
     let target = Buffer::shareable(stream, &[POISON; 2 * BYTES], 0);
