@@ -37,7 +37,7 @@ pub enum Scope {
 
 /// For TCP, little enough to stay in the caches.
 pub fn scratch_bytes(directory: &Directory) -> usize {
-    let least = if directory.has_network() { 32 << 20 } else { 4 << 20 };
+    let least = if directory.has_network() { 32 << 20 } else { 8 << 20 };
     (directory.topology().ranks() * 512).max(least).next_power_of_two()
 }
 

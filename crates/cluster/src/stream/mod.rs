@@ -1,7 +1,7 @@
 //! A channel over byte streams: TCP connections, or a ring in shared memory.
 //!
-//! The first stream carries notes, offers and small bodies. Large bodies take the others in turn, as the receiver
-//! chooses, so that they hold nothing up and the receiver knows which streams to read. A body is only sent once it has
+//! The first stream carries notes, offers and small bodies. Large bodies take the least busy of the others, as the
+//! receiver chooses, so that they hold nothing up and the receiver knows which streams to read. A body is only sent once it has
 //! been offered a target, so every stream can always be read to its end.
 
 mod frame;
@@ -59,7 +59,6 @@ pub struct StreamChannel<P> {
     note_limit: usize,
     /// This end's offers, with their streams.
     targets: FxHashMap<Key, (Memory, usize)>,
-    large_offers: usize,
     matcher: Matcher<Header>,
     /// Puts that have been offered a place in shared memory.
     copies: Vec<Matched<Header>>,
@@ -82,7 +81,7 @@ impl<P: Pipe> StreamChannel<P> {
         };
         let streams = pipes.into_iter().enumerate().map(stream).collect();
         let (targets, matcher, copies) = Default::default();
-        Self { streams, note_limit, targets, large_offers: 0, matcher, copies, scratches, closing_since: None }
+        Self { streams, note_limit, targets, matcher, copies, scratches, closing_since: None }
     }
 
     fn start(&mut self, put: Option<Matched<Header>>) -> Result<()> {
@@ -178,11 +177,8 @@ impl<P: Pipe> Channel for StreamChannel<P> {
 
     unsafe fn offer(&mut self, key: Key, target: Memory) -> Result<()> {
         ensure!(!target.is_on_device, Internal, "a stream cannot write a GPU's memory");
-        let mut stream = 0;
-        if target.len > self.note_limit && self.streams.len() > 1 {
-            stream = 1 + self.large_offers % (self.streams.len() - 1);
-            self.large_offers += 1;
-        }
+        let least_busy = (1..self.streams.len()).min_by_key(|&index| self.streams[index].open_offers);
+        let stream = least_busy.filter(|_| target.len > self.note_limit).unwrap_or(0);
         self.targets.insert(key, (target, stream));
         self.streams[stream].open_offers += 1;
         let mut header = Header::new(frame::OFFER, key, target.len);

@@ -16,7 +16,7 @@ use rustix::net::{
 use super::{Pipe, StreamChannel};
 
 /// Up to here, copying a message twice more costs less than waiting for an offer.
-const NOTE_BYTES: usize = (64 << 10) + 64;
+const NOTE_BYTES: usize = (32 << 10) + 64;
 
 /// So few bytes leave at once, whatever the peer does.
 const SURE_WINDOW: usize = 8 << 10;
