@@ -2,8 +2,10 @@
 
 use std::any::Any;
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use oxccl_core::{Health, MemoryStats, Region, Result, Settings, error, log, refused};
 use oxccl_net::{Port, UniqueId, Watch};
@@ -14,12 +16,15 @@ use oxccl_transport::Registration;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::collective::{Runner, scratch_bytes};
-use crate::mesh::{Attendant, Home, Mesh, Purpose, Windows};
+use crate::mesh::{Attendant, Home, Mesh, Purpose};
 use crate::network::{self, Network};
 use crate::{Card, Directory, Seat};
 
 /// News of a loss travels along a tree of links that are made at once. A rank has this many children in it.
 const FAN_OUT: usize = 4;
+
+/// An abort must return within a second, whatever a plugin does.
+const CLOSING_TIME: Duration = Duration::from_millis(400);
 
 type WeakRegistration = Weak<dyn Any + Send + Sync>;
 
@@ -80,9 +85,20 @@ impl Candidate {
         let (size, host, hosts) = (topology.ranks(), topology.host_of(rank), topology.hosts());
         log!(Init, "rank {rank} of {size} is on host {host} of {hosts}; network domains: {}", topology.domains());
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(refused("create an eventfd"))?;
-        let (windows, has_events) = (Windows::default(), AtomicBool::new(false));
-        let home =
-            Arc::new(Home { rank, key, directory, settings, health, windows, transport, scratch, bell, has_events });
+        let (windows, has_events, is_silent) = Default::default();
+        let home = Arc::new(Home {
+            rank,
+            key,
+            directory,
+            settings,
+            health,
+            windows,
+            transport,
+            scratch,
+            bell,
+            has_events,
+            is_silent,
+        });
         let listener = Arc::downgrade(&home);
         home.health.on_failure(move |_| listener.upgrade().iter().for_each(|home| home.ring()));
 
@@ -159,9 +175,13 @@ impl Cluster {
         if self._scratch.is_none() { MemoryStats::new(bytes, 0) } else { MemoryStats::new(0, bytes) }
     }
 
-    /// How many peers this rank has had a link to.
-    pub fn links(&self) -> Result<usize> {
-        self.mesh().map(|mesh| mesh.links())
+    /// After a failure, waits a moment for the channels to close, so that no NIC still has the user's memory.
+    pub fn await_silence(&self) {
+        let deadline = Instant::now() + CLOSING_TIME;
+        let is_open = || self.home.health.check().is_err() && !self.home.is_silent.load(Ordering::Acquire);
+        while self.home.transport.is_some() && is_open() && Instant::now() < deadline {
+            thread::sleep(Duration::from_micros(200));
+        }
     }
 
     pub(crate) fn mesh(&self) -> Result<MutexGuard<'_, Mesh>> {

@@ -52,8 +52,8 @@ impl GpuEngine {
         // SAFETY: the caller's promise.
         let queue = unsafe { Queue::of(self.gpu, call.stream)? };
         if self.relay.is_some() {
-            // SAFETY: the caller's promise.
-            return unsafe { self.queue_relayed(call, queue, pace) }.await.map(|()| 1);
+            // SAFETY: the caller's promise. In a box, the future's size costs the calls of one host nothing.
+            return Box::pin(unsafe { self.queue_relayed(call, queue, pace) }).await.map(|()| 1);
         }
         let is_copied = self.topology.zero_ctas || call.zero_ctas;
         let calls = iter::once(call).chain(following).take(MAX_FUSED);

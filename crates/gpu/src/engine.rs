@@ -106,13 +106,17 @@ impl GpuEngine {
         self.gpu
     }
 
+    /// Waits for all work on the GPU, if any of it may be a replay of this rank's.
+    pub fn await_replays(&self) -> Result<()> {
+        let _context = self.gpu.enter_relaxed()?;
+        // SAFETY: it takes no arguments.
+        if self.order.has_captured() { unsafe { cuda!(self.gpu.driver, cuCtxSynchronize()) } } else { Ok(()) }
+    }
+
     /// Frees the scratch memory. Every rank must have flushed.
     pub fn suspend(&mut self) -> Result<()> {
+        self.await_replays()?;
         let _context = self.gpu.enter_relaxed()?;
-        if self.order.has_captured() {
-            // SAFETY: it takes no arguments.
-            unsafe { cuda!(self.gpu.driver, cuCtxSynchronize())? };
-        }
         self.resources.as_mut().expect("only the drop takes them").suspend()
     }
 
@@ -192,7 +196,7 @@ impl GpuEngine {
 
 impl Drop for GpuEngine {
     fn drop(&mut self) {
-        let _ = self.flush();
+        let _ = self.flush().map_err(|error| self.roster.fail(error));
         let (resources, (report, progress)) = (self.resources.take(), mpsc::channel());
         let close = move || resources.map(|resources| resources.close(|| _ = report.send(())));
         let _ = thread::Builder::new().name("oxccl-close".into()).spawn(close);

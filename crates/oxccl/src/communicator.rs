@@ -109,6 +109,9 @@ impl Communicator {
     #[doc(hidden)]
     pub fn abort_with(&self, cause: Error) {
         if self.birthplace.is_here() {
+            self.health.fail(cause.clone());
+            // The abort lets streams go on.
+            self.cluster().inspect(|cluster| cluster.await_silence());
             self.health.abort(cause);
         }
     }

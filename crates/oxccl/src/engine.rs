@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use oxccl_cluster::{Cluster, InPlace};
 use oxccl_core::{
-    Algorithm, Call, Exchange, Health, Mapping, MemoryStats, Put, Region, Result, Transfer, Wait, Windows,
+    Algorithm, Call, Exchange, Health, Mapping, MemoryStats, Put, Region, Result, Transfer, Wait, Window, Windows,
 };
 use oxccl_cpu::HostEngine;
 use oxccl_gpu::{GpuEngine, Rejoin, Residence};
@@ -161,7 +161,7 @@ impl Engine {
 
     pub fn flush(&mut self) -> Result<()> {
         if let Backend::Gpu(gpu) = &self.backend {
-            gpu.flush()?;
+            self.settle(gpu.flush())?;
         }
         self.release_retired_windows()
     }
@@ -199,6 +199,21 @@ impl Engine {
                 Some(proxy) => proxy.map_window(gpu, exchange, buffer, slot),
                 None => gpu.map_window(exchange, buffer, slot),
             },
+        }
+    }
+
+    /// Hides a window from later calls, and unmaps it if none is queued. A proxy could go on writing it, or sending from
+    /// its old pages, so one that has a proxy waits for that.
+    pub fn retire_window(&mut self, window: Window) -> Result<()> {
+        self.windows.retire(window)?;
+        if self.proxy.is_some() { self.flush() } else { self.release_retired_windows() }
+    }
+
+    /// A meeting takes its turns among a proxy's collectives, so it must not overlap a replay.
+    pub fn await_relayed_replays(&self) -> Result<()> {
+        match (&self.backend, &self.proxy) {
+            (Backend::Gpu(gpu), Some(_)) => self.settle(gpu.await_replays()),
+            _ => Ok(()),
         }
     }
 
@@ -260,6 +275,7 @@ unsafe fn run_in_cluster(cluster: &Cluster, call: &Call) -> Result<()> {
 impl Drop for Engine {
     fn drop(&mut self) {
         if let Backend::Gpu(gpu) = &mut self.backend {
+            self.proxy.iter().for_each(Proxy::await_silence);
             gpu.keep_until_idle(Box::new(std::mem::take(&mut self.windows)));
         }
     }

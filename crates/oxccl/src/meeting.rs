@@ -81,6 +81,7 @@ impl Communicator {
         self.flush()?;
         ensure!(!self.is_suspended.load(Ordering::Relaxed), InvalidUsage, "the communicator is already suspended");
         if self.peers.get().is_some() {
+            self.engine()?.await_relayed_replays()?;
             self.meet("suspend", &self.config, |_, _| self.engine()?.suspend())?;
         }
         self.is_suspended.store(true, Ordering::Relaxed);

@@ -32,12 +32,11 @@ impl Communicator {
     }
 
     /// Ends this rank's use of a window. It waits for nothing: if calls are still queued, the memory stays mapped until
-    /// a flush, registration or deregistration that comes after them. Replays that use it must have finished.
+    /// a flush, registration or deregistration that comes after them. Replays that use it must have finished. Only a
+    /// GPU rank with links to other hosts or to CPU ranks does wait for its queued calls.
     pub fn deregister_window(&self, window: Window) -> Result<()> {
         self.check()?;
-        let mut engine = self.engine()?;
-        engine.windows.retire(window)?;
-        engine.release_retired_windows()
+        self.engine()?.retire_window(window)
     }
 
     /// The addresses of this rank's part of a window.

@@ -7,7 +7,7 @@ mod program;
 use std::ptr;
 use std::sync::{Arc, MutexGuard, PoisonError};
 
-use oxccl_core::{Call, Collective, Result, Signature, log};
+use oxccl_core::{Call, Collective, Result, Signature, error, log};
 use oxccl_node::Pace;
 use oxccl_plan::{Planner, Request, Topology};
 use oxccl_reduce::Reducer;
@@ -134,6 +134,12 @@ impl Cluster {
     /// Starts the call with this signature, whose pieces follow, and then [`Self::end`].
     pub fn begin(&self, signature: Signature) -> Result<()> {
         let (mut runner, mut mesh) = (self.runner(), self.mesh()?);
+        if mesh.ledger.begun != mesh.ledger.finished {
+            let rank = self.home.rank;
+            return Err(
+                mesh.fail(error!(InvalidUsage, "rank {rank} changed its communicator while a graph replayed a call"))
+            );
+        }
         (runner.call, runner.rounds) = (Some(mesh.ledger.begin(signature)), 0);
         Ok(())
     }

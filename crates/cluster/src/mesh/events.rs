@@ -201,6 +201,8 @@ impl Mesh {
         self.connecting.clear();
         self.undialled.clear();
         self.active.clear();
+        // Release: pairs with the acquire in `Cluster::await_silence`.
+        self.home.is_silent.store(true, Ordering::Release);
     }
 }
 

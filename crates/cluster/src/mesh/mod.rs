@@ -28,7 +28,8 @@ use rustix::io::Errno;
 
 pub use self::attendant::Attendant;
 pub use self::control::Message;
-pub use self::landing::{Parcel, PutHeader, WindowPart, Windows};
+use self::landing::Windows;
+pub use self::landing::{Parcel, PutHeader, WindowPart};
 pub use self::ledger::Entry;
 use self::ledger::Ledger;
 pub use self::link::Link;
@@ -52,6 +53,8 @@ pub struct Home {
     pub bell: OwnedFd,
     /// The attendant has seen an event, but a call holds the mesh.
     pub has_events: AtomicBool,
+    /// The channels have been closed for good.
+    pub is_silent: AtomicBool,
 }
 
 impl Home {
@@ -158,11 +161,6 @@ impl Mesh {
         if link.control.as_mut().is_some_and(|control| !control.flush()) && !self.unsent_control.contains(&peer) {
             self.unsent_control.push(peer);
         }
-    }
-
-    /// How many peers it has had a link to.
-    pub fn links(&self) -> usize {
-        self.peers.iter().filter(|&&peer| peer != self.home.rank).count()
     }
 
     fn entry(&mut self, peer: usize) -> &mut Link {

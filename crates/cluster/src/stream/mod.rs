@@ -1,8 +1,8 @@
 //! A channel over byte streams: TCP connections, or a ring in shared memory.
 //!
 //! The first stream carries notes, offers and small bodies. Large bodies take the least busy of the others, as the
-//! receiver chooses, so that they hold nothing up and the receiver knows which streams to read. A body is only sent once it has
-//! been offered a target, so every stream can always be read to its end.
+//! receiver chooses, so that they hold nothing up and the receiver knows which streams to read. A body is only sent
+//! once it has been offered a target, so every stream can always be read to its end.
 
 mod frame;
 mod reader;

@@ -64,6 +64,11 @@ impl Proxy {
         Ok(Mapping { views, owner: Box::new((far.owner, near.owner)) })
     }
 
+    /// See [`Cluster::await_silence`].
+    pub fn await_silence(&self) {
+        self.neighbours.cluster.await_silence();
+    }
+
     /// No rank may be in a call.
     pub fn suspend(&self) -> Result<()> {
         self.neighbours.cluster.suspend()

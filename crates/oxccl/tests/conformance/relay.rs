@@ -42,6 +42,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(siblings_relay_to_a_rank_on_the_cpu, [3], cluster_sizes: &[], applies: threads),
         scenario!(a_group_has_more_queues_than_slots, [26], cluster_sizes: &[], applies: threads),
         scenario!(puts_pile_up_until_their_wait, [], cluster_sizes: &[2], applies: hosts),
+        scenario!(a_deregistered_window_takes_no_more_puts, [], cluster_sizes: &[2], applies: hosts),
         scenario!(an_idle_proxy_sleeps, [], cluster_sizes: &[2], applies: simulated),
         scenario!(registered_device_memory_is_not_staged, [], cluster_sizes: &[2], applies: simulated),
     ]
@@ -205,6 +206,31 @@ fn a_group_has_more_queues_than_slots(rank: &Rank) {
 }
 
 /// More puts than the kernel takes tasks, more bytes than the slots hold, and later ones over an earlier one.
+/// The target deregisters behind a queued receive, and may then use the memory for anything.
+fn a_deregistered_window_takes_no_more_puts(rank: &Rank) {
+    let comm = rank.join();
+    let (target, data) = (Buffer::shareable(rank.stream.as_ref(), &[POISON; 64], 0), rank.buffer(&[7; 64], 0));
+    let (window, start) = target.register(&comm);
+    let end = if rank.rank == 0 {
+        Transfer::send(data.as_ptr(), 64, DataType::U8, 1)
+    } else {
+        Transfer::recv(data.as_ptr(), 64, DataType::U8, 0)
+    };
+    if rank.rank == 0 {
+        put(rank, &comm, Put::new(data.as_ptr(), 64, DataType::U8, 1, window, start)).unwrap();
+        thread::sleep(A_WHILE);
+    }
+    // SAFETY: the buffer outlives the wait for the stream.
+    unsafe { comm.transfer(&[end.with_stream(rank.raw_stream())]).unwrap() };
+    if rank.rank == 1 {
+        comm.deregister_window(window).unwrap();
+        wait(rank, &comm, Wait::new(0, 1)).unwrap();
+        assert!(target.read() == [POISON; 64]);
+    }
+    rank.settle(&comm).unwrap();
+    rank.meet();
+}
+
 fn puts_pile_up_until_their_wait(rank: &Rank) {
     const BYTES: usize = 13 << 20;
     const SMALL_PUTS: usize = 600;
