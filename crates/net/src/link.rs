@@ -39,6 +39,8 @@ pub struct Link {
     pub rank: usize,
     socket: Socket,
     silence_timeout: Duration,
+    /// The most bytes in a message that comes in.
+    limit: usize,
     /// Our own greeting, until the other end's has come.
     unanswered: Option<Greeting>,
     incoming: Incoming,
@@ -51,12 +53,25 @@ impl Link {
     pub fn new(socket: Socket, rank: usize, silence_timeout: Duration) -> Result<Self> {
         socket.keep_probing(silence_timeout)?;
         let (incoming, outbox) = Default::default();
-        Ok(Self { rank, socket, silence_timeout, unanswered: None, incoming, outbox, sent: 0 })
+        Ok(Self {
+            rank,
+            socket,
+            silence_timeout,
+            limit: MAX_MESSAGE_BYTES,
+            unanswered: None,
+            incoming,
+            outbox,
+            sent: 0,
+        })
     }
 
     /// For the end that dialled with `ours` as its label: the first message is the answer to that.
     pub fn expecting_answer_to(self, ours: Greeting) -> Self {
         Self { unanswered: Some(ours), ..self }
+    }
+
+    pub fn with_limit(self, limit: usize) -> Self {
+        Self { limit, ..self }
     }
 
     pub fn is_local(&self) -> bool {
@@ -95,7 +110,7 @@ impl Link {
     /// The next message, if it has come. The error is `Remote` if the connection is lost.
     pub fn receive(&mut self) -> Result<Option<Parcel>> {
         self.flush()?;
-        let message = self.incoming.receive_more(&self.socket, MAX_MESSAGE_BYTES).map_err(|error| self.lost(error))?;
+        let message = self.incoming.receive_more(&self.socket, self.limit).map_err(|error| self.lost(error))?;
         let Some((bytes, file)) = message else { return Ok(None) };
         let Some(ours) = self.unanswered.take() else {
             return Ok(Some(Parcel { bytes: Arc::new(bytes), file: file.map(Arc::new) }));

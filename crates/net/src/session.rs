@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use oxccl_core::{Error, Exchange, Patience, Result, Settings, ensure};
+use oxccl_core::{Error, ErrorKind, Exchange, Patience, Result, Settings, ensure};
 
 use crate::contact::Place;
 use crate::door::Seeker;
@@ -67,6 +67,11 @@ impl Session {
 
     pub(crate) fn fail(&mut self, error: &Error) {
         self.tree.fail(error);
+        // Ranks that have yet to come can hear of it only from the matchmaker.
+        let has_maker = matches!(self.tree.seeker.id.venue(), Venue::Maker(_));
+        if has_maker && self.tree.facts.is_none() && error.kind() != ErrorKind::Aborted {
+            std::mem::forget(self.lease.take());
+        }
     }
 }
 

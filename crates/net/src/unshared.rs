@@ -75,7 +75,9 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
-    let Some(live) = HELD.take().map(ManuallyDrop::into_inner) else { return };
+    let Some(mut all) = HELD.take().map(ManuallyDrop::into_inner) else { return };
+    // The child may close the stand-ins and use their numbers again. It must not free memory yet.
+    let live = ManuallyDrop::new(std::mem::take(&mut *all));
     let Some(&first) = live.first() else { return };
     // SAFETY: each descriptor belongs to an `Unshared`, and is open again before anything else runs.
     unsafe {

@@ -90,7 +90,8 @@ impl Uplink {
             Stage::Calling(_) => {
                 let Some(link) = self.get_through()? else { return Ok(None) };
                 self.stage = Stage::Watching(link);
-                if self.is_near() { self.request(&Request::Watch)? } else { self.check_in(entrance)? }
+                let watch = Request::Watch { rank: self.seeker.greeting.rank };
+                if self.is_near() { self.request(&watch)? } else { self.check_in(entrance)? }
             }
             Stage::Watching(link) | Stage::CheckingIn(link) | Stage::OnTop(link) => {
                 match link.check_silence().and_then(|()| link.receive_as()) {

@@ -91,15 +91,25 @@ impl Half {
         let (count, theirs) = (self.queue_pairs.len(), peer.endpoints.len());
         ensure!(count == theirs, Remote, "the peer has made {theirs} queue pairs, not {count}");
         let peer_ring = Place::of_peer(peer.ring, RING_BYTES, 1)?;
-        for ((queue_pair, path), peer) in self.queue_pairs.iter_mut().zip(self.paths.iter().cycle()).zip(peer.endpoints)
+        // A port may have died since it was opened. Its rail is then given up at once, as a live link's would be.
+        let mut faults: Vec<Option<Error>> = vec![None; self.rails.len()];
+        for ((queue_pair, peer), rail) in self.queue_pairs.iter_mut().zip(peer.endpoints).zip((0..faults.len()).cycle())
         {
-            queue_pair.connect(path, peer)?;
+            faults[rail] = faults[rail].take().or_else(|| queue_pair.connect(&self.paths[rail], peer).err());
         }
-        for (queue_pair, lane) in self.queue_pairs[..self.rails.len()].iter_mut().zip(0..) {
-            (0..RECEIVES).try_for_each(|_| queue_pair.expect(BELL | lane)).map_err(refused("post an RDMA receive"))?;
+        if let Some(Some(first)) = faults.iter().all(Option::is_some).then(|| faults.swap_remove(0)) {
+            return Err(first);
+        }
+        for rail in (0..faults.len()).filter(|&rail| faults[rail].is_none()) {
+            let expect = |_| self.queue_pairs[rail].expect(BELL | rail as u64);
+            (0..RECEIVES).try_for_each(expect).map_err(refused("post an RDMA receive"))?;
         }
         let scheduler = Scheduler::new(count, &rdma.settings, rdma.is_cast, Instant::now());
-        Ok(Rails::new(self.rails, self.queue_pairs, self.control, peer_ring, scheduler, rdma.deadline))
+        let mut rails = Rails::new(self.rails, self.queue_pairs, self.control, peer_ring, scheduler, rdma.deadline);
+        for (rail, fault) in faults.iter().enumerate() {
+            fault.iter().for_each(|fault| rails.give_up(rail, fault));
+        }
+        Ok(rails)
     }
 }
 

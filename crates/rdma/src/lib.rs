@@ -43,6 +43,9 @@ pub fn open(settings: &Settings, nearest: &[Vec<String>]) -> Result<Arc<dyn Tran
     Ok(Arc::new(Rdma::open(Verbs::get()?, settings, nearest)?))
 }
 
+/// Enough for a dozen staged links, and more than the usual limit of 8 MiB, under which a job would fail halfway.
+const LEAST_PINNED: usize = 16 << 20;
+
 /// A rank's ports.
 struct Rdma {
     ports: Vec<Port>,
@@ -59,7 +62,7 @@ impl Rdma {
         let (devices, ports) = ports::choose(verbs, &settings.rdma, nearest)?.into_iter().unzip();
         let registry = Registry::shared(devices, settings.rdma.relaxes_ordering);
         // Containers often may pin next to nothing. Now another network can still be chosen.
-        Buffer::new(&registry, rails::CONTROL_BYTES).map_err(|cause| error!(Unsupported, "{cause}"))?;
+        Buffer::new(&registry, LEAST_PINNED).map_err(|cause| error!(Unsupported, "{cause}"))?;
         let is_cast = settings.net.as_ref().is_some_and(|net| net.eq_ignore_ascii_case("IB-CAST"));
         Ok(Self { ports, registry, settings: settings.rdma.clone(), is_cast, deadline: deadline(settings) })
     }

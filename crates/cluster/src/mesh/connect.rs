@@ -82,7 +82,7 @@ impl Attempt {
                 Some(control) => maker.answer(control, &further),
                 None => maker.call(),
             };
-            let _ = report.send(outcome.unwrap_or_else(judge));
+            let _ = report.send(outcome.unwrap_or_else(|error| judge(error, maker.home.rank)));
             maker.home.ring();
         };
         let thread =
@@ -121,11 +121,11 @@ impl Drop for Attempt {
     }
 }
 
-fn judge(error: Error) -> Outcome {
+fn judge(error: Error, rank: usize) -> Outcome {
     match error.kind() {
         ErrorKind::Remote if error.message().contains(SILENT) => Outcome::Lost(Fate::Silent),
         ErrorKind::Remote if error.message() == CLOSED => Outcome::Lost(Fate::Vanished),
-        ErrorKind::Remote => Outcome::Lost(Fate::Unreachable(error.to_string())),
+        ErrorKind::Remote => Outcome::Lost(Fate::Unreachable(format!("on rank {rank}, {error}"))),
         _ => Outcome::Failed(error),
     }
 }

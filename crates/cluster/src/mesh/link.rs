@@ -134,7 +134,7 @@ impl Link {
         let Self { channel: Some(channel), mailbox, landing, .. } = self else {
             let is_unexplained = self.ending_since.take_if(|since| since.elapsed() > TIME_TO_EXPLAIN).is_some();
             if let Some(fault) = self.fault.as_ref().filter(|_| is_unexplained) {
-                self.fate.get_or_insert(Fate::Unreachable(fault.to_string()));
+                self.fate.get_or_insert(Fate::Unreachable(format!("on rank {}, {fault}", home.rank)));
             }
             return is_unexplained;
         };

@@ -25,7 +25,9 @@ pub struct Visitor {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// From the matchmaker's own host, which opens no TCP port unless another host comes.
-    Watch,
+    Watch {
+        rank: usize,
+    },
     CheckIn {
         rank: usize,
         contact: Contact,
@@ -76,9 +78,9 @@ impl Desk {
     pub fn hear(&mut self, visitor: Visitor, topic: Topic, request: Request) -> Vec<(Visitor, Answer)> {
         let ending = self.endings.iter().rfind(|ending| ending.topic == topic);
         match (request, ending) {
-            (Request::Watch, Some(ending)) if ending.had_other_hosts => vec![(visitor, ending.answer.clone())],
-            (Request::Watch, _) if self.meetings.contains_key(&topic) => vec![(visitor, Answer::OthersHaveCome)],
-            (Request::Watch, _) => {
+            (Request::Watch { .. }, Some(ending)) if ending.had_other_hosts => vec![(visitor, ending.answer.clone())],
+            (Request::Watch { .. }, _) if self.meetings.contains_key(&topic) => vec![(visitor, Answer::OthersHaveCome)],
+            (Request::Watch { .. }, _) => {
                 self.watchers.insert(topic, visitor);
                 Vec::new()
             }
@@ -144,7 +146,7 @@ mod tests {
     fn what_is_over_takes_bounded_memory() {
         let (mut desk, visitor) = (Desk::new(false), Visitor { number: 0, is_near: true });
         for number in 0..REMEMBERED as u128 + 10 {
-            desk.hear(visitor, number.to_le_bytes(), Request::Watch);
+            desk.hear(visitor, number.to_le_bytes(), Request::Watch { rank: 0 });
             desk.hear(visitor, number.to_le_bytes(), Request::Leave);
         }
         assert_eq!((desk.endings.len(), desk.watchers.len(), desk.meetings.len()), (REMEMBERED, 0, 0));

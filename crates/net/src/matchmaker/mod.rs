@@ -8,7 +8,6 @@ mod desk;
 mod service;
 
 use std::collections::HashSet;
-use std::mem;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use oxccl_core::Result;
@@ -50,13 +49,9 @@ fn lease_key(id: &UniqueId) -> LeaseKey {
 
 /// This process's matchmakers.
 fn running() -> MutexGuard<'static, Vec<Matchmaker>> {
-    static RUNNING: Mutex<Vec<Matchmaker>> = Mutex::new(Vec::new());
-    let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
-    if running.first().is_some_and(|matchmaker| matchmaker.key.0 != forks()) {
-        // This is a forked child, which has none of their threads.
-        mem::forget(mem::take(&mut *running));
-    }
-    running
+    // One for each generation of forks: a child has neither its parent's threads, nor the one that may hold the lock.
+    static RUNNING: [Mutex<Vec<Matchmaker>>; 64] = [const { Mutex::new(Vec::new()) }; 64];
+    RUNNING[forks() as usize % RUNNING.len()].lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Makes an id, and sees that a matchmaker runs for it.

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::ptr;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxccl_core::{Result, error, log, refused};
 use rustix::event::{EventfdFlags, PollFlags, eventfd};
@@ -19,6 +19,7 @@ use crate::unshared::Unshared;
 
 /// While this many hubs are on their way to their parents, the next wait in the kernel's queue.
 const MAX_PASSING: usize = 64;
+const MAX_REQUEST_BYTES: usize = 64 << 10;
 
 /// Dropping it leaves the thread running.
 #[derive(Debug)]
@@ -33,6 +34,7 @@ struct Server {
     visits: BTreeMap<Visitor, Visit>,
     next_visitor: u64,
     silence_timeout: Duration,
+    is_at_endpoint: bool,
 }
 
 struct Visit {
@@ -41,13 +43,16 @@ struct Visit {
     /// Whether the desk knows of it, so that its end means something.
     is_known: bool,
     is_passing: bool,
+    has_checked_in: bool,
+    start: Instant,
 }
 
 impl Service {
-    pub fn start(port: Port, topics_recur: bool, silence_timeout: Duration) -> Result<Self> {
+    pub fn start(port: Port, is_at_endpoint: bool, silence_timeout: Duration) -> Result<Self> {
         let bell = Arc::new(Unshared::open(|| eventfd(0, EventfdFlags::CLOEXEC)).map_err(refused("open an event"))?);
-        let (desk, visits) = (Desk::new(topics_recur), BTreeMap::new());
-        let (mut server, stop) = (Server { port, desk, visits, next_visitor: 0, silence_timeout }, bell.clone());
+        let (desk, visits) = (Desk::new(is_at_endpoint), BTreeMap::new());
+        let (mut server, stop) =
+            (Server { port, desk, visits, next_visitor: 0, silence_timeout, is_at_endpoint }, bell.clone());
         let serve = move || {
             // A lack of descriptors or memory may pass.
             while server.step(&stop).inspect_err(|error| log!(Bootstrap, "{error}")).unwrap_or_else(|_| {
@@ -81,9 +86,19 @@ impl Server {
         }
         for (socket, label) in if has_room && !must_stop { self.port.accept()? } else { Vec::new() } {
             if let Ok(topic) = label.try_into() {
-                let link = Link::new(socket, 0, self.silence_timeout)?;
+                let link = Link::new(socket, 0, self.silence_timeout)?.with_limit(MAX_REQUEST_BYTES);
                 let visitor = Visitor { number: self.next_visitor, is_near: link.is_local() };
-                self.visits.insert(visitor, Visit { link, topic, is_known: false, is_passing: true });
+                self.visits.insert(
+                    visitor,
+                    Visit {
+                        link,
+                        topic,
+                        is_known: false,
+                        is_passing: true,
+                        has_checked_in: false,
+                        start: Instant::now(),
+                    },
+                );
                 self.next_visitor += 1;
             }
         }
@@ -94,6 +109,12 @@ impl Server {
     fn next_request(&mut self, visitor: Visitor) -> Option<(Topic, Request)> {
         let visit = self.visits.get_mut(&visitor)?;
         let request = match visit.link.check_silence().and_then(|()| visit.link.receive_as()) {
+            Ok(Some(Request::Watch { .. })) if !visitor.is_near || visit.is_known => Request::Leave,
+            Ok(Some(Request::CheckIn { .. })) if visit.has_checked_in => Request::Fail(visit.link.garbled()),
+            // At an endpoint anyone may have the ticket, and a hub that was only stopped calls again.
+            Ok(None) if self.is_at_endpoint && !visit.is_known && visit.start.elapsed() > self.silence_timeout => {
+                Request::Leave
+            }
             Ok(request) => request?,
             Err(error) if visit.is_known => Request::Fail(error),
             Err(_) if visitor.is_near => {
@@ -103,8 +124,10 @@ impl Server {
         };
         let topic = visit.topic;
         match request {
-            Request::Watch => visit.is_passing = false,
-            Request::CheckIn { rank, .. } => (visit.link.rank, visit.is_known) = (rank, true),
+            Request::Watch { rank } => (visit.link.rank, visit.is_known, visit.is_passing) = (rank, true, false),
+            Request::CheckIn { rank, .. } => {
+                (visit.link.rank, visit.is_known, visit.has_checked_in) = (rank, true, true)
+            }
             Request::Leave | Request::Fail(_) => drop(self.visits.remove(&visitor)),
         }
         Some((topic, request))

@@ -98,7 +98,8 @@ fn a_rank_that_ends_or_fails_is_named_to_all() {
 #[test]
 fn a_failure_is_kept_for_hosts_that_come_later() {
     for (first, second) in [(0, 1), (1, 0), (1, 2)] {
-        let id = new_id();
+        // With an address list of its own, it shares its matchmaker with no other test's ids.
+        let id = UniqueId::made_with(&settings(&[LOOPBACK, ("NCCL_SOCKET_FAMILY", "AF_INET")]).socket).unwrap();
         open(&on_host(&id, first), 0, 2).unwrap().fail(&error!(System, "no memory"));
         let expected = error!(Remote, "rank 0 failed during set-up: no memory");
         assert_eq!(errors([attend(on_host(&id, second), 1, 2)]), [expected], "{first} then {second}");

@@ -84,6 +84,11 @@ impl Failures {
 }
 
 impl Rails {
+    /// The next poll closes it.
+    pub fn give_up(&mut self, rail: usize, cause: &Error) {
+        self.failures.add(1 << rail, || cause.clone());
+    }
+
     /// Gives up the rails that have made no progress for too long, or whose port is down while another rail is left.
     /// Only the NICs are timed: no request waits for the peer's process.
     /// The queues were emptied after `now`, so time for which this process was stopped does not count against them.

@@ -149,7 +149,13 @@ impl QueuePair {
             (STATE_READY_TO_RECEIVE, TO_READY_TO_RECEIVE, "find a route to the peer's address"),
             (STATE_READY_TO_SEND, TO_READY_TO_SEND, "start a queue pair"),
         ] {
-            let status = self.modify(QpAttributes { state, ..attributes }, mask);
+            let mut status = self.modify(QpAttributes { state, ..attributes }, mask);
+            // On RoCE the kernel looks up the peer's MAC, and a busy fabric can lose that question.
+            for _ in 0..2 {
+                if status.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::TimedOut) {
+                    status = self.modify(QpAttributes { state, ..attributes }, mask);
+                }
+            }
             self.completions.device.check(action, status)?;
         }
         Ok(())

@@ -97,6 +97,25 @@ fn a_failed_post_leaks_no_slot() {
 }
 
 #[test]
+fn a_rail_that_cannot_be_connected_is_done_without() {
+    in_guest!();
+    let own = open(spy::verbs(), TWO_RAILS[0], "").unwrap();
+    let peer = open(Verbs::get().unwrap(), TWO_RAILS[1], "").unwrap();
+    let ([mut own_wire, mut peer_wire], peer) = (wires(), &peer);
+    // Up to the second rail's move to ready-to-receive.
+    spy::with(|spy| spy.calls_left = Some(12));
+    let channels = thread::scope(|scope| {
+        let theirs = scope.spawn(move || peer.connect(&mut peer_wire).unwrap());
+        [own.connect(&mut own_wire).unwrap(), theirs.join().unwrap()]
+    });
+    spy::with(|spy| spy.calls_left = None);
+    let channels = std::sync::Mutex::new(Some(channels));
+    oxccl_contract::Suite::of_channels(|| channels.lock().unwrap().take().unwrap())
+        .largest_put(256 << 10)
+        .many_puts_go_both_ways_at_once();
+}
+
+#[test]
 fn a_set_up_that_fails_at_any_call_leaves_nothing_and_tells_the_peer() {
     in_guest!();
     let own = open(spy::verbs(), TWO_RAILS[0], "").unwrap();
@@ -116,7 +135,8 @@ fn a_set_up_that_fails_at_any_call_leaves_nothing_and_tells_the_peer() {
         ours.is_ok()
     };
     // For each rail a channel, a completion queue, and a queue pair with three moves; and the ring on each port.
-    assert_eq!((0..).find(|&calls| connects(calls)), Some(14));
+    // The second rail's moves may fail, since the first is enough.
+    assert_eq!((0..).find(|&calls| connects(calls)), Some(11));
 
     for (swaps, answer) in [(1, &[0xff; 3][..]), (0, &[])] {
         spy::with(|spy| (spy.objects, spy.calls_left) = (0, None));
