@@ -55,7 +55,9 @@ impl GpuEngine {
         first_count: u64,
     ) -> Result<Self> {
         let (engine, sites) = Self::open_quietly(exchange, gpu, roster, lifeline, first_count)?;
-        Site::warn_of_sharing(&sites, exchange.rank());
+        let (rank, size) = (exchange.rank(), exchange.size());
+        log::info(engine.roster.settings(), format_args!("rank {rank} of {size} is on {gpu:?}: {:?}", engine.topology));
+        Site::warn_of_sharing(&sites, rank);
         Ok(engine)
     }
 
@@ -69,10 +71,6 @@ impl GpuEngine {
         let (_context, settings) = (gpu.enter_relaxed()?, roster.settings());
         let kernels = Kernels::of(gpu, settings)?;
         let (topology, sites) = Topology::discover(exchange, gpu, kernels, settings)?;
-        log::info(
-            settings,
-            format_args!("rank {} is on {gpu:?}, as one of {}: {topology:?}", roster.number(), roster.size()),
-        );
         let boards = Boards::open(exchange)?;
         let gate = Gate::open(exchange, topology.siblings, &kernels.sharers)?;
         let resources = Resources::open(exchange, gpu, kernels, &topology, &boards, settings, first_count)?;

@@ -57,7 +57,9 @@ impl GpuEngine {
         first_count: u64,
     ) -> Result<(Self, Desk)> {
         let (mut engine, _) = Self::open_quietly(exchange, gpu, roster.clone(), lifeline, first_count)?;
-        Site::warn_of_sharing(sites, roster.number());
+        let (rank, size) = (roster.number(), sites.len());
+        oxccl_core::log!(Init, "rank {rank} of {size} is on {gpu:?}: {:?}", engine.topology);
+        Site::warn_of_sharing(sites, rank);
         let (_context, site) = (gpu.enter_relaxed()?, Site::of(gpu)?);
         engine.kernels.load_relay(roster.settings())?;
         let memory = Arc::new(SharedMemory::private(Desk::SLOTS_OFFSET + slot_bytes)?);

@@ -121,7 +121,7 @@ fn any_order_gives_all_ranks_equal_bits(rank: &Rank) {
         }
         let case = Case { dtype: DataType::Bf16, op: ReduceOp::Max, data: Data::Hostile, ..Case::new(AllReduce, 9001) };
         rank.verify(&comm, case);
-        rank.verify(&comm, Case { dtype: DataType::I32, op: ReduceOp::Avg, count: 300_007, bias: true, ..case });
+        rank.verify(&comm, Case { dtype: DataType::I32, op: ReduceOp::Avg, count: 600_011, bias: true, ..case });
     }
 }
 

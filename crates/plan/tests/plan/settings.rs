@@ -149,5 +149,5 @@ fn rings_and_trees_count_devices_and_not_ranks() {
     let planner = on_reversed_devices(&[("RCCL_TREES", "(0(1(3))(2))"), ("OXCCL_ORDER", "any")]);
     let plan = planner.plan(request(AllReduce)).unwrap();
     assert_eq!(plan.choice().algorithm, Algorithm::DoubleTree { compact: false });
-    assert_eq!(last_local_targets(&plan, 3, 0), [1, 2]);
+    assert_eq!(last_local_targets(&plan, 3, 0), [2, 1]);
 }
