@@ -15,8 +15,8 @@ pub const DEPTH: usize = 8;
 /// finished in order.
 pub trait Chunks {
     /// Where the bytes `range` of `message` are to be read or written, or `None` if that is not ready. It is asked
-    /// again soon then, and never after an answer. It may be a GPU's memory only if that is registered, the peer's route
-    /// is the network, and the message has more than [`SMALL_SEND_BYTES`](oxccl_core::SMALL_SEND_BYTES).
+    /// again soon then, and never after an answer. It may be a GPU's memory only if that is registered, the peer's
+    /// route is the network, and the message has more than [`SMALL_SEND_BYTES`](oxccl_core::SMALL_SEND_BYTES).
     fn chunk(&mut self, message: usize, range: Range<usize>) -> Option<Memory>;
 
     /// The oldest open chunk of `message` has been read or written.

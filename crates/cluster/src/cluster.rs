@@ -39,8 +39,8 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    /// Listens as `rank` of those in `seats`, and opens the network if they need one. `gpu` is the rank's PCI bus id and
-    /// UUID, and `on_gpu` runs a plugin's code in its context.
+    /// Listens as `rank` of those in `seats`, and opens the network if they need one. `gpu` is the rank's PCI bus id
+    /// and UUID, and `on_gpu` runs a plugin's code in its context.
     pub fn new(
         id: &UniqueId,
         (rank, seats): (usize, &[Seat]),

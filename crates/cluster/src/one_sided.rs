@@ -25,8 +25,8 @@ impl Drop for Lease {
 }
 
 impl Cluster {
-    /// Lets peers put to `region`, this rank's part of a window, until the result is dropped. Every rank calls this, and
-    /// none puts before all have. The views are offsets, since no part is mapped.
+    /// Lets peers put to `region`, this rank's part of a window, until the result is dropped. Every rank calls this,
+    /// and none puts before all have. The views are offsets, since no part is mapped.
     ///
     /// Puts to a GPU's memory become [parcels](Self::take_parcels), unless the network can write them there.
     ///

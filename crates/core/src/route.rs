@@ -20,7 +20,8 @@ pub enum Algorithm {
     CopyEngines,
     /// Among ranks that cannot all share memory: the planner's steps, over links.
     Planned,
-    /// On the GPUs of several hosts: kernels within each host, and the planner's steps for each rank's share of the rest.
+    /// On the GPUs of several hosts: kernels within each host, and the planner's steps for each rank's share of the
+    /// rest.
     Rails,
 }
 

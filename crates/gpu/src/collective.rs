@@ -93,7 +93,8 @@ impl GpuEngine {
         Ok(())
     }
 
-    /// Does `call` and waits for it. Unless it uses memory that the driver knows, no stream of the caller's is involved.
+    /// Does `call` and waits for it. Unless it uses memory that the driver knows, no stream of the caller's is
+    /// involved.
     ///
     /// # Safety
     /// `call` has passed [`Call::validate`], `residence` is its own, and its stream is null.

@@ -1,4 +1,5 @@
-//! What `ncclConfig_t` asks of a communicator. Its other fields tune mechanisms of NCCL's or repeat settings, and are ignored.
+//! What `ncclConfig_t` asks of a communicator. Its other fields tune mechanisms of NCCL's or repeat settings, and are
+//! ignored.
 
 use std::ffi::c_int;
 

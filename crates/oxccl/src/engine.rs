@@ -202,8 +202,8 @@ impl Engine {
         }
     }
 
-    /// Hides a window from later calls, and unmaps it if none is queued. A proxy could go on writing it, or sending from
-    /// its old pages, so one that has a proxy waits for that.
+    /// Hides a window from later calls, and unmaps it if none is queued. A proxy could go on writing it, or sending
+    /// from its old pages, so one that has a proxy waits for that.
     pub fn retire_window(&mut self, window: Window) -> Result<()> {
         self.windows.retire(window)?;
         if self.proxy.is_some() { self.flush() } else { self.release_retired_windows() }

@@ -123,8 +123,8 @@ impl Cluster {
         unsafe { self.run_as(call, Signature::of(call), pace).await }
     }
 
-    /// The most elements in a piece of `call`, or in each of its parts. All ranks cut a call at the same bytes, from its
-    /// start, even if they move them as different types.
+    /// The most elements in a piece of `call`, or in each of its parts. All ranks cut a call at the same bytes, from
+    /// its start, even if they move them as different types.
     pub fn piece_len(&self, call: &Call) -> usize {
         let directory = &self.home.directory;
         let parts = if call.collective.has_parts() { directory.topology().ranks() } else { 1 };

@@ -8,7 +8,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::keys::PUT_HEADER;
 
-/// Far more than any call sends ahead, so that a faulty peer cannot take all memory. A note counts as at least 64 bytes.
+/// Far more than any call sends ahead, so that a faulty peer cannot take all memory. A note counts as at least 64
+/// bytes.
 const MAX_EARLY_BYTES: usize = 256 << 20;
 
 #[derive(Default)]

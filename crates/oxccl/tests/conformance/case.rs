@@ -80,7 +80,8 @@ fn slices(buffers: &[Vec<u8>]) -> Vec<&[u8]> {
 pub struct Prepared<'a> {
     pub call: Call,
     case: Case,
-    /// Each buffer, with what it must hold afterwards. The first has the output, and the next the input if that is apart.
+    /// Each buffer, with what it must hold afterwards. The first has the output, and the next the input if that is
+    /// apart.
     pub buffers: Vec<(Buffer<'a>, Vec<u8>)>,
 }
 

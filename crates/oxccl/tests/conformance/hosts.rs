@@ -1,17 +1,20 @@
 //! What the placement of ranks on hosts decides.
 
-use std::fs;
+use std::{fs, iter, thread};
 
-use oxccl::raw::Call;
 use oxccl::raw::Collective::{AllGather, AllReduce, AllToAll, Broadcast, Reduce, ReduceScatter};
-use oxccl::{DataType, ReduceOp};
+use oxccl::raw::{Call, Put, Wait};
+use oxccl::{DataType, ErrorKind, ReduceOp};
 use oxccl_reference::encode;
 
+use crate::buffer::Buffer;
 use crate::case::{Case, Scale};
+use crate::failures::{A_WHILE, assert_says, die};
 use crate::numerics::DATA_COLLECTIVES;
 use crate::rank::Rank;
 use crate::scenario::{Scenario, scenario};
 use crate::transfers::{complete, round_the_ring};
+use crate::windows::{put, wait};
 
 const LOG_LINKS: &[(&str, &str)] = &[("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_SUBSYS", "NET")];
 
@@ -32,10 +35,52 @@ pub fn all() -> Vec<Scenario> {
             env: LOG_LINKS,
             prints: &[(": Tcp", 4), (": Shared", 2)]
         ),
+        scenario!(
+            tcp_beside_a_fast_nic_is_reported_once, [],
+            cluster_sizes: &[2],
+            applies: |platform| platform.name == "cpu_hosts",
+            env: &[("NCCL_IB_HCA", "=none")],
+            prints: &[("uses TCP, although it has mlx5_9 (400 Gb/s)", 2)]
+        ),
+        scenario!(
+            traffic_does_not_hide_a_death, [],
+            cluster_sizes: &[3],
+            applies: |platform| platform.name == "cpu_hosts",
+            victim: Some(1)
+        ),
         scenario!(splits_keep_their_ranks_hosts, [], cluster_sizes: &[6]),
         scenario!(more_ranks_than_a_host_holds, [], cluster_sizes: &[67]),
         scenario!(connections_do_not_grow_with_the_ranks, [], cluster_sizes: &[256]),
     ]
+}
+
+fn tcp_beside_a_fast_nic_is_reported_once(rank: &Rank) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let nic = "<pci busid='0000:7f:00.0'><nic><net name='mlx5_9' speed='400000' port='1'/></nic></pci>";
+    fs::write(&file, format!("<system version='1'><cpu numaid='0'>{nic}</cpu></system>")).unwrap();
+    for _ in 0..2 {
+        let comm = rank.join_under(&[("NCCL_TOPO_FILE", file.path().to_str().unwrap())]).unwrap();
+        rank.verify(&comm, Case::new(AllReduce, 100));
+    }
+}
+
+/// Rank 2 puts until rank 0 has failed.
+fn traffic_does_not_hide_a_death(rank: &Rank) {
+    const BYTES: usize = 256 << 10;
+    let (comm, memory) = (rank.join(), Buffer::shareable(None, &[1; BYTES], 0));
+    let (window, start) = memory.register(&comm);
+    let error = match rank.rank {
+        0 => wait(rank, &comm, Wait::new(1, 1)).unwrap_err(),
+        1 => {
+            thread::sleep(A_WHILE);
+            die()
+        }
+        _ => {
+            let again = || put(rank, &comm, Put::new(memory.as_ptr(), BYTES, DataType::U8, 0, window, start));
+            iter::repeat_with(again).find_map(Result::err).unwrap()
+        }
+    };
+    assert_says(&error, ErrorKind::Remote, &["needs rank 1, whose process has ended"]);
 }
 
 /// Results worked out by hand, with no help from the reference's arithmetic.

@@ -1,5 +1,5 @@
-//! One suite for every back end: each scenario runs on the CPU, on simulated GPUs, and on a real GPU if there is one. The
-//! ranks are on one host, or on several that `NCCL_HOSTID` pretends.
+//! One suite for every back end: each scenario runs on the CPU, on simulated GPUs, and on a real GPU if there is one.
+//! The ranks are on one host, or on several that `NCCL_HOSTID` pretends.
 //!
 //! A test is named `platform::scenario::ranks`. It starts this same program again as its ranks, so that it can set
 //! their environment, read what they print, kill one, and end them all if they hang.

@@ -158,7 +158,8 @@ pub fn puts_arrive_before_their_signals(rank: &Rank) {
     // Without a stream, the source may be pageable, and a wait has ended when its group has run.
     // Rank 1 is late, so that its sibling is already in a wait that needs this put.
     thread::sleep(A_WHILE * u32::from(rank.rank == 1));
-    // SAFETY: a copy from pageable memory is done with it when it returns, and the last round's signal freed the target.
+    // SAFETY: a copy from pageable memory is done with it when it returns, and the last round's signal freed the
+    // target.
     unsafe {
         comm.put(&Put::new([77u8; BYTES].as_ptr(), BYTES, DataType::U8, next, window, start).with_signal(1)).unwrap()
     };
