@@ -179,7 +179,7 @@ fn links(cards: &[Card], has_network: bool) -> Links {
         (link(15_000, slowest.unwrap_or(u32::MAX).min(3_000)), 5_000)
     };
     let spine = link(2 * network.latency_ns, network.megabytes_per_s.get() / 2);
-    Links { host: link(1_000, 8_000), network, spine, message_ns }
+    Links { host: link(1_000, 8_000), network, spine, message_ns, combining_megabytes_per_s: NonZeroU32::new(10_000) }
 }
 
 fn digest(bytes: &[u8]) -> u64 {

@@ -30,12 +30,20 @@ pub struct Links {
     pub spine: Link,
     /// Nanoseconds that a rank takes to post one message on the network, or to take one in.
     pub message_ns: u32,
+    /// How fast a rank combines what comes over the network, if its thread must do that between messages.
+    pub combining_megabytes_per_s: Option<NonZeroU32>,
 }
 
 impl Default for Links {
     fn default() -> Self {
         let link = |latency_ns, speed| Link { latency_ns, megabytes_per_s: NonZeroU32::new(speed).expect("not zero") };
-        Self { host: link(1_000, 400_000), network: link(4_000, 50_000), spine: link(8_000, 25_000), message_ns: 200 }
+        Self {
+            host: link(1_000, 400_000),
+            network: link(4_000, 50_000),
+            spine: link(8_000, 25_000),
+            message_ns: 200,
+            combining_megabytes_per_s: None,
+        }
     }
 }
 

@@ -85,13 +85,21 @@ pub fn footprint(legs: &[Leg]) -> usize {
 
 pub fn legs(job: &Job) -> Vec<Leg> {
     let model = Model::new(job);
-    match job.algorithm {
+    let mut legs = match job.algorithm {
         Algorithm::Direct => vec![model.direct()],
         Algorithm::Relay => model.relay(),
         Algorithm::DoubleTree { compact } if job.grid.cut == Cut::Whole => model.through_host_trees(compact),
         _ if model.hosts == 1 => vec![model.first(), model.last()],
         _ => [vec![model.first()], model.between_hosts(), vec![model.last()]].concat(),
+    };
+    // In every algorithm it is the first stage on the network that combines what it gets.
+    if let Some(megabytes_per_s) = job.topology.links().combining_megabytes_per_s.filter(|_| job.request.combines())
+        && let Some(leg) = legs.iter_mut().find(|leg| leg.phase == Phase::BetweenHosts)
+    {
+        let time = transfer_ps(leg.bytes, Link { latency_ns: 0, megabytes_per_s });
+        (leg.busy_ps, leg.path_ps) = (leg.busy_ps + time, leg.path_ps + time);
     }
+    legs
 }
 
 struct Model<'a> {

@@ -2,7 +2,7 @@
 //!
 //! A round takes the sum of its stages' latencies and of the time that their bytes need on the links. After the first
 //! round, the pipeline is held up by whichever is slowest: the links within a host, the network, or the lanes, each of
-//! which runs one round at a time. Arithmetic, local copies and contention between jobs are not counted.
+//! which runs one round at a time. Local copies and contention between jobs are not counted.
 
 mod legs;
 

@@ -2,7 +2,7 @@
 
 use oxccl_core::Collective::{self, *};
 use oxccl_core::{DataType, ErrorKind, ReduceOp};
-use oxccl_plan::{Algorithm, Exclusion, Links, Phase, Planner, Protocol, Request, Stage, Topology};
+use oxccl_plan::{Algorithm, Exclusion, Links, Phase, Planner, Policy, Protocol, Request, Stage, Topology};
 
 use crate::random::Random;
 use crate::support::{plan_by, plans, policy, uniform};
@@ -131,4 +131,16 @@ fn what_cannot_be_planned_is_refused() {
     for (hosts, ranks_per_host) in [(0, 8), (8, 0), (1, 65), (usize::MAX, 2)] {
         assert_eq!(Topology::uniform(hosts, ranks_per_host).unwrap_err().kind(), ErrorKind::InvalidArgument);
     }
+}
+
+#[test]
+fn slow_adds_make_two_hosts_share_them() {
+    let algorithm = |combining_megabytes_per_s| {
+        let topology =
+            Topology::uniform(2, 1).unwrap().with_links(Links { combining_megabytes_per_s, ..Links::default() });
+        let request = Request::new(AllReduce, 1 << 22, DataType::F32);
+        Planner::new(topology, Policy::default()).plan(request).unwrap().choice().algorithm
+    };
+    assert_eq!(algorithm(None), Algorithm::Exchange { radix: 2 });
+    assert_eq!(algorithm(std::num::NonZeroU32::new(10_000)), Algorithm::Halving { radix: 2 });
 }
