@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -48,7 +49,11 @@ def require(condition: bool, otherwise: str) -> None:
 
 def require_oxccl() -> None:
     """Loading oxccl proves nothing, as NVIDIA's library may be there too. This memory exists only in a communicator."""
-    require("/memfd:oxccl" in Path("/proc/self/maps").read_text(), "oxccl has no communicator in this process")
+    # A non-blocking set-up may still be under way.
+    deadline = time.monotonic() + 10
+    while not (found := "/memfd:oxccl" in Path("/proc/self/maps").read_text()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    require(found, "oxccl has no communicator in this process")
 
 
 def run(session: AbstractContextManager[State], parts: Sequence[Callable[[State], None]]) -> None:
