@@ -62,7 +62,10 @@ pub fn agree(
             return Ok(Some(transport));
         }
         Ok(Network { name, transport }) => {
-            let other = directory.cards().iter().position(|card| card.network.as_ref() != Some(&name));
+            let other = directory
+                .cards()
+                .iter()
+                .position(|card| card.network.as_ref().is_none_or(|it| !it.eq_ignore_ascii_case(&name)));
             let reason = format!("rank {} does not have {name}", other.expect("the ranks differ"));
             if let Some(wanted) = &settings.net {
                 return Err(error!(InvalidUsage, "NCCL_NET={wanted} on rank {rank} cannot be used: {reason}"));

@@ -36,13 +36,6 @@ pub fn all() -> Vec<Scenario> {
             prints: &[(": Tcp", 4), (": Shared", 2)]
         ),
         scenario!(
-            tcp_beside_a_fast_nic_is_reported_once, [],
-            cluster_sizes: &[2],
-            applies: |platform| platform.name == "cpu_hosts",
-            env: &[("NCCL_IB_HCA", "=none")],
-            prints: &[("uses TCP, although it has mlx5_9 (400 Gb/s)", 2)]
-        ),
-        scenario!(
             traffic_does_not_hide_a_death, [],
             cluster_sizes: &[3],
             applies: |platform| platform.name == "cpu_hosts",
@@ -52,16 +45,6 @@ pub fn all() -> Vec<Scenario> {
         scenario!(more_ranks_than_a_host_holds, [], cluster_sizes: &[67]),
         scenario!(connections_do_not_grow_with_the_ranks, [], cluster_sizes: &[256]),
     ]
-}
-
-fn tcp_beside_a_fast_nic_is_reported_once(rank: &Rank) {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let nic = "<pci busid='0000:7f:00.0'><nic><net name='mlx5_9' speed='400000' port='1'/></nic></pci>";
-    fs::write(&file, format!("<system version='1'><cpu numaid='0'>{nic}</cpu></system>")).unwrap();
-    for _ in 0..2 {
-        let comm = rank.join_under(&[("NCCL_TOPO_FILE", file.path().to_str().unwrap())]).unwrap();
-        rank.verify(&comm, Case::new(AllReduce, 100));
-    }
 }
 
 /// Rank 2 puts until rank 0 has failed.

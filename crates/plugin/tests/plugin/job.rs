@@ -138,6 +138,20 @@ fn the_default_library_is_used_if_every_rank_has_it() {
 }
 
 #[test]
+fn tcp_beside_a_faster_network_is_reported_once() {
+    if own_toy().is_some() {
+        return (0..2).for_each(|_| sum(&join().unwrap(), 10).unwrap());
+    }
+    let (toy, may_warn) = (Toy::new(NEWEST), ("NCCL_IB_DISABLE", "0"));
+    let warnings = |variables: &[_]| {
+        let log = launch(&toy, &[&[("NCCL_NET_PLUGIN", "none")], variables]).swap_remove(1);
+        log.matches("rank 1 uses TCP, although it has Toy (plugin v12, toy0): rank 0 does not have").count()
+    };
+    assert_eq!(warnings(&[("NCCL_NET_PLUGIN", "toy"), may_warn]), 1);
+    assert_eq!(warnings(&[("NCCL_NET_PLUGIN", "toy"), may_warn, ("NCCL_NET", "Socket")]), 0);
+}
+
+#[test]
 fn a_plugin_that_one_rank_cannot_load_fails_set_up_on_all() {
     if own_toy().is_some() {
         let error = join().unwrap_err();
