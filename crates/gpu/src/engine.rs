@@ -55,7 +55,8 @@ impl GpuEngine {
         first_count: u64,
     ) -> Result<Self> {
         let (engine, sites) = Self::open_quietly(exchange, gpu, roster, lifeline, first_count)?;
-        let (rank, size) = (exchange.rank(), exchange.size());
+        // The log names the current GPU.
+        let (_context, rank, size) = (gpu.enter_relaxed()?, exchange.rank(), exchange.size());
         log::info(engine.roster.settings(), format_args!("rank {rank} of {size} is on {gpu:?}: {:?}", engine.topology));
         Site::warn_of_sharing(&sites, rank);
         Ok(engine)

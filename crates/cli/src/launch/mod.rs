@@ -64,20 +64,26 @@ struct Job {
 
 impl Job {
     fn supervise(&mut self, signals: &Signals) -> Result<ExitCode> {
-        let (mut failure, mut was_interrupted) = (None, false);
+        let (mut failure, mut was_interrupted, mut has_signalled) = (None, false, false);
         let mut ending = ENDING.into_iter().map(|(wait, signal)| (Instant::now() + wait, signal));
         let mut next_step = None;
         while !self.running.is_empty() {
             match (signals.next(next_step.map(|(deadline, _)| deadline)), next_step) {
                 (Some(Signal::CHILD), _) => {
-                    if let (Some((rank, status)), None) = (self.reap()?, failure) {
+                    let Some((rank, status)) = self.reap()? else { continue };
+                    // A killed rank's sockets close before it has ended, so a peer can fail of that and end first.
+                    let outweighs =
+                        |first: ExitStatus| !has_signalled && first.code().is_some() && status.code().is_none();
+                    if failure.is_none_or(outweighs) {
                         complain(format_args!("rank {rank} failed ({status})"));
-                        (failure, next_step) = (Some(status), ending.next());
+                        next_step = if failure.is_none() { ending.next() } else { next_step };
+                        failure = Some(status);
                     }
                 }
                 (Some(Signal::INT), _) if was_interrupted => self.signal(Signal::KILL),
                 (Some(signal), _) => {
                     self.signal(signal);
+                    has_signalled = true;
                     was_interrupted |= signal == Signal::INT;
                     if signal == Signal::TSTP {
                         kill_process(getpid(), Signal::STOP)?;
@@ -87,7 +93,7 @@ impl Job {
                     let verb = if signal == Signal::KILL { "killing" } else { "ending" };
                     complain(format_args!("{verb} {}", name_ranks(self.running.iter().map(|(rank, _)| *rank))));
                     self.signal(signal);
-                    next_step = ending.next();
+                    (next_step, has_signalled) = (ending.next(), true);
                 }
                 (None, None) => unreachable!("only a deadline ends the wait for a signal"),
             }

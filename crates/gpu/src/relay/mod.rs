@@ -57,10 +57,10 @@ impl GpuEngine {
         first_count: u64,
     ) -> Result<(Self, Desk)> {
         let (mut engine, _) = Self::open_quietly(exchange, gpu, roster.clone(), lifeline, first_count)?;
+        let (_context, site) = (gpu.enter_relaxed()?, Site::of(gpu)?);
         let (rank, size) = (roster.number(), sites.len());
         oxccl_core::log!(Init, "rank {rank} of {size} is on {gpu:?}: {:?}", engine.topology);
         Site::warn_of_sharing(sites, rank);
-        let (_context, site) = (gpu.enter_relaxed()?, Site::of(gpu)?);
         engine.kernels.load_relay(roster.settings())?;
         let memory = Arc::new(SharedMemory::private(Desk::SLOTS_OFFSET + slot_bytes)?);
         let pinned = Registered::new(gpu, memory.clone())?;

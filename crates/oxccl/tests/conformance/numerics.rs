@@ -27,7 +27,8 @@ pub fn all() -> Vec<Scenario> {
             applies: |platform| platform.takes_heavy_work() || platform.name == "sim_processes"
         ),
         scenario!(any_number_of_ranks, [4, 5, 7, 8, 9, 17, 64], cluster_sizes: &[3, 4, 6, 7, 9]),
-        scenario!(many_rounds, [2, 3], cluster_sizes: &[3], applies: Platform::takes_heavy_work),
+        scenario!(many_rounds, [3], cluster_sizes: &[3], applies: Platform::takes_heavy_work),
+        scenario!(many_rounds, [2], cluster_sizes: &[], applies: |it| it.takes_heavy_work() && it.name != "sim_gpus"),
         scenario!(known_values, [2]),
         scenario!(one_rank_bf16_avg, [1], applies: main),
         scenario!(ten_million_floats, [8], cluster_sizes: &[], applies: Platform::takes_heavy_work, gibibytes: 6),

@@ -101,18 +101,18 @@ fn a_rail_that_cannot_be_connected_is_done_without() {
     in_guest!();
     let own = open(spy::verbs(), TWO_RAILS[0], "").unwrap();
     let peer = open(Verbs::get().unwrap(), TWO_RAILS[1], "").unwrap();
-    let ([mut own_wire, mut peer_wire], peer) = (wires(), &peer);
-    // Up to the second rail's move to ready-to-receive.
-    spy::with(|spy| spy.calls_left = Some(12));
-    let channels = thread::scope(|scope| {
-        let theirs = scope.spawn(move || peer.connect(&mut peer_wire).unwrap());
-        [own.connect(&mut own_wire).unwrap(), theirs.join().unwrap()]
-    });
-    spy::with(|spy| spy.calls_left = None);
-    let channels = std::sync::Mutex::new(Some(channels));
-    oxccl_contract::Suite::of_channels(|| channels.lock().unwrap().take().unwrap())
-        .largest_put(256 << 10)
-        .many_puts_go_both_ways_at_once();
+    let connect = || {
+        let ([mut own_wire, mut peer_wire], peer) = (wires(), &peer);
+        // Up to the second rail's move to ready-to-receive.
+        spy::with(|spy| spy.calls_left = Some(12));
+        let channels = thread::scope(|scope| {
+            let theirs = scope.spawn(move || peer.connect(&mut peer_wire).unwrap());
+            [own.connect(&mut own_wire).unwrap(), theirs.join().unwrap()]
+        });
+        assert_eq!(spy::with(|spy| spy.calls_left.take()), Some(0));
+        channels
+    };
+    oxccl_contract::Suite::of_channels(connect).largest_put(256 << 10).many_puts_go_both_ways_at_once();
 }
 
 #[test]
