@@ -14,6 +14,8 @@ const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Message {
+    /// The sender's mesh has taken the link over, and so will say farewell unless its process ends.
+    Hello,
     /// The sender waits for the receiver, which should attend to their channel. In a collective it says which: its turn
     /// and its signature. It sends no other until this one is heard.
     Knock(Option<(u64, Signature)>),
@@ -29,13 +31,16 @@ pub struct Control {
     socket: Socket,
     unread: Vec<u8>,
     unsent: Vec<u8>,
+    has_spoken: bool,
     /// An error is reported once, to whichever call comes first.
     fault: Option<Errno>,
 }
 
 impl Control {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, unread: Vec::new(), unsent: Vec::new(), fault: None }
+        let mut control = Self { socket, unread: Vec::new(), unsent: Vec::new(), has_spoken: false, fault: None };
+        control.send(&Message::Hello);
+        control
     }
 
     pub fn send(&mut self, message: &Message) {
@@ -69,6 +74,7 @@ impl Control {
                 if let Some(bytes) = rest.get(..len) {
                     let message = postcard::from_bytes(bytes).map_err(|_| garbled());
                     self.unread.drain(..size_of::<u32>() + len);
+                    self.has_spoken = true;
                     return message.map(Some);
                 }
             }
@@ -79,7 +85,8 @@ impl Control {
                 Err(Errno::AGAIN) => return Ok(None),
                 outcome => {
                     let is_closed = matches!(self.fault.or(outcome.err()), None | Some(Errno::PIPE | Errno::CONNRESET));
-                    return Err(if is_closed { Fate::Ended } else { Fate::Silent });
+                    let ending = if self.has_spoken { Fate::Ended } else { Fate::Vanished };
+                    return Err(if is_closed { ending } else { Fate::Silent });
                 }
             }
         }

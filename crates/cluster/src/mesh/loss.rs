@@ -17,7 +17,7 @@ pub enum Fate {
     Aborted,
     Unreachable(String),
     Failed(Error),
-    /// Its port is closed, and it never had a link to say why.
+    /// Its port or a half-made link is closed, so it could not say why.
     Vanished,
     Left,
 }
