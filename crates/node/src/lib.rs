@@ -1,6 +1,7 @@
 //! What the ranks of one host share: memory, liveness and waits.
 
 mod allocation;
+mod bell;
 mod fork;
 mod lifeline;
 mod memory;
@@ -9,9 +10,10 @@ mod roster;
 mod wait;
 
 pub use allocation::HostAllocation;
+pub use bell::Bell;
 pub use fork::Birthplace;
 pub use lifeline::Lifeline;
 pub use memory::SharedMemory;
 pub use rank_set::RankSet;
 pub use roster::Roster;
-pub use wait::{Backoff, Bell, Pace, block_on};
+pub use wait::{Backoff, Pace, block_on};

@@ -2,15 +2,13 @@
 
 use std::cell::Cell;
 use std::pin::pin;
-use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 use std::{future, hint, thread};
 
 use oxccl_core::{Patience, Result};
-use rustix::thread::futex;
 
-use crate::{RankSet, Roster};
+use crate::{Bell, RankSet, Roster};
 
 /// Polls before the first system call, when every rank has a core: some tens of microseconds.
 const SPINS: u32 = 1000;
@@ -67,45 +65,6 @@ pub fn block_on<T>(operation: impl Future<Output = T>) -> T {
     match pin!(operation).poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(outcome) => outcome,
         Poll::Pending => unreachable!("an operation that may block has no reason to return early"),
-    }
-}
-
-/// Where ranks that wait for the same event sleep. It lives in shared memory, and starts as zeros.
-#[derive(Debug, Default)]
-#[repr(C, align(128))]
-pub struct Bell {
-    /// A count of rings, times two; odd while a rank may be asleep.
-    word: AtomicU32,
-}
-
-impl Bell {
-    /// Wakes those who sleep on `bells`, if any. Their condition must already hold.
-    #[inline]
-    pub fn ring<'a>(bells: impl IntoIterator<Item = &'a Self>) {
-        // Pairs with the fence in `sleep_unless`: either the sleeper sees our arrival, or we see its mark.
-        fence(Ordering::SeqCst);
-        bells.into_iter().for_each(Self::wake);
-    }
-
-    #[inline]
-    fn wake(&self) {
-        let word = self.word.load(Ordering::Relaxed);
-        if word & 1 == 1
-            && self.word.compare_exchange(word, word.wrapping_add(1), Ordering::Relaxed, Ordering::Relaxed).is_ok()
-        {
-            let _ = futex::wake(&self.word, futex::Flags::empty(), i32::MAX as u32);
-        }
-    }
-
-    fn sleep_unless(&self, done: impl FnOnce() -> bool) {
-        let word = self.word.fetch_or(1, Ordering::Relaxed) | 1;
-        // Pairs with the fence in `ring`.
-        fence(Ordering::SeqCst);
-        if !done() {
-            let limit = futex::Timespec { tv_sec: 0, tv_nsec: CHECK_EVERY.subsec_nanos().into() };
-            // A signal, the limit and a changed word all mean the same: look again.
-            let _ = futex::wait(&self.word, futex::Flags::empty(), word, Some(&limit));
-        }
     }
 }
 
@@ -218,7 +177,7 @@ impl<'a> LongWait<'a> {
             if self.start.elapsed() < YIELD_FOR {
                 thread::yield_now();
             } else {
-                bell.sleep_unless(|| self.awaited.is_over());
+                bell.sleep_unless(CHECK_EVERY, || self.awaited.is_over());
             }
             if let Poll::Ready(outcome) = self.poll() {
                 return outcome;

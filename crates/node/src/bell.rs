@@ -1,0 +1,46 @@
+//! Sleeping and waking across processes, with no system call unless someone sleeps.
+
+use std::sync::atomic::{AtomicU32, Ordering, fence};
+use std::time::Duration;
+
+use rustix::thread::futex;
+
+/// Where ranks that wait for the same event sleep. It lives in shared memory, and starts as zeros.
+#[derive(Debug, Default)]
+#[repr(C, align(128))]
+pub struct Bell {
+    /// A count of rings, times two; odd while a rank may be asleep.
+    word: AtomicU32,
+}
+
+impl Bell {
+    /// Wakes those who sleep on `bells`, if any. Their condition must already hold.
+    #[inline]
+    pub fn ring<'a>(bells: impl IntoIterator<Item = &'a Self>) {
+        // Pairs with the fence in `sleep_unless`: either the sleeper sees our arrival, or we see its mark.
+        fence(Ordering::SeqCst);
+        bells.into_iter().for_each(Self::wake);
+    }
+
+    #[inline]
+    fn wake(&self) {
+        let word = self.word.load(Ordering::Relaxed);
+        if word & 1 == 1
+            && self.word.compare_exchange(word, word.wrapping_add(1), Ordering::Relaxed, Ordering::Relaxed).is_ok()
+        {
+            let _ = futex::wake(&self.word, futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
+    /// Sleeps until a ring, for at most `limit`, unless `done` says that there is no need.
+    pub(crate) fn sleep_unless(&self, limit: Duration, done: impl FnOnce() -> bool) {
+        let word = self.word.fetch_or(1, Ordering::Relaxed) | 1;
+        // Pairs with the fence in `ring`.
+        fence(Ordering::SeqCst);
+        if !done() {
+            let limit = futex::Timespec { tv_sec: limit.as_secs() as i64, tv_nsec: limit.subsec_nanos().into() };
+            // A signal, the limit and a changed word all mean the same: look again.
+            let _ = futex::wait(&self.word, futex::Flags::empty(), word, Some(&limit));
+        }
+    }
+}
