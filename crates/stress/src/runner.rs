@@ -1,0 +1,91 @@
+//! Running trials side by side, each under a director of its own, and saying which have failed.
+
+use std::process::{Command, Stdio};
+use std::sync::Mutex;
+use std::{env, thread};
+
+use anyhow::{Result, ensure};
+
+use crate::director::Record;
+use crate::event::Outcome;
+use crate::trial::{Platform, Trial};
+use crate::{judge, lab};
+
+pub struct Verdict {
+    pub trial: Trial,
+    pub record: Record,
+    pub breaches: Vec<String>,
+    /// How often it was void, and was run again with a longer timeout.
+    pub repeats: usize,
+}
+
+/// Trials that run at once are in no order.
+pub fn run_all(trials: impl Iterator<Item = Trial> + Send, jobs: usize) -> Result<Vec<Verdict>> {
+    let trials = Mutex::new(trials);
+    let next = || trials.lock().expect("drawing a trial does not panic").next();
+    thread::scope(|scope| {
+        let work = || std::iter::from_fn(next).map(run).collect::<Result<Vec<_>>>();
+        let workers: Vec<_> = (0..jobs).map(|_| scope.spawn(work)).collect();
+        let verdicts = workers.into_iter().map(|worker| worker.join().expect("judging does not panic"));
+        Ok(verdicts.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+    })
+}
+
+/// Prints a failure at once.
+pub fn run(mut trial: Trial) -> Result<Verdict> {
+    let (mut record, mut repeats) = (direct(&trial)?, 0);
+    while judge::is_void(&trial, &record) && trial.timeout * 4 < trial.hang {
+        (trial.timeout, repeats) = (trial.timeout * 2, repeats + 1);
+        record = direct(&trial)?;
+    }
+    let verdict = Verdict { breaches: judge::breaches(&trial, &record), trial, record, repeats };
+    if !verdict.breaches.is_empty() {
+        println!("{}", verdict.describe());
+    }
+    Ok(verdict)
+}
+
+fn direct(trial: &Trial) -> Result<Record> {
+    // Soft-RoCE's devices are in the guest's own network.
+    let is_isolated = trial.platform != Platform::Roce && lab::obstacle().is_none();
+    let mut command = if is_isolated { lab::unshare() } else { Command::new("env") };
+    command.arg(env::current_exe()?).args(["direct", &trial.to_json()]).args(is_isolated.then_some("--isolated"));
+    let output = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "the director of {} ended with {}", trial.to_json(), output.status);
+    Ok(serde_json::from_slice(&output.stdout)?)
+}
+
+impl Verdict {
+    pub fn describe(&self) -> String {
+        let Self { trial, record, breaches, .. } = self;
+        let struck = record.strike.map_or(0.0, |strike| strike.at);
+        let outcomes = record.ranks.iter().enumerate().map(|(rank, story)| match &story.outcome {
+            Some(Outcome::Failed(it)) => {
+                let after = record.strike.map_or(String::new(), |_| format!(" after {:.3} s", it.at - struck));
+                format!("rank {rank} of {:?}, in {:?}{after}: {}: {}", it.members, it.moment, it.kind, it.message)
+            }
+            outcome => format!("rank {rank}: {outcome:?}, has left: {}", story.leaving_took.is_some()),
+        });
+        let details: Vec<_> = outcomes.chain(record.log.iter().take(40).cloned()).collect();
+        let program = env::args().next().unwrap_or_default();
+        format!(
+            "{}: {:?} of rank {} on {:?}, in {:?}\n{}    {}\n  replay: {program} replay '{}'\n",
+            if breaches.is_empty() { "passed" } else { "FAILED" },
+            trial.fault,
+            trial.victim,
+            trial.platform,
+            record.strike.map_or(trial.moment, |strike| strike.moment),
+            breaches.iter().map(|breach| format!("  {breach}\n")).collect::<String>(),
+            details.join("\n    "),
+            trial.to_json(),
+        )
+    }
+}
+
+/// The last line of a run. It is an error if any trial has failed.
+pub fn conclude(verdicts: &[Verdict]) -> Result<()> {
+    let failed = verdicts.iter().filter(|verdict| !verdict.breaches.is_empty()).count();
+    ensure!(failed == 0, "{failed} of {} trials failed", verdicts.len());
+    println!("All {} trials passed.", verdicts.len());
+    Ok(())
+}
