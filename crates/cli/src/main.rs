@@ -1,14 +1,18 @@
 //! The `oxccl` command.
 
 mod bench;
+mod doctor;
 mod launch;
 mod plan;
+mod system;
+mod units;
 
 use std::ffi::OsString;
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
+use anyhow::{Context, Result};
 use clap::Parser;
 use clap::builder::RangedU64ValueParser;
 use oxccl_core::MAX_LOCAL_RANKS;
@@ -19,6 +23,8 @@ use oxccl_core::MAX_LOCAL_RANKS;
 enum Cli {
     /// Time a collective over a range of sizes, and check its results
     Bench(bench::Args),
+    /// Check this machine and the settings, and say how to mend each problem
+    Doctor(doctor::Args),
     /// Explain how a collective would run on many hosts, and predict its time
     Plan(plan::Args),
     /// Start a program once for each rank, on this machine
@@ -35,6 +41,7 @@ enum Cli {
 fn main() -> ExitCode {
     let outcome = match Cli::parse() {
         Cli::Bench(args) => bench::run(&args),
+        Cli::Doctor(args) => doctor::run(&args),
         Cli::Plan(args) => plan::run(&args),
         Cli::Run { ranks, command } => launch::run(ranks, &command[0], &command[1..], |_, _| {}),
     };
@@ -46,6 +53,14 @@ fn main() -> ExitCode {
 
 fn rank_count() -> RangedU64ValueParser<usize> {
     (1..=MAX_LOCAL_RANKS as u64).into()
+}
+
+/// A reader that has gone is no error.
+fn print(text: impl Display) -> Result<()> {
+    match io::stdout().write_all(text.to_string().as_bytes()) {
+        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(cause).context("cannot write to standard output"),
+        _ => Ok(()),
+    }
 }
 
 /// One write, so that the lines of several ranks do not mix. A closed stderr is no reason to panic.

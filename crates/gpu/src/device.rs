@@ -142,7 +142,7 @@ impl Gpu {
     }
 }
 
-fn required_driver() -> Result<&'static Cuda> {
+pub(crate) fn required_driver() -> Result<&'static Cuda> {
     Cuda::get(&Settings::from_env()?).map_err(|(Unavailable::Absent(error) | Unavailable::Broken(error))| error)
 }
 

@@ -6,7 +6,7 @@ use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use oxccl_core::{Exchange, Result, Settings, StreamHandle, error, log};
+use oxccl_core::{Error, Exchange, Result, Settings, StreamHandle, error, log};
 
 use crate::driver::cuda;
 use crate::driver::table::Address;
@@ -37,6 +37,8 @@ pub struct Resources {
     _state: Allocation,
     _boards: Registered,
     pub inboxes: Inboxes,
+    /// Why they are in host memory, if they are.
+    pub staging_cause: Option<Error>,
     /// Other memory that queued work may use.
     pub kept: Vec<Box<dyn Any + Send>>,
 }
@@ -86,12 +88,13 @@ impl Resources {
             let tested = probe(exchange, kernels, &stream, inboxes.describe(launch), boards)?;
             on_devices = unanimous(exchange, tested)?.and(on_devices);
         }
+        let staging_cause = on_devices.as_ref().err().cloned();
         let inboxes = on_devices.or_else(|cause| {
             log::info(settings, format_args!("rank {} stages through host memory: {cause}", launch.rank));
             Inboxes::on_host(exchange, &stream, calls)
         })?;
         let (launch, side_streams, kept) = (inboxes.describe(launch), Default::default(), Vec::new());
-        Ok(Self { launch, stream, side_streams, _state: state, _boards: registered, inboxes, kept })
+        Ok(Self { launch, stream, side_streams, _state: state, _boards: registered, inboxes, staging_cause, kept })
     }
 
     /// It is made on first use, since streams share the GPU's few hardware queues.

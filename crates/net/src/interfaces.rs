@@ -158,6 +158,11 @@ pub fn choose(all: &[Interface], settings: &SocketSettings) -> Result<Vec<Interf
     Ok(order.into_iter().map(|index| allowed[index].1.clone()).collect())
 }
 
+/// Those that a rank would tell others of, the best first, by name and address.
+pub fn announced(settings: &SocketSettings) -> Result<Vec<(String, IpAddr)>> {
+    Ok(choose(&Interface::all()?, settings)?.into_iter().map(|it| (it.name, it.address)).collect())
+}
+
 /// Whether it means something only together with a link.
 pub fn is_link_local(address: IpAddr) -> bool {
     matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())

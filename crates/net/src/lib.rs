@@ -36,6 +36,7 @@ pub use contact::{Contact, machine_identity};
 pub use dial::{UNREACHABLE, dial};
 pub use door::Door;
 pub use id::UniqueId;
+pub use interfaces::announced;
 pub use launch::Launch;
 pub use port::Port;
 pub use session::Session;

@@ -248,6 +248,10 @@ impl Engine {
         }
     }
 
+    pub fn staging_cause(&self) -> Option<oxccl_core::Error> {
+        if let Backend::Gpu(gpu) = &self.backend { gpu.staging_cause() } else { None }
+    }
+
     pub fn memory(&self) -> MemoryStats {
         match &self.backend {
             Backend::Host(host) => host.memory(),

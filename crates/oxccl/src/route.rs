@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use oxccl_core::{Algorithm, Call, Collective, Result};
+use oxccl_core::{Algorithm, Call, Collective, Error, Result};
 
 use crate::{Communicator, Device};
 
@@ -24,6 +24,12 @@ impl Communicator {
         let is_local = self.size() == 1 || call.is_empty();
         let (algorithm, blocks) = if is_local { (Algorithm::Local, 0) } else { self.engine()?.route(call) };
         Ok(Route { algorithm, blocks })
+    }
+
+    /// Why its GPUs exchange data through host memory, if they do.
+    #[doc(hidden)]
+    pub fn staging_cause(&self) -> Result<Option<Error>> {
+        Ok(self.engine()?.staging_cause())
     }
 }
 

@@ -76,6 +76,11 @@ extern "C" fn cuInit(flags: c_uint) -> Result {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuDriverGetVersion(version: Out<c_int>) -> Result {
+    version.set(12_000)
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetCount(count: Out<c_int>) -> Result {
     count.set(Machine::get()?.gpus as c_int)
 }
@@ -110,6 +115,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, ordinal:
     const MAX_THREADS_PER_BLOCK: c_int = 1;
     const WARP_SIZE: c_int = 10;
     const MULTIPROCESSOR_COUNT: c_int = 16;
+    const COMPUTE_MODE: c_int = 20;
     const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
     const COMPUTE_CAPABILITY_MINOR: c_int = 76;
     const RDMA_WITH_VMM_SUPPORTED: c_int = 110;
@@ -120,6 +126,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, ordinal:
     value.set(match attribute {
         MAX_THREADS_PER_BLOCK => machine.max_threads(),
         MULTIPROCESSOR_COUNT => machine.multiprocessors,
+        COMPUTE_MODE => 0,
         // No real GPU has this capability, so no kernel cache mixes the two up.
         COMPUTE_CAPABILITY_MAJOR => 0,
         COMPUTE_CAPABILITY_MINOR | WARP_SIZE => machine.wave,

@@ -7,7 +7,6 @@ mod svg;
 mod text;
 
 use std::fs;
-use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -16,6 +15,7 @@ use oxccl_plan::{Plan, Planner, Policy, Proof, Stage};
 
 pub use self::args::Args;
 use self::report::Report;
+use crate::print;
 
 /// About a minute's work, and a few gigabytes.
 const MAX_VERIFIED_STEPS: usize = 100_000_000;
@@ -34,10 +34,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         fs::write(path, picture.to_string()).with_context(|| format!("cannot write {}", path.display()))?;
     }
     let text = if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(cause).context("cannot print the plan"),
-        _ => Ok(ExitCode::SUCCESS),
-    }
+    print(text).map(|()| ExitCode::SUCCESS)
 }
 
 fn verify(plan: &Plan, ranks: usize, root: usize) -> Result<Proof> {

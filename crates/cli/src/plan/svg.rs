@@ -5,7 +5,8 @@ use std::fmt::{self, Display, Formatter};
 
 use oxccl_plan::Topology;
 
-use super::report::{Report, bytes, counted, time};
+use super::report::Report;
+use crate::units::{bytes, counted, time};
 
 const WIDTH: f64 = 960.0;
 const MARGIN: f64 = 24.0;

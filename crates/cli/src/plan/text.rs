@@ -3,7 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::host::Host;
-use super::report::{Report, bytes, time};
+use super::report::Report;
+use crate::units::{bytes, time};
 
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {

@@ -1,15 +1,11 @@
 //! `oxccl bench` on the simulated GPU.
 
-use std::path::Path;
 use std::process::Command;
 
-use crate::support::{COLLECTIVES, Ended, checked_json, oxccl, results};
+use crate::support::{COLLECTIVES, Ended, checked_json, oxccl, results, simulated, spoilt_driver};
 
 fn on_gpu(words: &str) -> Command {
-    let mut command = oxccl(&format!("bench {words} --device cuda"));
-    command.envs(["OXCCL_CUDA_LIBRARY", "OXCCL_NVRTC_LIBRARY"].map(|name| (name, oxccl_sim::library())));
-    command.env("OXCCL_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels"));
-    command
+    simulated(oxccl(&format!("bench {words} --device cuda")))
 }
 
 /// One test, so that the kernels are compiled once.
@@ -39,10 +35,7 @@ fn a_missing_gpu_is_an_error() {
 #[test]
 fn one_unwritten_element_fails_the_run() {
     let folder = tempfile::tempdir().unwrap();
-    let driver = folder.path().join("libshort_copy.so");
-    let mut compile = Command::new(std::env::var_os("CXX").unwrap_or("c++".into()));
-    compile.args(["-shared", "-fPIC", "-fno-optimize-sibling-calls", "tests/cli/short_copy.cpp", "-o"]).arg(&driver);
-    assert!(compile.arg("-Wl,--no-as-needed").arg(oxccl_sim::library()).arg("-ldl").status().unwrap().success());
+    let driver = spoilt_driver("short_copy", folder.path());
 
     for flag in ["--threads", "--processes"] {
         let mut command = on_gpu(&format!("all_reduce -n 1 -b 4000 -e 4008 -i 4 --iters 2 {flag}"));

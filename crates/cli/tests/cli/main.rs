@@ -1,6 +1,7 @@
 //! The `oxccl` command, as users run it.
 
 mod bench;
+mod doctor;
 mod gpu;
 mod plan;
 mod run;

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Lines};
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -29,6 +30,24 @@ pub fn oxccl(words: &str) -> Command {
     command.env("NCCL_SOCKET_IFNAME", "=lo");
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
+}
+
+/// `command` on the simulated GPU.
+pub fn simulated(mut command: Command) -> Command {
+    command.envs(["OXCCL_CUDA_LIBRARY", "OXCCL_NVRTC_LIBRARY"].map(|name| (name, oxccl_sim::library())));
+    command.env("OXCCL_DEVICE", "auto").env("OXCCL_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels"));
+    command
+}
+
+/// The simulated driver, with the functions of one of our C++ files in place of its own.
+pub fn spoilt_driver(name: &str, folder: &Path) -> PathBuf {
+    let driver = folder.join(format!("lib{name}.so"));
+    let mut compile = Command::new(std::env::var_os("CXX").unwrap_or("c++".into()));
+    compile
+        .args(["-shared", "-fPIC", "-fno-optimize-sibling-calls", &format!("tests/cli/{name}.cpp"), "-o"])
+        .arg(&driver);
+    assert!(compile.arg("-Wl,--no-as-needed").arg(oxccl_sim::library()).arg("-ldl").status().unwrap().success());
+    driver
 }
 
 #[derive(Debug)]

@@ -19,7 +19,7 @@ use std::time::Duration;
 pub use self::conf::decode;
 pub use self::planning::Planning;
 pub(crate) use self::process::refresh;
-pub use self::process::{list, names, reload};
+pub use self::process::{leftovers, list, names, reload};
 pub use self::rdma::{CastSettings, PortFilter, RdmaSettings, Subnet};
 pub(crate) use self::reader::Reader;
 pub use self::reader::Setting;

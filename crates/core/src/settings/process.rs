@@ -25,6 +25,13 @@ pub fn names() -> &'static [&'static str] {
     &NAMES
 }
 
+/// The variables that are defined and are no settings, and why each file that exists is not read.
+pub fn leftovers() -> (Vec<(String, Source)>, Vec<String>) {
+    let Sources { definitions, remarks, .. } = Sources::gather(&sources::environment(), Path::new(SYSTEM_FILE), &[]);
+    let sources = definitions.into_iter().map(|(name, definition)| (name, definition.source));
+    (sources.filter(|(name, source)| unused(name, source).is_some()).collect(), remarks)
+}
+
 /// Reads the files again too, and sets the log up afresh. Communicators keep the settings that they were made with.
 pub fn reload() -> Result<()> {
     let mut state = lock();

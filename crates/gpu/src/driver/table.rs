@@ -16,6 +16,7 @@ pub const ERROR_NOT_READY: Status = 600;
 
 pub const ATTRIBUTE_MAX_THREADS_PER_BLOCK: c_int = 1;
 pub const ATTRIBUTE_MULTIPROCESSOR_COUNT: c_int = 16;
+pub const ATTRIBUTE_COMPUTE_MODE: c_int = 20;
 pub const ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 pub const ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
 pub const ATTRIBUTE_RDMA_WITH_VMM_SUPPORTED: c_int = 110;
@@ -108,6 +109,7 @@ macro_rules! function_table {
 
 function_table!(Cuda {
     cuInit(c_uint);
+    cuDriverGetVersion(*mut c_int);
     cuGetErrorName(Status, *mut *const c_char);
     cuDeviceGetCount(*mut c_int);
     cuDeviceGetName(*mut c_char, c_int, c_int);
