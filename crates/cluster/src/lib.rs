@@ -10,6 +10,8 @@ mod chunks;
 mod cluster;
 mod collective;
 mod directory;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod keys;
 mod meeting;
 mod mesh;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::ptr;
 use std::time::Instant;
 
-use oxccl_core::{Result, Settings, ensure, error, log};
+use oxccl_core::{Result, Settings, ensure, error, log, read_file};
 
 use crate::driver::table::{Handle, Nvrtc};
 use crate::layout;
@@ -38,6 +38,9 @@ const HEADERS: &[Source] = kernel_files!(
 const OPTIONS: &[&str] =
     &["--std=c++17", "--device-as-default-execution-space", "--fmad=false", "--ftz=false", "--prec-div=true"];
 
+/// Far more than any image.
+const MAX_STORED_BYTES: usize = 256 << 20;
+
 /// The code of the kernels in `source` for `target`, such as `sm_90`.
 pub fn kernel_image(source: Source, target: &str, settings: &Settings) -> Result<Vec<u8>> {
     let program = Program::new(Nvrtc::get(settings)?, source, target);
@@ -55,31 +58,37 @@ pub fn kernel_image(source: Source, target: &str, settings: &Settings) -> Result
 
 /// What is stored at `path`, if it is whole; else what `make` gives, stored for next time if that can be done.
 fn cached(path: &Path, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-    let read = || {
-        let stored = fs::read(path).ok()?;
-        let (checksum, image) = stored.split_first_chunk::<32>()?;
-        (blake3::hash(image) == *checksum).then(|| image.to_vec())
-    };
-    if let Some(image) = read() {
+    if let Some(image) = stored(path) {
         return Ok(image);
     }
     let folder = path.parent().expect("the path names a file in the cache");
     // Ranks that start together compile once: the others wait for the lock, and then find the file.
     let _lock = fs::create_dir_all(folder).and_then(|()| File::open(folder)).inspect(|folder| _ = folder.lock());
-    if let Some(image) = read() {
+    if let Some(image) = stored(path) {
         return Ok(image);
     }
     let image = make()?;
     let store = || -> std::io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(blake3::hash(&image).as_bytes())?;
-        file.write_all(&image)?;
+        file.write_all(&sealed(&image))?;
         Ok(file.persist(path).map(drop)?)
     };
     if let Err(cause) = store() {
         log::warn(format_args!("cannot keep kernels in {}: {cause}; set OXCCL_CACHE_DIR", folder.display()));
     }
     Ok(image)
+}
+
+/// A file of the cache: a checksum, and the image.
+pub fn sealed(image: &[u8]) -> Vec<u8> {
+    [blake3::hash(image).as_bytes(), image].concat()
+}
+
+/// The image in the file at `path`, if that is whole.
+pub fn stored(path: &Path) -> Option<Vec<u8>> {
+    let bytes = read_file(path, MAX_STORED_BYTES).ok()?;
+    let (checksum, image) = bytes.split_first_chunk::<32>()?;
+    (blake3::hash(image) == *checksum).then(|| image.to_vec())
 }
 
 struct Program {
@@ -153,6 +162,17 @@ mod tests {
         fs::write(&path, &stored[..stored.len() - 1]).unwrap();
         assert_eq!(cached(&path, || Ok(vec![4])), Ok(vec![4]));
         assert_eq!(cached(&path.join("below a file"), || Ok(vec![5])), Ok(vec![5]));
+    }
+
+    #[test]
+    fn a_huge_file_or_a_pipe_in_the_cache_is_replaced_unread() {
+        let folder = tempfile::tempdir().unwrap();
+        let (huge, pipe) = (folder.path().join("huge"), folder.path().join("pipe"));
+        File::create(&huge).unwrap().set_len(1 << 40).unwrap();
+        rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
+        for path in [huge, pipe] {
+            assert_eq!((cached(&path, || Ok(vec![1])), stored(&path)), (Ok(vec![1]), Some(vec![1])));
+        }
     }
 
     #[test]

@@ -12,6 +12,8 @@ mod device;
 mod driver;
 mod engine;
 mod foreign_event;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod gate;
 mod inbox;
 mod inventory;

@@ -166,10 +166,9 @@ mod tests {
 
     #[test]
     fn pinned_and_pageable_memory_are_the_hosts() {
-        let (gpu, pageable, file) = (simulated(), [0u8; 100], tempfile::tempfile().unwrap());
-        file.set_len(MIB as u64).unwrap();
+        let (gpu, pageable) = (simulated(), [0u8; 100]);
         let _context = gpu.enter().unwrap();
-        let pinned = Registered::new(gpu, Arc::new(SharedMemory::map(&file.into()).unwrap())).unwrap();
+        let pinned = Registered::new(gpu, Arc::new(SharedMemory::private(MIB).unwrap())).unwrap();
         for start in [pinned.address as usize + 1, pageable.as_ptr().addr()] {
             let region = gpu.region(start..start + 100).unwrap();
             assert_eq!((region.is_on_device, region.range()), (false, start..start + 100));

@@ -21,6 +21,14 @@ struct Part {
     segments: Vec<usize>,
 }
 
+impl Part {
+    /// The bytes of its allocations, if the buffer lies within them.
+    fn span(&self) -> Option<usize> {
+        let span = self.segments.iter().try_fold(0usize, |sum, &bytes| sum.checked_add(bytes))?;
+        (self.lead.checked_add(self.bytes)? <= span).then_some(span)
+    }
+}
+
 impl GpuEngine {
     /// Whether the GPUs can map each other's memory.
     pub fn reaches_peers(&self) -> bool {
@@ -52,7 +60,9 @@ impl GpuEngine {
         let segments = own.iter().map(|segment| (segment.end - segment.start) as usize).collect();
         let lead = buffer.start - own[0].start as usize;
         let parts = exchange.all_gather(&Part { lead, bytes: buffer.len(), segments })?;
-        let stride = parts.iter().map(|part| part.segments.iter().sum()).fold(0, usize::max);
+        let stride = parts.iter().try_fold(0, |stride, part| Some(part.span()?.max(stride)));
+        let stride = stride.filter(|stride| stride.checked_mul(parts.len()).is_some());
+        let stride = stride.ok_or_else(|| error!(Internal, "a rank's part of a window lies outside its memory"))?;
         let mut range = AddressRange::reserve(self.gpu, parts.len() * stride)?;
 
         let mut views = Vec::new();
@@ -87,5 +97,17 @@ impl GpuEngine {
             self.gpu.copy(entries, views.as_ptr() as Address, bytes, stream)?;
             block_on(self.finish(stream, Pace::Block))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_part_lies_within_its_segments() {
+        let span = |lead, bytes, segments: &[usize]| Part { lead, bytes, segments: segments.to_vec() }.span();
+        assert_eq!(span(1, 7, &[4, 4]), Some(8));
+        assert_eq!([span(1, 8, &[4, 4]), span(usize::MAX, 2, &[4]), span(0, 1, &[usize::MAX, 4])], [None; 3]);
     }
 }

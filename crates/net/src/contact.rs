@@ -6,7 +6,10 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
 
 use rustix::net::SocketAddrUnix;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
+
+/// More than any rank lists. A dial may open a socket for each.
+const MAX_ADDRESSES: usize = 16;
 
 /// Where a [`Port`](crate::Port) listens. Serialized, it takes 19 to 77 bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -19,6 +22,7 @@ pub struct Contact {
     /// Whether it listens on every address, and so on loopback too.
     pub(crate) is_everywhere: bool,
     /// The best first.
+    #[serde(deserialize_with = "few_addresses")]
     pub(crate) addresses: Vec<IpAddr>,
 }
 
@@ -49,6 +53,11 @@ impl Contact {
     }
 }
 
+fn few_addresses<'de, D: Deserializer<'de>>(wire: D) -> Result<Vec<IpAddr>, D::Error> {
+    let addresses = Vec::deserialize(wire)?;
+    if addresses.len() <= MAX_ADDRESSES { Ok(addresses) } else { Err(de::Error::custom("too many addresses")) }
+}
+
 /// One network namespace of one machine. Those in it see the same abstract sockets and the same addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Place(pub [u8; 8]);
@@ -71,4 +80,17 @@ pub fn machine_identity() -> [u8; 16] {
 
 pub fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {
     *blake3::hash(bytes).as_bytes().first_chunk().expect("a hash has 32 bytes")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_contact_with_too_many_addresses_is_refused() {
+        for (count, is_taken) in [(MAX_ADDRESSES, true), (MAX_ADDRESSES + 1, false)] {
+            let contact = Contact { addresses: vec![[127, 0, 0, 1].into(); count], ..Contact::near([0; 8]) };
+            assert_eq!(postcard::from_bytes::<Contact>(&postcard::to_stdvec(&contact).unwrap()).is_ok(), is_taken);
+        }
+    }
 }

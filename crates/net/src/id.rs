@@ -232,7 +232,7 @@ impl UniqueId {
         }
     }
 
-    fn sealed(mut bytes: [u8; Self::BYTES]) -> Self {
+    pub(crate) fn sealed(mut bytes: [u8; Self::BYTES]) -> Self {
         let checksum = blake3::hash(&bytes[..CHECKSUM.start]);
         bytes[CHECKSUM].copy_from_slice(&checksum.as_bytes()[..CHECKSUM.len()]);
         Self(bytes)

@@ -13,6 +13,8 @@ mod dial;
 mod door;
 mod endpoint;
 mod foreign;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod greeting;
 mod id;
 mod interfaces;

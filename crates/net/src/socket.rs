@@ -28,6 +28,13 @@ pub struct Socket {
 }
 
 impl Socket {
+    /// Two Unix sockets that lead to each other, for tests. A forked child may keep them.
+    pub fn pair() -> Result<[Self; 2]> {
+        let pair = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None);
+        let adopt = |fd| Unshared::open(|| Ok(fd)).map(|fd| Self { fd, is_local: true });
+        pair.and_then(|(one, other)| Ok([adopt(one)?, adopt(other)?])).map_err(refused("open a pair of sockets"))
+    }
+
     /// Whether it is a Unix socket, over which files can pass, and not TCP.
     pub fn is_local(&self) -> bool {
         self.is_local

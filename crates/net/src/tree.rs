@@ -107,6 +107,12 @@ impl Tree {
         }
     }
 
+    /// Takes a link that no dial has made.
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn adopt(&mut self, link: Link, as_parent: bool) {
+        if as_parent { self.parent = Some(link) } else { self.children.links.push(link) }
+    }
+
     pub fn into_entrance(self) -> Option<Entrance> {
         self.children.near
     }

@@ -37,6 +37,8 @@ impl SharedMemory {
 
     /// Maps the whole of a file that some rank has made and shared.
     pub fn map(file: &OwnedFd) -> Result<Self> {
+        let is_sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        ensure!(is_sealed, Remote, "the shared memory is not sealed, and could shrink while it is used");
         let bytes = fs::fstat(file).map_err(refused("inspect shared memory"))?.st_size as usize;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused address, and the seals keep the file from shrinking under the mapping.
@@ -83,4 +85,16 @@ pub(crate) fn sealed_file(bytes: usize) -> Result<OwnedFd> {
         Ok(file)
     };
     create().map_err(refused("create shared memory"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_can_shrink_is_not_mapped() {
+        let file = fs::memfd_create("unsealed", MemfdFlags::ALLOW_SEALING).unwrap();
+        fs::ftruncate(&file, 4096).unwrap();
+        assert!(SharedMemory::map(&file).unwrap_err().message().contains("not sealed"));
+    }
 }

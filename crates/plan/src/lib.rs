@@ -20,6 +20,8 @@
 
 mod algorithm;
 mod cost;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod grid;
 mod plan;
 mod planner;

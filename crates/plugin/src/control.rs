@@ -174,7 +174,7 @@ pub struct Reader {
 }
 
 /// The records of one frame.
-pub struct Frame<'a>(&'a [u8]);
+pub struct Frame<'a>(pub &'a [u8]);
 
 impl Reader {
     pub fn new(connections: Vec<Connection>) -> Result<Self> {

@@ -16,6 +16,8 @@ mod connection;
 mod context;
 mod control;
 mod data;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod layout;
 mod library;
 mod logger;

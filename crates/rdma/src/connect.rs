@@ -21,7 +21,7 @@ use crate::{Rdma, lane};
 const MAX_QUEUE_PAIRS: usize = 128;
 
 #[derive(Serialize, Deserialize)]
-struct Hello {
+pub struct Hello {
     ports: Vec<PortAddress>,
     queue_pairs: usize,
     /// The most in an offer.
@@ -29,9 +29,9 @@ struct Hello {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Lanes {
+pub struct Lanes {
     endpoints: Vec<Endpoint>,
-    ring: Directions,
+    pub ring: Directions,
 }
 
 /// This end's part, before it knows the peer's queue pairs.

@@ -6,6 +6,8 @@
 mod buffer;
 mod channel;
 mod connect;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod gid;
 mod job;
 mod lane;

@@ -4,6 +4,8 @@
 //! [`survey`] does that for this machine, and says what it means for one rank.
 
 mod describe;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod kfd;
 mod machine;
 mod nearest;

@@ -4,6 +4,8 @@ mod attendant;
 mod connect;
 mod control;
 mod events;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod landing;
 mod ledger;
 mod link;

@@ -5,6 +5,8 @@
 //! once it has been offered a target, so every stream can always be read to its end.
 
 mod frame;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod reader;
 pub mod shared;
 pub mod tcp;

@@ -4,6 +4,8 @@
 //! parameter calls, and takes it off the variables that are reported as having no effect.
 
 mod conf;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod planning;
 mod process;
 mod rdma;

@@ -1,13 +1,12 @@
 //! Where variables are defined: the environment, then the user's `nccl.conf`, then the system's.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
 use super::conf;
-use crate::{Error, error};
+use crate::{Error, error, read_file};
 
 pub const CONF_FILE: &str = "NCCL_CONF_FILE";
 pub const SYSTEM_FILE: &str = "/etc/nccl.conf";
@@ -81,7 +80,7 @@ impl Sources {
         let named = path(CONF_FILE).map(PathBuf::from);
         let user_file = named.clone().or_else(|| Some(Path::new(path("HOME")?).join(".nccl.conf")));
         for path in user_file.as_deref().into_iter().chain([system_file]) {
-            match read(path) {
+            match read_file(path, MAX_FILE_BYTES) {
                 Ok(bytes) => sources.add(path, &bytes, settings),
                 Err(cause) if named.as_deref() == Some(path) => {
                     let error = error!(InvalidUsage, "{CONF_FILE}={} is not valid: {cause}", path.display());
@@ -106,12 +105,6 @@ impl Sources {
             self.definitions.insert(name, Definition { text: value.unwrap_or_default(), source });
         }
     }
-}
-
-fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > MAX_FILE_BYTES { Err(ErrorKind::FileTooLarge.into()) } else { Ok(bytes) }
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! What a launcher tells the processes that it starts, and how they get one unique id from that.
 
-mod pmi;
+pub mod pmi;
 mod pmix;
 mod variables;
 

@@ -4,7 +4,7 @@
 //! id's secret and carries no data: a hub visits once, proves the id's *ticket*, and leaves with a contact. It ends
 //! once this process has used each of its ids, and those communicators are gone.
 
-mod desk;
+pub mod desk;
 mod service;
 
 use std::collections::HashSet;

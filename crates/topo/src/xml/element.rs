@@ -3,17 +3,14 @@
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::fmt::Display;
-use std::fs::{self, File};
-use std::io::Read;
-use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use quick_xml::events::{BytesStart, Event};
 use quick_xml::{Reader, XmlVersion};
 
-const MAX_BYTES: u64 = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 const MAX_ELEMENTS: usize = 4096;
-const MAX_DEPTH: usize = 32;
+pub const MAX_DEPTH: usize = 32;
 const MAX_VALUE_BYTES: usize = 4096;
 
 /// The error is a reason, which the caller puts after the file's name.
@@ -30,14 +27,7 @@ pub struct Element {
 impl Element {
     /// A nameless element that holds those of the file.
     pub fn load(path: &Path) -> Parsed<Self> {
-        let (mut bytes, unreadable) = (Vec::new(), |cause| format!("cannot read it: {cause}"));
-        if fs::metadata(path).map_err(unreadable)?.file_type().is_fifo() {
-            return Err("it is a pipe, and each rank must read it".into());
-        }
-        File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)).map_err(unreadable)?;
-        if bytes.len() as u64 > MAX_BYTES {
-            return Err(format!("it has more than {MAX_BYTES} bytes"));
-        }
+        let bytes = oxccl_core::read_file(path, MAX_BYTES).map_err(|cause| format!("cannot read it: {cause}"))?;
         Self::parse(&oxccl_core::settings::decode(&bytes))
     }
 

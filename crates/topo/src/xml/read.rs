@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::element::{Element, Parsed};
+use super::element::{Element, MAX_DEPTH, Parsed};
 use crate::machine::{Anchor, Class, Gpu, Machine, Nic, NicKind, Partition, Peer};
 use crate::pci::{Above, BusId, Link, Node, Root};
 use crate::peers::{XGMI_MEGABYTES_PER_S, nvlink_megabytes_per_s};
 use crate::sysfs::MAX_CORES;
 
 const MAX_GPUS: usize = 256;
+/// A dump has two levels of elements above the deepest device, and two below.
+const MAX_PCI_DEPTH: usize = MAX_DEPTH - 4;
 const A_BUS_ID: &str = "a PCI bus id, such as 0000:3b:00.0";
 const A_NUMBER: &str = "a whole number";
 /// The class of a link's far end that is a processor.
@@ -51,6 +53,10 @@ impl Machine {
         };
         // The first mention stands, which also keeps a switch from being below itself.
         self.pci.0.entry(id).or_insert(Node { above, link });
+        // Mentions of one switch in several places can chain what no single element nests.
+        if self.pci.place(id).steps.len() > MAX_PCI_DEPTH {
+            return Err(pci.fault(&format!("is more than {MAX_PCI_DEPTH} PCI devices deep")));
+        }
 
         let class = Class::parse(pci.text("class").unwrap_or_default());
         if class == Class::Gpu || pci.named("gpu").next().is_some() {

@@ -118,6 +118,7 @@ fn a_dump_reads_back_as_the_same_machine() {
 
 #[test]
 fn a_bad_file_is_refused_with_its_line() {
+    let chained = |nth: u32| format!("<pci busid='{nth:x}:0:0.0'><pci busid='{:x}:0:0.0'/></pci>", nth + 1);
     let within = |text: &str| format!("<system version='1'>\n<cpu numaid='0'>\n{text}\n</cpu></system>");
     let gpu = |inner: &str| within(&format!("<pci busid='0:1:0.0'>{inner}</pci>"));
     for (text, wanted) in [
@@ -142,6 +143,7 @@ fn a_bad_file_is_refused_with_its_line() {
         (gpu("<nic><net name='a' speed='400G'/></nic>"), "<net> has speed=\"400G\": expected megabits"),
         (gpu(&"<gpu/>".repeat(257)), "more than 256 GPUs"),
         (within(&"<pci busid='0:1:0.0'>".repeat(4000)), "at most 32 deep"),
+        (within(&String::from_iter((0..2000).map(chained))), "more than 28 PCI devices deep"),
         (within(&"<nic/>".repeat(4095)), "4096 elements"),
         (within(&format!("<pci busid='{}'/>", "0".repeat(5000))), "more than 4096 bytes"),
         (within(&" ".repeat(1 << 20)), "more than 1048576 bytes"),
