@@ -4,7 +4,7 @@ use std::ffi::{CString, c_void};
 use std::ptr;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use oxccl_core::{Result, Settings, StreamHandle};
+use oxccl_core::{Result, Settings, StreamHandle, log};
 
 use crate::driver::cuda;
 use crate::driver::table::{self, Handle};
@@ -40,15 +40,21 @@ pub enum Kernel {
     RelayAndRings,
 }
 
+#[derive(Clone, Copy, Debug)]
+struct Function {
+    handle: usize,
+    name: &'static str,
+}
+
 /// Loaded once a context and kept, since unloading would wait for every running kernel.
 #[derive(Debug)]
 pub struct Kernels {
     gpu: Gpu,
-    packets: Vec<usize>,
-    staged: Vec<usize>,
-    direct: Vec<usize>,
-    others: Vec<usize>,
-    relay: OnceLock<Result<[usize; 2]>>,
+    packets: Vec<Function>,
+    staged: Vec<Function>,
+    direct: Vec<Function>,
+    others: Vec<Function>,
+    relay: OnceLock<Result<[Function; 2]>>,
     pub threads_per_block: usize,
     pub multiprocessors: usize,
     pub sharers: Sharers,
@@ -104,7 +110,7 @@ impl Kernels {
         argument: &T,
         stream: StreamHandle,
     ) -> Result<()> {
-        let function = match kernel {
+        let Function { handle, name } = match kernel {
             Kernel::Packets(flavour) => self.packets[flavour as usize],
             Kernel::Staged(flavour) => self.staged[flavour as usize],
             Kernel::Direct(flavour) => self.direct[flavour as usize],
@@ -118,7 +124,8 @@ impl Kernels {
             Kernel::Relay | Kernel::RelayAndRings => {
                 self.relay.get().expect("a relay loads them").clone()?[usize::from(kernel == Kernel::RelayAndRings)]
             }
-        } as Handle;
+        };
+        log!(Coll, "launching the kernel {name}");
         let mut size = size_of::<T>();
         let mut options: [*mut c_void; 5] = [
             table::LAUNCH_PARAM_BUFFER_POINTER as _,
@@ -132,14 +139,14 @@ impl Kernels {
         unsafe {
             cuda!(
                 self.gpu.driver,
-                cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, ptr::null_mut(), extra)
+                cuLaunchKernel(handle as Handle, blocks, 1, 1, threads, 1, 1, 0, stream, ptr::null_mut(), extra)
             )
         }
     }
 }
 
 /// Returns what finds a kernel in it by name. The context must be current.
-fn load_module(gpu: Gpu, source: compile::Source, settings: &Settings) -> Result<impl Fn(String) -> Result<usize>> {
+fn load_module(gpu: Gpu, source: compile::Source, settings: &Settings) -> Result<impl Fn(String) -> Result<Function>> {
     let major = gpu.attribute(table::ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     let minor = gpu.attribute(table::ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     let image = compile::kernel_image(source, &format!("sm_{major}{minor}"), settings)?.leak();
@@ -147,9 +154,10 @@ fn load_module(gpu: Gpu, source: compile::Source, settings: &Settings) -> Result
     // SAFETY: the image is the compiler's whole output, and stays in place for a driver that loads lazily.
     unsafe { cuda!(gpu.driver, cuModuleLoadData(&mut module, image.as_ptr().cast()))? };
     Ok(move |name: String| {
-        let (name, mut function) = (CString::new(name).expect("the name has no zero byte"), ptr::null_mut());
+        let (symbol, mut function) = (CString::new(&*name).expect("the name has no zero byte"), ptr::null_mut());
         // SAFETY: the module is loaded, and the pointers are to live locals.
-        unsafe { cuda!(gpu.driver, cuModuleGetFunction(&mut function, module, name.as_ptr()))? };
-        Ok(function as usize)
+        unsafe { cuda!(gpu.driver, cuModuleGetFunction(&mut function, module, symbol.as_ptr()))? };
+        log!(Coll, "loaded the kernel {name}");
+        Ok(Function { handle: function as usize, name: name.leak() })
     })
 }

@@ -7,6 +7,14 @@ use oxccl::{Communicator, HostBuffer, Window};
 pub const POISON: u8 = 0xa5;
 const GUARD: usize = 256;
 
+/// The unit of shareable device memory.
+const SHAREABLE_UNIT: usize = 2 << 20;
+
+/// Whether a GPU's buffers end where their allocations do. A guard would hide a stray read from compute-sanitizer.
+pub fn is_unguarded() -> bool {
+    std::env::var_os("CONFORMANCE_UNGUARDED").is_some()
+}
+
 /// Bytes between two guards, on the host or on a GPU.
 pub struct Buffer<'a> {
     storage: Storage<'a>,
@@ -25,6 +33,9 @@ impl<'a> Buffer<'a> {
     pub fn new(stream: Option<&'a Stream>, bytes: &[u8], offset: usize) -> Self {
         let len = bytes.len() + offset + 3 * GUARD;
         match stream {
+            Some(stream) if is_unguarded() => {
+                Self::ending(DeviceBuffer::zeroed(stream, bytes.len() + offset).unwrap(), stream, bytes)
+            }
             Some(stream) => {
                 Self::filled(Storage::Device(DeviceBuffer::zeroed(stream, len).unwrap(), stream), bytes, offset)
             }
@@ -40,6 +51,10 @@ impl<'a> Buffer<'a> {
     pub fn shareable(stream: Option<&'a Stream>, bytes: &[u8], offset: usize) -> Self {
         let len = bytes.len() + offset + 2 * GUARD;
         let storage = match stream {
+            Some(stream) if is_unguarded() => {
+                let memory = DeviceBuffer::shareable(stream, len.next_multiple_of(SHAREABLE_UNIT)).unwrap();
+                return Self::ending(memory, stream, bytes);
+            }
             Some(stream) => Storage::Device(DeviceBuffer::shareable(stream, len).unwrap(), stream),
             None => Storage::ShareableHost(HostBuffer::zeroed(len).unwrap()),
         };
@@ -48,6 +63,13 @@ impl<'a> Buffer<'a> {
 
     fn filled(storage: Storage<'a>, bytes: &[u8], offset: usize) -> Self {
         let mut buffer = Self { storage, start: GUARD + offset, len: bytes.len() };
+        buffer.write(bytes);
+        buffer
+    }
+
+    fn ending(memory: DeviceBuffer<u8>, stream: &'a Stream, bytes: &[u8]) -> Self {
+        let start = memory.len() - bytes.len();
+        let mut buffer = Self { storage: Storage::Device(memory, stream), start, len: bytes.len() };
         buffer.write(bytes);
         buffer
     }

@@ -12,6 +12,7 @@ mod failures;
 mod hosts;
 mod launch;
 mod lifecycle;
+mod memcheck;
 mod numerics;
 mod platform;
 mod policies;
@@ -40,6 +41,7 @@ fn main() {
         hosts::all,
         policies::all,
         relay::all,
+        memcheck::all,
     ]
     .map(|all| all())
     .concat();

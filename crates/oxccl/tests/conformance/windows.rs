@@ -67,6 +67,8 @@ fn collectives_on_windows_are_direct(rank: &Rank) {
         }
         verify_on_windows(rank, &comm, Case::new(collective, 3));
     }
+    let halves = Case { dtype: DataType::F16, ..Case::new(AllReduce, large(rank, DataType::F16)) };
+    assert_eq!(verify_on_windows(rank, &comm, halves), Algorithm::Direct);
 }
 
 fn collectives_take_windows_in_a_cluster(rank: &Rank) {
