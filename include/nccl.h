@@ -252,10 +252,11 @@ ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t* config);
  * number of ranks may share a GPU. A failure leaves the handle NULL. Inside a group the handle is written at once but
  * works only after ncclGroupEnd, which sets it back to NULL on failure: keep the variable alive until then.
  *
- * On a non-blocking communicator, set-up with a config, splitting, suspending, resuming and finalizing return
- * ncclInProgress and go on in the background, and so does the end of a group of them. Until ncclCommGetAsyncError gives
- * something else, the communicator can be aborted, but using it is ncclInvalidArgument. The handle is written before
- * the return and outlasts a later failure, so it must then be aborted or destroyed. */
+ * On a non-blocking communicator, set-up with a config, splitting, shrinking, growing, suspending, resuming and
+ * finalizing return ncclInProgress and go on in the background, and so does the end of a group of them. Until
+ * ncclCommGetAsyncError gives something else, the communicator can be aborted or revoked, but using it is
+ * ncclInvalidArgument. The handle is written before the return and outlasts a later failure, so it must then be aborted
+ * or destroyed. */
 
 /* Makes an id, for the program to pass to every rank. An unused one needs no cleaning up. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId);
@@ -298,6 +299,37 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm);
 /* Gives up on all of comm's calls and frees it, from any thread and with no help from other ranks. A call that is
  * blocked on comm returns ncclRemoteError, and so do those of other ranks that need this one. NULL is allowed. */
 ncclResult_t ncclCommAbort(ncclComm_t comm);
+
+/* ---- Going on after a failure ----
+ *
+ * These work on a communicator that has failed. A new communicator's handle and config are treated as in
+ * ncclCommSplit, and the old one must still be destroyed. oxcclCommLostRanks, in oxccl.h, says whom to exclude. */
+
+#define NCCL_REVOKE_DEFAULT 0
+
+/* Gives up on all of comm's calls as ncclCommAbort does, at once even inside a group, but keeps comm, which can still
+ * be shrunk, grown, split and destroyed. Calls that move data then return its first failure, or else ncclInvalidUsage,
+ * but ncclCommGetAsyncError gives ncclSuccess. Finalizing it or revoking it again is ncclInvalidArgument. NULL is
+ * allowed. */
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
+
+#define NCCL_SHRINK_DEFAULT 0
+#define NCCL_SHRINK_ABORT 1
+
+/* Makes a communicator of all ranks but those listed, in the same order. Those ranks call it, with the same list of at
+ * least one rank in any order, and need nothing of the others. It first waits for this rank's queued calls, or with
+ * NCCL_SHRINK_ABORT gives them up as ncclCommRevoke does. After an error, comm can be shrunk again. */
+ncclResult_t ncclCommShrink(ncclComm_t comm, int* excludeRanksList, int excludeRanksCount, ncclComm_t* newcomm,
+                            ncclConfig_t* config, int shrinkFlags);
+
+/* Makes the id for comm's next grow. One rank calls it, and passes the id to the newcomers. */
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* uniqueId);
+
+/* Makes a communicator of nRanks ranks, in which those of comm keep their numbers. They all call it with rank -1, and
+ * their uniqueId may be NULL. Each newcomer passes a NULL comm, the id, and one of the numbers that follow. If newcomm
+ * is non-blocking it alone is in progress, and comm can be used meanwhile. After an error, make another id. */
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId* uniqueId, int rank, ncclComm_t* newcomm,
+                          ncclConfig_t* config);
 
 /* ---- Asking a communicator ---- */
 
@@ -527,21 +559,6 @@ void ncclParamDumpAll(void);
 /* Both read nccl.conf again, and apply the log's settings at once. */
 void ncclResetDebugInit(void);
 void ncclResetDebugInitInternal(void);
-
-/* ---- Not built ----
- *
- * These return ncclInvalidUsage. */
-
-#define NCCL_SHRINK_DEFAULT 0
-#define NCCL_SHRINK_ABORT 1
-#define NCCL_REVOKE_DEFAULT 0
-
-ncclResult_t ncclCommShrink(ncclComm_t comm, int* excludeRanksList, int excludeRanksCount, ncclComm_t* newcomm,
-                            ncclConfig_t* config, int shrinkFlags);
-ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId* uniqueId, int rank, ncclComm_t* newcomm,
-                          ncclConfig_t* config);
-ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* uniqueId);
-ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
 
 OXCCL_ALIAS(ncclGetVersion) OXCCL_ALIAS(ncclGetErrorString) OXCCL_ALIAS(ncclGetLastError) OXCCL_ALIAS(ncclSetEncryption)
 OXCCL_ALIAS(ncclGetUniqueId) OXCCL_ALIAS(ncclCommInitRank) OXCCL_ALIAS(ncclCommInitRankConfig)

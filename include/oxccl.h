@@ -18,7 +18,15 @@ ncclResult_t oxcclCommInitFromEnv(ncclComm_t* comm);
  * GPU it holds the stream. */
 ncclResult_t oxcclBarrier(ncclComm_t comm, oxcclStream_t stream);
 
-OXCCL_ALIAS(oxcclCommInitFromEnv) OXCCL_ALIAS(oxcclBarrier)
+/* Writes the ranks of comm that are lost to `ranks`, in ascending order, and their number to *count. `ranks` has room
+ * for `capacity` of them, which must be at least the number of ranks less one. All other ranks call it and get the same
+ * list, for ncclCommShrink. It waits for them even inside a group or on a non-blocking communicator.
+ *
+ * A rank is lost once its process has ended, its host has gone silent, or it has aborted or destroyed comm. One that is
+ * only late or stopped is waited for, and is lost once OXCCL_TIMEOUT has passed, if that is set. */
+ncclResult_t oxcclCommLostRanks(ncclComm_t comm, int* ranks, int capacity, int* count);
+
+OXCCL_ALIAS(oxcclCommInitFromEnv) OXCCL_ALIAS(oxcclBarrier) OXCCL_ALIAS(oxcclCommLostRanks)
 
 #ifdef __cplusplus
 }

@@ -98,6 +98,7 @@ impl Candidate {
             bell,
             has_events,
             is_silent,
+            notice: Mutex::default(),
         });
         let listener = Arc::downgrade(&home);
         home.health.on_failure(move |_| listener.upgrade().iter().for_each(|home| home.ring()));

@@ -31,6 +31,8 @@ pub enum ErrorKind {
     Device,
     /// A bug in oxccl.
     Internal,
+    /// This rank revoked the communicator.
+    Revoked,
 }
 
 /// What went wrong, in words that name the rank, the call and the argument.

@@ -80,7 +80,8 @@ impl Monitor {
         }
         let outcome = self.roster.check().and_then(|()| self.look().map_err(|error| self.roster.fail(error)));
         // Some clients never ask for asynchronous errors, and would seem to hang.
-        if let Some(error) = outcome.err().filter(|error| error.kind() != ErrorKind::Aborted && !self.printed) {
+        let is_news = |error: &Error| !matches!(error.kind(), ErrorKind::Aborted | ErrorKind::Revoked);
+        if let Some(error) = outcome.err().filter(|error| is_news(error) && !self.printed) {
             self.printed = true;
             log::warn(format_args!("{error}"));
         }

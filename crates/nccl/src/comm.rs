@@ -29,7 +29,7 @@ export! {
 
     fn ncclCommFinalize(comm: Handle) -> Result<Progress> {
         group::schedule(Phase::After, Work::run, || {
-            if comm.is_null() { Ok(None) } else { job(comm, Communicator::flush).map(Some) }
+            if comm.is_null() { Ok(None) } else { finalize(comm) }
         })
     }
 
@@ -55,6 +55,17 @@ fn job(comm: Handle, act: fn(&Communicator) -> Result<()>) -> Result<Job> {
     let entry = comm.hold()?;
     entry.ready()?;
     Ok(Job::new(entry, move |entry| act(entry.communicator()?)))
+}
+
+fn finalize(comm: Handle) -> Result<Option<Job>> {
+    let entry = comm.hold()?;
+    let has_given_up = {
+        let recovery = entry.recovery();
+        ensure!(!recovery.was_revoked, InvalidArgument, "comm has been revoked: destroy or abort it");
+        recovery.state.is_some()
+    };
+    // PyTorch finalizes the parent of a shrink, even if that has given its calls up.
+    job(comm, if has_given_up { |_| Ok(()) } else { Communicator::flush }).map(Some)
 }
 
 fn end(comm: Handle, last_act: impl FnOnce(&Entry)) -> Result<()> {

@@ -1,9 +1,9 @@
 //! What an `ncclComm_t` stands for: a communicator that may not exist yet, and the handles that it has given out.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use oxccl::{Communicator, Config, Error, Result};
+use oxccl::{Communicator, Config, Error, Result, UniqueId};
 use oxccl_core::error;
 
 use crate::busy::Busy;
@@ -16,6 +16,7 @@ pub struct Entry {
     /// The outcome of set-up. It comes first, so that it is dropped before the memory of its windows.
     comm: OnceLock<Result<Communicator>>,
     abort_flag: Arc<AtomicBool>,
+    recovery: Mutex<Recovery>,
     pub busy: Busy,
     pub options: Options,
     pub operators: Registry<PreMulSum>,
@@ -23,11 +24,23 @@ pub struct Entry {
     pub windows: Registry<Arc<Registration>>,
 }
 
+/// What NCCL's calls for going on after a failure leave behind.
+#[derive(Default)]
+pub struct Recovery {
+    /// By `ncclCommRevoke` itself.
+    pub was_revoked: bool,
+    /// Once the calls have been given up, this is the communicator's state and not their failure: callers poll for
+    /// success, unless work in the background has failed since.
+    pub state: Option<Result<()>>,
+    /// For the next grow.
+    pub id: Option<UniqueId>,
+}
+
 impl Entry {
     pub fn new(options: Options) -> Self {
-        let (comm, abort_flag, busy) = Default::default();
+        let (comm, abort_flag, recovery, busy) = Default::default();
         let (operators, buffers, windows) = (Registry::new(), Registry::new(), Registry::new());
-        Self { comm, abort_flag, busy, options, operators, buffers, windows }
+        Self { comm, abort_flag, recovery, busy, options, operators, buffers, windows }
     }
 
     /// The config for its set-up, which [`Self::abort`] can end.
@@ -37,7 +50,12 @@ impl Entry {
 
     /// Keeps the outcome of its set-up.
     pub fn settle(&self, outcome: Result<Communicator>) -> Result<()> {
-        self.comm.get_or_init(|| outcome).as_ref().map(drop).map_err(Error::clone)
+        let comm = self.comm.get_or_init(|| outcome).as_ref().map_err(Error::clone)?;
+        // The revoke may have come too late to end the set-up, and too early to find the communicator.
+        if self.recovery().was_revoked {
+            comm.revoke();
+        }
+        Ok(())
     }
 
     #[inline]
@@ -60,6 +78,34 @@ impl Entry {
     /// Its first failure, in set-up or since.
     pub fn failure(&self) -> Option<Error> {
         self.comm.get()?.as_ref().map_err(Error::clone).and_then(Communicator::check).err()
+    }
+
+    /// What `ncclCommGetAsyncError` gives when nothing is in progress.
+    pub fn state(&self) -> Result<()> {
+        let state = self.recovery().state.clone().filter(|_| self.communicator().is_ok());
+        state.unwrap_or_else(|| self.failure().map_or(Ok(()), Err))
+    }
+
+    pub fn recovery(&self) -> MutexGuard<'_, Recovery> {
+        self.recovery.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Gives up on its calls, or on its set-up.
+    pub fn revoke(&self) {
+        self.recovery().state = Some(Ok(()));
+        match self.communicator() {
+            Ok(comm) => comm.revoke(),
+            Err(_) => self.abort_flag.store(true, Ordering::Relaxed),
+        }
+    }
+
+    /// Keeps the error of work in the background.
+    pub fn fail_in_background(&self, cause: &Error) {
+        self.recovery().state.iter_mut().for_each(|state| *state = Err(cause.clone()));
+        // Failing it a second time would let go of the stream that its first failure holds.
+        if self.failure().is_none() {
+            self.fail(cause.clone());
+        }
     }
 
     pub fn fail(&self, cause: Error) {

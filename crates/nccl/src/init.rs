@@ -22,7 +22,7 @@ const SPLIT_NOCOLOR: c_int = -1;
 
 /// `ncclUniqueId`.
 #[repr(C)]
-struct RawId([u8; UniqueId::BYTES]);
+pub struct RawId(pub [u8; UniqueId::BYTES]);
 
 export! {
     fn ncclGetUniqueId(uniqueId: *mut RawId) -> Result<()> {
@@ -95,7 +95,7 @@ export! {
 
 /// # Safety
 /// As for `ncclCommInitRankConfig`.
-unsafe fn init_rank(
+pub unsafe fn init_rank(
     comm: *mut Handle,
     nranks: c_int,
     id: &RawId,
@@ -153,7 +153,7 @@ unsafe fn split(comm: Handle, color: c_int, key: c_int, out: *mut Handle, config
 ///
 /// # Safety
 /// `out` can be written for as long as the promise lives.
-unsafe fn promised(out: NonNull<Handle>, options: Options) -> Result<(Held, Promise)> {
+pub unsafe fn promised(out: NonNull<Handle>, options: Options) -> Result<(Held, Promise)> {
     let (handle, entry) = Handle::open(Entry::new(options))?;
     // SAFETY: the caller's promise.
     unsafe { out.write(handle) };
@@ -169,7 +169,7 @@ unsafe fn promised(out: NonNull<Handle>, options: Options) -> Result<(Held, Prom
 ///
 /// # Safety
 /// `handles` is null, or `len` of them can be written.
-unsafe fn cleared(name: &str, handles: *mut Handle, len: usize) -> Result<NonNull<Handle>> {
+pub unsafe fn cleared(name: &str, handles: *mut Handle, len: usize) -> Result<NonNull<Handle>> {
     // SAFETY: the caller's promise, and zeros are a null handle.
     non_null(name, handles).inspect(|handles| unsafe { handles.write_bytes(0, len) })
 }

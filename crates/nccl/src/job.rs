@@ -96,8 +96,7 @@ pub fn start(jobs: Vec<Job>) -> Result<()> {
     let work = move || {
         for (outcome, (comm, child)) in together(tasks).into_iter().zip(comms) {
             let Err(error) = outcome else { continue };
-            // Failing one a second time would let go of the stream that its first failure holds.
-            [comm].into_iter().chain(child).filter(|it| it.failure().is_none()).for_each(|it| it.fail(error.clone()));
+            [comm].into_iter().chain(child).for_each(|it| it.fail_in_background(&error));
         }
         drop(claim);
     };

@@ -26,6 +26,7 @@ mod not_built;
 mod operators;
 mod param;
 mod queries;
+mod recovery;
 mod registry;
 mod routes;
 mod signals;

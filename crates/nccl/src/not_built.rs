@@ -16,10 +16,7 @@ macro_rules! not_built {
     };
 }
 
-not_built! { refuse_member -> (): ncclCommShrink ncclCommGrow ncclCommRevoke }
-
 not_built! { refuse -> ():
-    ncclCommGetUniqueId
     ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer ncclGetMultimemDevicePointer ncclGetPeerDevicePointer
     ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo ncclGetPeerDeviceLeInfo
     ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
@@ -49,11 +46,6 @@ export! {
 
 fn refuse<T>(function: &str) -> Result<T> {
     Err(error!(Unsupported, "{function} is not built yet in this version of oxccl"))
-}
-
-/// Callers often check only the end of their group.
-fn refuse_member(function: &str) -> Result<()> {
-    group::member(|| refuse(function))
 }
 
 /// For functions with no result code, whose callers have no reason to ask for the last error.

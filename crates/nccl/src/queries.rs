@@ -39,7 +39,7 @@ export! {
             status::IN_PROGRESS
         } else {
             // Clients go on to ask `ncclGetLastError(NULL)` for the cause.
-            let failure = entry.failure().inspect(|cause| last_error::record("ncclCommGetAsyncError", cause));
+            let failure = entry.state().err().inspect(|cause| last_error::record("ncclCommGetAsyncError", cause));
             failure.as_ref().map_or(status::SUCCESS, status::of)
         };
         // SAFETY: the caller's promise.

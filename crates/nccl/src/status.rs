@@ -38,7 +38,7 @@ pub fn of(error: &Error) -> c_int {
         ErrorKind::Device => 1,
         ErrorKind::System => 2,
         ErrorKind::InvalidArgument => 4,
-        ErrorKind::InvalidUsage | ErrorKind::Unsupported | ErrorKind::Mismatch => 5,
+        ErrorKind::InvalidUsage | ErrorKind::Unsupported | ErrorKind::Mismatch | ErrorKind::Revoked => 5,
         ErrorKind::Remote | ErrorKind::Timeout | ErrorKind::Aborted => 6,
         _ => 3,
     }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::contact::{Contact, Place, digest};
 use crate::endpoint::Endpoint;
-use crate::{foreign, matchmaker, proof};
+use crate::{Door, foreign, matchmaker, proof};
 
 const MAGIC: &[u8] = b"oxccl-id";
 /// Covers the id's layout, what is derived from it, and the matchmaker's messages. All else has its version in the
@@ -24,6 +24,8 @@ const SECRET: Range<usize> = 10..26;
 const TICKET: Range<usize> = 26..42;
 const VENUE: Range<usize> = 42..120;
 const CHECKSUM: Range<usize> = 120..128;
+/// What a wrapped id starts with.
+const NONCE_BYTES: usize = 16;
 
 /// What the matchmaker asks for. Ids with different secrets may share one.
 pub type Ticket = [u8; 16];
@@ -149,7 +151,33 @@ impl UniqueId {
     /// Says that a lone rank has used it, so that nobody is listened for.
     #[doc(hidden)]
     pub fn spend(&self) {
-        drop(matchmaker::Lease::for_made(self));
+        drop(self.lease());
+    }
+
+    /// Has the others listened for as long as the result lives, and no longer. For the process that made the id.
+    #[doc(hidden)]
+    pub fn lease(&self) -> Door {
+        Door { entrance: None, _lease: matchmaker::Lease::for_made(self) }
+    }
+
+    /// Another id, in a form that only holders of this one can read. It can cross the network.
+    #[doc(hidden)]
+    pub fn wrap(&self, other: &Self) -> Result<Vec<u8>> {
+        let nonce: [u8; NONCE_BYTES] = proof::random()?;
+        Ok([&nonce[..], &self.masked(&nonce, &other.0)].concat())
+    }
+
+    /// Undoes [`Self::wrap`].
+    #[doc(hidden)]
+    pub fn unwrap(&self, wrapped: &[u8]) -> Result<Self> {
+        let (nonce, bytes) = wrapped.split_at(wrapped.len().min(NONCE_BYTES));
+        Self::from_bytes(&self.masked(nonce, bytes))
+    }
+
+    fn masked(&self, nonce: &[u8], bytes: &[u8]) -> Vec<u8> {
+        let mut mask = [0; Self::BYTES];
+        blake3::Hasher::new_keyed(&self.key("wrapping")).update(nonce).finalize_xof().fill(&mut mask);
+        bytes.iter().zip(mask).map(|(byte, mask)| byte ^ mask).collect()
     }
 
     /// Other bad settings are left for set-up to refuse on every rank. Here only one would hear, and the rest would

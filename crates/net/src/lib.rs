@@ -12,6 +12,7 @@ mod contact;
 mod dial;
 mod door;
 mod endpoint;
+mod enquiry;
 mod foreign;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
@@ -37,6 +38,7 @@ mod wait;
 pub use contact::{Contact, machine_identity};
 pub use dial::{UNREACHABLE, dial};
 pub use door::Door;
+pub use enquiry::Enquiry;
 pub use id::UniqueId;
 pub use interfaces::announced;
 pub use launch::Launch;

@@ -1,14 +1,17 @@
 //! One rank's part in set-up.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Instant;
 
-use oxccl_core::{Error, ErrorKind, Exchange, Patience, Result, Settings, ensure};
+use oxccl_core::{Error, ErrorKind, Exchange, Patience, Result, Settings, ensure, error};
 
 use crate::contact::Place;
 use crate::door::Seeker;
 use crate::greeting::Greeting;
 use crate::id::Venue;
 use crate::matchmaker::Lease;
+use crate::socket::TICK;
 use crate::tree::Tree;
 use crate::wait::SetUpWait;
 use crate::{Door, UniqueId, Watch};
@@ -41,6 +44,15 @@ impl Session {
             session.lease = Some(lease.inspect_err(|error| session.fail(error))?);
         }
         Ok(session)
+    }
+
+    /// Tells the ranks that wait under `id` why `rank` of `size` will not come, if that takes only a moment.
+    pub fn refuse(id: &UniqueId, (rank, size): (usize, usize), settings: &Settings, error: &Error) {
+        let deadline = Instant::now() + 4 * TICK;
+        let watch = move |_: &[usize]| if Instant::now() < deadline { Ok(()) } else { Err(error!(Timeout, "")) };
+        if let Ok(mut session) = Self::open(id, rank, size, settings, Arc::new(watch)) {
+            session.fail(error);
+        }
     }
 
     /// Runs `business`, and succeeds only if it has on every rank; else the others are told why. Some ranks get a

@@ -5,6 +5,7 @@ mod bell;
 mod fork;
 mod lifeline;
 mod memory;
+mod notice;
 mod rank_set;
 mod roster;
 mod wait;

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use oxccl_core::{Error, ErrorKind, Exchange, Health, Result, Settings, error, name_ranks};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
+use crate::notice::NoticeBoard;
 use crate::{Lifeline, RankSet, SharedMemory};
 
 /// One rank's view of its communicator's health.
@@ -151,12 +152,32 @@ impl Roster {
         let peer = gone.max_by_key(|&peer| self.seat(peer).state()).expect("some rank is gone");
         let seat = self.seat(peer);
         let fate = match seat.state() {
-            DEAD => "whose process has ended".to_owned(),
+            DEAD => HAS_DIED.to_owned(),
             ABORTED => "which aborted its communicator".to_owned(),
-            LEFT => "which has destroyed its communicator".to_owned(),
+            LEFT => HAS_LEFT.to_owned(),
+            REVOKED => "which revoked its communicator".to_owned(),
             _ => format!("which has failed: {}", seat.cause()),
         };
         error!(Remote, "{call} on rank {} needs rank {}, {fate}", self.number(), self.number_of(peer))
+    }
+
+    /// Why `peer` no longer has its communicator, if so. Unlike [`Self::is_gone`], it looks past a failure.
+    pub fn end_of(&self, peer: usize) -> Option<&'static str> {
+        match self.seat(peer).end() {
+            PRESENT => None,
+            LEFT => Some(HAS_LEFT),
+            _ => Some(HAS_DIED),
+        }
+    }
+
+    /// Replaces the few bytes that this rank shows its peers. One thread at a time may call it.
+    pub fn post_notice(&self, notice: &[u8]) {
+        self.seat(self.rank).notice.post(notice);
+    }
+
+    /// What `peer` has posted last.
+    pub fn notice_of(&self, peer: usize) -> Vec<u8> {
+        self.seat(peer).notice.read()
     }
 
     pub(crate) fn seat(&self, rank: usize) -> &Seat {
@@ -172,10 +193,14 @@ fn usable_cores() -> Vec<usize> {
 }
 
 const PRESENT: u32 = 0;
-const FAILED: u32 = 1;
-const LEFT: u32 = 2;
-const ABORTED: u32 = 3;
-const DEAD: u32 = 4;
+const REVOKED: u32 = 1;
+const FAILED: u32 = 2;
+const LEFT: u32 = 3;
+const ABORTED: u32 = 4;
+const DEAD: u32 = 5;
+
+const HAS_DIED: &str = "whose process has ended";
+const HAS_LEFT: &str = "which has destroyed its communicator";
 
 /// One rank's entry in shared memory.
 ///
@@ -184,9 +209,12 @@ const DEAD: u32 = 4;
 #[repr(C, align(128))]
 pub(crate) struct Seat {
     life: UnsafeCell<libc::pthread_mutex_t>,
+    /// The first thing to have become of the owner, and the last: it may fail, and then die or leave.
     state: AtomicU32,
+    end: AtomicU32,
     /// The owner's failure, as UTF-8 up to the first zero.
     cause: [AtomicU8; 448],
+    notice: NoticeBoard,
 }
 
 impl Seat {
@@ -214,6 +242,8 @@ impl Seat {
 
     pub(crate) fn leave(&self) {
         self.depart(LEFT);
+        // Release: pairs with the acquire loads in `end`.
+        self.end.store(LEFT, Ordering::Release);
         // SAFETY: this thread locked it in `take`.
         unsafe { libc::pthread_mutex_unlock(self.life.get()) };
     }
@@ -227,7 +257,11 @@ impl Seat {
         for (slot, byte) in self.cause.iter().zip(error.message().bytes()) {
             slot.store(byte, Ordering::Relaxed);
         }
-        self.depart(if error.kind() == ErrorKind::Aborted { ABORTED } else { FAILED });
+        self.depart(match error.kind() {
+            ErrorKind::Aborted => ABORTED,
+            ErrorKind::Revoked => REVOKED,
+            _ => FAILED,
+        });
     }
 
     fn cause(&self) -> String {
@@ -237,15 +271,23 @@ impl Seat {
 
     fn state(&self) -> u32 {
         if self.state.load(Ordering::Acquire) == PRESENT {
+            self.end();
+        }
+        self.state.load(Ordering::Acquire)
+    }
+
+    fn end(&self) -> u32 {
+        if self.end.load(Ordering::Acquire) == PRESENT {
             // SAFETY: the owner initialised the mutex before the barrier in `Roster::open`.
             let outcome = unsafe { libc::pthread_mutex_trylock(self.life.get()) };
             if outcome == 0 || outcome == libc::EOWNERDEAD {
                 // An owner that left in good order has already said so, and then this changes nothing.
                 self.depart(DEAD);
+                let _ = self.end.compare_exchange(PRESENT, DEAD, Ordering::Release, Ordering::Relaxed);
                 // SAFETY: both outcomes mean that this thread now holds the mutex.
                 unsafe { libc::pthread_mutex_unlock(self.life.get()) };
             }
         }
-        self.state.load(Ordering::Acquire)
+        self.end.load(Ordering::Acquire)
     }
 }

@@ -11,6 +11,7 @@ use oxccl_net::UniqueId;
 use oxccl_node::{Birthplace, Lifeline, Pace, Roster, block_on};
 
 use crate::engine::Engine;
+use crate::recovery::Standing;
 use crate::{Config, Device};
 
 /// One rank's membership of a set of ranks.
@@ -29,6 +30,7 @@ pub struct Communicator {
     pub(crate) meetings: AtomicU64,
     pub(crate) is_suspended: AtomicBool,
     pub(crate) health: Arc<Health>,
+    pub(crate) standing: Arc<Standing>,
     birthplace: Birthplace,
 }
 
@@ -59,6 +61,7 @@ impl Communicator {
             meetings: AtomicU64::new(0),
             is_suspended: AtomicBool::new(false),
             health: Arc::default(),
+            standing: Arc::default(),
             birthplace: Birthplace::here(),
         }
     }
@@ -95,17 +98,27 @@ impl Communicator {
     /// The communicator's first failure, if it has had one. This is how queued GPU calls report theirs.
     #[inline(always)]
     pub fn check(&self) -> Result<()> {
+        self.check_process().and_then(|()| self.health.check())
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_process(&self) -> Result<()> {
         ensure!(self.birthplace.is_here(), InvalidUsage, "a forked process cannot use its parent's communicator");
-        self.health.check()
+        Ok(())
     }
 
     /// Fails the communicator, from any thread and with no help from other ranks. Its calls that wait return an error,
     /// its kernels end and leave their outputs unfinished, and ranks that need this one get an error that names it.
+    ///
+    /// To the others this rank is then lost. One that is to go on with them calls [`Self::revoke`] instead.
     pub fn abort(&self) {
+        if self.birthplace.is_here() {
+            self.post_abort();
+        }
         self.abort_with(error!(Aborted, "rank {} aborted the communicator", self.rank));
     }
 
-    /// As [`Self::abort`], with `cause` as the failure unless there was an earlier one.
+    /// Ends the calls as [`Self::abort`] does, with `cause` as the failure unless there was an earlier one.
     #[doc(hidden)]
     pub fn abort_with(&self, cause: Error) {
         if self.birthplace.is_here() {

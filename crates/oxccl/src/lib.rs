@@ -30,7 +30,8 @@
 //! # Errors
 //! [`ErrorKind::InvalidArgument`] means that nothing happened. Any other error of a collective fails the communicator
 //! for good, and later calls return the same error. Ranks that disagree about a call, or wait for one that has ended,
-//! get an error that names the rank, the call and the field.
+//! get an error that names the rank, the call and the field. The others can then go on without it:
+//! see [`Communicator::lost_ranks`], [`Communicator::shrink`] and [`Communicator::grow`].
 
 mod collectives;
 mod communicator;
@@ -43,6 +44,7 @@ mod meeting;
 mod memory;
 mod operator;
 mod proxy;
+mod recovery;
 mod route;
 pub mod settings;
 mod submit;

@@ -31,6 +31,11 @@ pub struct Label {
     pub nth: usize,
 }
 
+impl Label {
+    /// In the place of `nth`: it wants no link, but only the rank's notice.
+    pub const ENQUIRY: usize = u32::MAX as usize;
+}
+
 /// The first message on a control socket, from the rank that was dialled.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {

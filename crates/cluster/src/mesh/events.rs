@@ -2,6 +2,7 @@
 
 use std::mem;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -22,6 +23,9 @@ pub const PORT: u64 = u64::MAX - 1;
 
 /// What a knock is about may come after it, since it takes another way.
 const ATTEND_FOR: Duration = Duration::from_millis(50);
+
+/// Only a notice that lists thousands of ranks can fill a new socket.
+const TIME_TO_TELL: Duration = Duration::from_millis(200);
 
 /// Each dial takes a thread at both ends, so only this many run at once. One to a stopped peer soon ceases to count.
 const DIALS: usize = 4;
@@ -63,6 +67,11 @@ impl Mesh {
         let (rank, size) = (self.home.rank, self.links.len());
         let label = postcard::from_bytes(&label).ok().filter(|label: &Label| label.rank < size && label.rank != rank);
         let Some(Label { rank: peer, nth }) = label else { return Ok(()) };
+        if nth == Label::ENQUIRY {
+            let notice = self.home.notice.lock().unwrap_or_else(PoisonError::into_inner).clone();
+            let _ = socket.send(&notice, None, Some(Instant::now() + TIME_TO_TELL), &|| Ok(()));
+            return Ok(());
+        }
         let link = self.links[peer].as_ref();
         match link.filter(|link| !link.is_undialled).map(|link| link.attempt.as_ref()) {
             Some(Some(attempt)) if nth > 0 => attempt.hand_over(nth, socket),
@@ -168,6 +177,12 @@ impl Mesh {
         if !matches!(fate, Fate::Left | Fate::Aborted | Fate::Failed(_)) {
             self.spread(Loss { rank: peer, fate, from_turn: u64::MAX, is_certain: false });
         }
+    }
+
+    /// Whether the peer's host is known to have gone silent.
+    pub fn has_gone_silent(&self, peer: usize) -> bool {
+        let seen = self.links[peer].as_ref().and_then(|link| link.fate.as_ref());
+        seen.into_iter().chain(self.losses.of(peer).map(|loss| &loss.fate)).any(|fate| *fate == Fate::Silent)
     }
 
     fn spread(&mut self, mut loss: Loss) {

@@ -45,6 +45,7 @@ impl fmt::Display for Fate {
             Self::Silent => f.write_str("whose host has gone silent"),
             Self::Aborted => f.write_str("which aborted its communicator"),
             Self::Unreachable(why) => write!(f, "which cannot be reached: {why}"),
+            Self::Failed(cause) if cause.kind() == ErrorKind::Revoked => f.write_str("which revoked its communicator"),
             Self::Failed(cause) => write!(f, "which has failed: {cause}"),
             Self::Vanished => f.write_str("whose process has ended, or which has destroyed its communicator"),
             Self::Left => f.write_str("which has destroyed its communicator"),

@@ -16,8 +16,8 @@ mod wait;
 use std::collections::VecDeque;
 use std::mem;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -29,12 +29,14 @@ use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::io::Errno;
 
 pub use self::attendant::Attendant;
+pub use self::connect::Label;
 pub use self::control::Message;
 use self::landing::Windows;
 pub use self::landing::{Parcel, PutHeader, WindowPart};
 pub use self::ledger::Entry;
 use self::ledger::Ledger;
 pub use self::link::Link;
+pub use self::loss::Fate;
 use self::loss::{Loss, Losses};
 pub use self::mailbox::fill;
 pub use self::wait::Purpose;
@@ -57,6 +59,8 @@ pub struct Home {
     pub has_events: AtomicBool,
     /// The channels have been closed for good.
     pub is_silent: AtomicBool,
+    /// What a peer that enquires is told.
+    pub notice: Mutex<Vec<u8>>,
 }
 
 impl Home {

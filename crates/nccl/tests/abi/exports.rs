@@ -8,9 +8,8 @@ use crate::support::{Program, compiler, library, source, succeed};
 const NCCL_NAMES: &str = include_str!("nccl-2.32-exports.txt");
 const RCCL_NAMES: &str =
     "ncclAlltoAllv ncclAllToAll ncclAllToAllv ncclAllReduceWithBias rcclGetCollImplInfo rcclGetAlgoName";
-const OUR_NAMES: &str = "oxcclBarrier oxcclCommInitFromEnv";
-const HEADERS: [&str; 2] =
-    [include_str!("../../../../include/nccl.h"), include_str!("../../../../include/nccl_device.h")];
+const OUR_NAMES: &str = "oxcclBarrier oxcclCommInitFromEnv oxcclCommLostRanks";
+const DEVICE_HEADER: &str = include_str!("../../../../include/nccl_device.h");
 
 fn exported() -> BTreeSet<String> {
     let symbols = succeed(Command::new("nm").args(["-D", "--defined-only"]).arg(library())).stdout;
@@ -55,10 +54,9 @@ fn the_headers_declare_the_exports_and_nothing_else() {
 
 #[test]
 fn what_the_headers_call_not_built_says_so() {
-    let sections = HEADERS.map(|header| header.split_once("---- Not built ----").unwrap().1);
-    let names = sections.into_iter().flat_map(|text| names_before('(', text));
+    let names = names_before('(', DEVICE_HEADER.split_once("---- Not built ----").unwrap().1);
     let names: Vec<_> = names.filter(|name| *name != "ncclDevCommDestroy").collect();
-    assert_eq!(names.len(), 20);
+    assert_eq!(names.len(), 16);
     let stderr = succeed(Program::build("not_built.c").command().args(names)).stderr;
     assert!(stderr.contains("ncclTeamCft is not built yet"), "a function with no result code must speak up");
 }

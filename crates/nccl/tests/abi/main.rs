@@ -35,6 +35,7 @@ scenarios! {
     split: colors in_a_group inheritance;
     queries: suspend properties old_properties teams odds_and_ends;
     non_blocking: init in_a_group abort_init failed_init split abort_split other_waits mixed_group from_env;
+    recovery: revoking in_a_group in_the_background refusals killed_ranks;
     hosts: order teams many_ranks;
     cost: no_allocation;
     rccl: all_to_all bias routes;
@@ -61,7 +62,7 @@ macro_rules! gpu_scenarios {
     };
 }
 
-gpu_scenarios! { one_thread events transfers scalars windows segmented_windows policies split_and_suspend non_blocking }
+gpu_scenarios! { one_thread events transfers scalars windows segmented_windows policies split_and_suspend non_blocking recovery }
 
 fn on_simulated_gpus(scenario: &str) {
     let (program, simulator) = (Program::build("gpu.c"), oxccl_sim::library());

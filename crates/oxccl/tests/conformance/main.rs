@@ -17,6 +17,7 @@ mod numerics;
 mod platform;
 mod policies;
 mod rank;
+mod recovery;
 mod relay;
 mod scenario;
 mod streams;
@@ -38,6 +39,7 @@ fn main() {
         copy_engines::all,
         lifecycle::all,
         aborts::all,
+        recovery::all,
         hosts::all,
         policies::all,
         relay::all,

@@ -109,6 +109,8 @@ const OVER_RDMA: &[&str] = &[
     "small_sends_finish_without_their_receives",
     "collectives_take_windows_in_a_cluster",
     "puts_arrive_before_their_signals",
+    "survivors_go_on_without_a_killed_rank",
+    "ranks_leave_and_come_back",
 ];
 const ROCE_PORTS: (&str, &str) = ("NCCL_IB_HCA", "=rxe0,rxe1");
 const NET_LOG: (&str, &str) = ("NCCL_DEBUG_SUBSYS", "INIT,NET");
@@ -124,6 +126,7 @@ const ESSENTIALS_AND_RAILS: &[&str] = &[
     "a_killed_rank_is_named",
     "puts_arrive_before_their_signals",
     "splits_keep_their_ranks_hosts",
+    "survivors_go_on_without_a_killed_rank",
 ];
 
 /// Of the clusters that need no real GPU, only those of one rank a host run these.

@@ -240,5 +240,23 @@ static void non_blocking(void) {
   CUDA(cuStreamSynchronize, (cudaStream_t), gpus[1].stream);
 }
 
+/* The kernel of rank 1 spins, since rank 0 makes no call. */
+static void recovery(void) {
+  start();
+  ncclComm_t shrunk[RANKS], grown[RANKS];
+  OK(oxcclBarrier(comms[1], gpus[1].stream));
+  TOGETHER(2, ncclCommShrink(comms[rank], (int[]){2}, 1, &shrunk[rank], NULL, NCCL_SHRINK_ABORT));
+  check_line(1, gpus[1].values, 1, 1);
+  destroy_all(comms, RANKS);
+
+  ncclUniqueId id;
+  OK(ncclCommGetUniqueId(shrunk[0], &id));
+  enter(&gpus[2]);
+  TOGETHER(RANKS, ncclCommGrow(rank < 2 ? shrunk[rank] : NULL, RANKS, &id, rank < 2 ? -1 : 2, &grown[rank], NULL));
+  leave(&gpus[2]);
+  exercise(grown);
+}
+
 MAIN(SCENARIO(one_thread), SCENARIO(events), SCENARIO(transfers), SCENARIO(scalars), SCENARIO(windows),
-     SCENARIO(segmented_windows), SCENARIO(policies), SCENARIO(split_and_suspend), SCENARIO(non_blocking))
+     SCENARIO(segmented_windows), SCENARIO(policies), SCENARIO(split_and_suspend), SCENARIO(non_blocking),
+     SCENARIO(recovery))

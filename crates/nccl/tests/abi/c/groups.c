@@ -49,8 +49,8 @@ static void refusal_cancels_all(void) {
 
   OK(ncclGroupStart());
   OK(add(0));
-  FAILS(ncclCommRevoke(comms[0], 0), ncclInvalidUsage, "not built");
-  FAILS(ncclGroupEnd(), ncclInvalidUsage, "ncclCommRevoke is not built");
+  FAILS(ncclDevCommCreate(comms[0], NULL, NULL), ncclInvalidUsage, "not built");
+  FAILS(ncclGroupEnd(), ncclInvalidUsage, "ncclDevCommCreate is not built");
 
   check_usable(comms, 2);
   CHECK(values[0] == 1 && values[1] == 2);
