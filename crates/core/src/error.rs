@@ -94,10 +94,8 @@ pub fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
 
 /// For `map_err`: the operating system refused to let us do `action`.
 pub fn refused<E: Into<io::Error>>(action: &str) -> impl Fn(E) -> Error {
-    const TOO_MANY_OPEN_FILES: i32 = 24;
     move |cause| {
         let cause: io::Error = cause.into();
-        let remedy = if cause.raw_os_error() == Some(TOO_MANY_OPEN_FILES) { "; raise `ulimit -n`" } else { "" };
-        error!(System, "cannot {action}: {cause}{remedy}")
+        error!(System, "cannot {action}: {cause}{}", crate::limits::remedy(&cause))
     }
 }

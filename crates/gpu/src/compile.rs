@@ -1,13 +1,13 @@
 //! From the embedded kernel source to a GPU's code, through a cache on disk.
 
 use std::ffi::{CString, c_char};
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::path::Path;
 use std::ptr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use oxccl_core::{Result, Settings, ensure, error, log, read_file};
+use oxccl_core::{Result, Settings, ensure, error, limits, log, read_file};
 
 use crate::driver::table::{Handle, Nvrtc};
 use crate::layout;
@@ -63,12 +63,13 @@ fn cached(path: &Path, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>
     }
     let folder = path.parent().expect("the path names a file in the cache");
     // Ranks that start together compile once: the others wait for the lock, and then find the file.
-    let _lock = fs::create_dir_all(folder).and_then(|()| File::open(folder)).inspect(|folder| _ = folder.lock());
+    let _turn = fs::create_dir_all(folder).and_then(|()| File::open(folder)).map(Turn::await_at);
     if let Some(image) = stored(path) {
         return Ok(image);
     }
     let image = make()?;
     let store = || -> std::io::Result<()> {
+        limits::check_file_size(32 + image.len(), "write them").map_err(std::io::Error::other)?;
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(&sealed(&image))?;
         Ok(file.persist(path).map(drop)?)
@@ -89,6 +90,29 @@ pub fn stored(path: &Path) -> Option<Vec<u8>> {
     let bytes = read_file(path, MAX_STORED_BYTES).ok()?;
     let (checksum, image) = bytes.split_first_chunk::<32>()?;
     (blake3::hash(image) == *checksum).then(|| image.to_vec())
+}
+
+/// A lock on the cache's folder.
+struct Turn(File);
+
+impl Turn {
+    /// The holder may be stopped, or be the forked child of a process that has died. After this it is passed over.
+    const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 1 } else { 30 });
+
+    fn await_at(folder: File) -> Self {
+        let start = Instant::now();
+        while matches!(folder.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < Self::PATIENCE {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Self(folder)
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        // Closing is not enough if a child has been forked meanwhile.
+        let _ = self.0.unlock();
+    }
 }
 
 struct Program {
@@ -173,6 +197,13 @@ mod tests {
         for path in [huge, pipe] {
             assert_eq!((cached(&path, || Ok(vec![1])), stored(&path)), (Ok(vec![1]), Some(vec![1])));
         }
+    }
+
+    #[test]
+    fn a_lock_that_is_never_released_is_passed_over() {
+        let folder = tempfile::tempdir().unwrap();
+        let _stuck = Turn::await_at(File::open(&folder).unwrap());
+        assert_eq!(cached(&folder.path().join("kernels.bin"), || Ok(vec![1])), Ok(vec![1]));
     }
 
     #[test]

@@ -3,7 +3,6 @@
 use std::any::Any;
 use std::sync::Arc;
 use std::sync::mpsc::{self, TryRecvError};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use oxccl_core::{Exchange, MemoryStats, Result, StreamHandle, log};
@@ -198,7 +197,7 @@ impl Drop for GpuEngine {
         let _ = self.flush().map_err(|error| self.roster.fail(error));
         let (resources, (report, progress)) = (self.resources.take(), mpsc::channel());
         let close = move || resources.map(|resources| resources.close(|| _ = report.send(())));
-        let _ = thread::Builder::new().name("oxccl-close".into()).spawn(close);
+        let _ = oxccl_core::spawn("oxccl-close", close);
         // Replays are not ours to count, so only an idle context proves that peers need nothing more of us.
         if self.order.has_captured() {
             let is_idle = || self.roster.check().map(|()| progress.try_recv() != Err(TryRecvError::Empty));

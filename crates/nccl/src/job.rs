@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use std::{slice, thread};
 
 use oxccl::Result;
-use oxccl_core::{error, refused};
+use oxccl_core::error;
 
 use crate::busy::Claim;
 use crate::entry::Entry;
@@ -100,7 +100,7 @@ pub fn start(jobs: Vec<Job>) -> Result<()> {
         }
         drop(claim);
     };
-    thread::Builder::new().name("oxccl-job".into()).spawn(work).map_err(refused("start a thread"))?;
+    oxccl_core::spawn("oxccl-job", work)?;
     promises.into_iter().for_each(Promise::keep);
     Ok(())
 }
@@ -128,7 +128,7 @@ fn together(tasks: Vec<Task>) -> Vec<Result<()>> {
     thread::scope(|scope| {
         let start = |lane| {
             let work = move || all_started.wait().then(|| run(lane));
-            thread::Builder::new().spawn_scoped(scope, work).map_err(refused("start a thread"))
+            oxccl_core::spawn_scoped(scope, "oxccl-lane", work)
         };
         let threads = guard::contain(&[], || lanes.into_iter().map(start).collect::<Result<Vec<_>>>());
         all_started.get_or_init(|| threads.is_ok());

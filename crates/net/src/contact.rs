@@ -3,8 +3,9 @@
 use std::fs;
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
-use std::sync::LazyLock;
 
+use oxccl_core::ForkSafe;
+use rustix::io::Errno;
 use rustix::net::SocketAddrUnix;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
@@ -71,11 +72,16 @@ impl Place {
 
 /// Equal in all namespaces of one machine, until it boots again.
 pub fn machine_identity() -> [u8; 16] {
-    static IDENTITY: LazyLock<[u8; 16]> = LazyLock::new(|| {
-        let boot_id = fs::read("/proc/sys/kernel/random/boot_id");
-        digest(&boot_id.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec()))
-    });
-    *IDENTITY
+    static IDENTITY: ForkSafe<Option<[u8; 16]>> = ForkSafe::new(|| None);
+    let mut known = IDENTITY.lock();
+    known.unwrap_or_else(|| {
+        let by_name = || digest(rustix::system::uname().nodename().to_bytes());
+        match fs::read("/proc/sys/kernel/random/boot_id") {
+            // Set-up is about to fail for want of descriptors, but a later one must not take this for another machine.
+            Err(cause) if matches!(Errno::from_io_error(&cause), Some(Errno::MFILE | Errno::NFILE)) => by_name(),
+            boot_id => *known.insert(boot_id.map_or_else(|_| by_name(), |boot_id| digest(&boot_id))),
+        }
+    })
 }
 
 pub fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {

@@ -198,7 +198,9 @@ impl UniqueId {
     pub(crate) fn made_with(settings: &SocketSettings) -> Result<Self> {
         match matchmaker::make_id(settings) {
             // A sandbox that allows no network can still hold a job.
-            Err(error) if error.kind() == ErrorKind::System => Self::local_because(&error),
+            Err(error) if error.kind() == ErrorKind::System && !oxccl_core::limits::is_limit(&error) => {
+                Self::local_because(&error)
+            }
             outcome => outcome,
         }
     }

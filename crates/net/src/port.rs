@@ -9,7 +9,7 @@ use std::{fmt, mem};
 use oxccl_core::settings::SocketSettings;
 use oxccl_core::{Result, Settings, log, refused};
 use rustix::buffer::spare_capacity;
-use rustix::event::{Timespec, epoll};
+use rustix::event::{PollFlags, Timespec, epoll};
 use rustix::io::Errno;
 use rustix::net;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
@@ -18,7 +18,7 @@ use crate::contact::{Contact, Place};
 use crate::interfaces::{self, Interface};
 use crate::listeners;
 use crate::proof::{self, Challenge, Credentials, random};
-use crate::socket::{Incoming, Socket};
+use crate::socket::{Incoming, Socket, ready};
 use crate::unshared::Unshared;
 
 /// Connections that have yet to prove the key. More must push one out, or wait in the kernel's queue.
@@ -137,6 +137,10 @@ impl Port {
             }
             let socket = match self.listeners[listener].accept() {
                 Ok(socket) => socket,
+                // The kernel looks for a descriptor before it looks for a connection.
+                Err(Errno::MFILE | Errno::NFILE) if !self.has_caller(listener)? => break,
+                // Ranks would push each other out for ever. One that has proven itself leaves no stranger to blame.
+                Err(Errno::MFILE | Errno::NFILE) if !self.strangers.is_empty() && self.all_have_respite() => break,
                 Err(Errno::MFILE | Errno::NFILE) if self.make_room() => continue,
                 Err(cause @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => {
                     return Err(refused("accept a rank's connection")(cause));
@@ -167,9 +171,16 @@ impl Port {
         }
     }
 
+    fn has_caller(&self, listener: usize) -> Result<bool> {
+        Ok(ready([(self.listeners[listener].as_fd(), PollFlags::IN)], Duration::ZERO)?[0])
+    }
+
     fn is_full(&self) -> bool {
-        let has_respite = |stranger: &Stranger| stranger.challenge.is_some() && stranger.arrival.elapsed() < RESPITE;
-        self.strangers.len() == MAX_STRANGERS && self.strangers.values().all(has_respite)
+        self.strangers.len() == MAX_STRANGERS && self.all_have_respite()
+    }
+
+    fn all_have_respite(&self) -> bool {
+        self.strangers.values().all(|stranger| stranger.challenge.is_some() && stranger.arrival.elapsed() < RESPITE)
     }
 
     fn pause_if_full(&mut self) -> rustix::io::Result<()> {

@@ -6,8 +6,8 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::atomic::AtomicI32;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 type Guard = MutexGuard<'static, BTreeSet<RawFd>>;
 
@@ -41,18 +41,14 @@ impl Drop for Unshared {
     }
 }
 
-/// It differs in a forked child from what it was in the parent.
-pub fn forks() -> u32 {
-    watch_forks();
-    FORKS.load(Ordering::Relaxed)
-}
-
-static FORKS: AtomicU32 = AtomicU32::new(0);
-
 fn watch_forks() {
-    static REGISTER: Once = Once::new();
-    // SAFETY: the child's handler makes only calls that are allowed between fork and exec.
-    REGISTER.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) });
+    extern "C" fn register() {
+        // SAFETY: the child's handler makes only calls that are allowed between fork and exec.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+    }
+    static REGISTERED: AtomicI32 = AtomicI32::new(libc::PTHREAD_ONCE_INIT);
+    // SAFETY: nothing else uses the word. Unlike a `Once`, it starts again in a child that was forked meanwhile.
+    unsafe { libc::pthread_once(REGISTERED.as_ptr(), register) };
 }
 
 fn lock() -> Guard {
@@ -66,7 +62,8 @@ thread_local! {
 }
 
 extern "C" fn before_fork() {
-    HELD.set(Some(ManuallyDrop::new(lock())));
+    // Such a child may have the handlers twice.
+    HELD.set(HELD.take().or_else(|| Some(ManuallyDrop::new(lock()))));
 }
 
 extern "C" fn in_parent() {
@@ -74,7 +71,6 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    FORKS.fetch_add(1, Ordering::Relaxed);
     let Some(mut all) = HELD.take().map(ManuallyDrop::into_inner) else { return };
     // The child may close the stand-ins and use their numbers again. It must not free memory yet.
     let live = ManuallyDrop::new(std::mem::take(&mut *all));

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, MutexGuard, Weak};
 
-use oxccl_core::{Result, refused};
+use oxccl_core::{ForkSafe, Result, refused};
 
 use crate::memory::{SharedMemory, sealed_file};
 
@@ -18,8 +18,8 @@ pub struct HostAllocation {
 
 /// The live allocations, by their start.
 fn registry() -> MutexGuard<'static, BTreeMap<usize, Weak<HostAllocation>>> {
-    static LIVE: Mutex<BTreeMap<usize, Weak<HostAllocation>>> = Mutex::new(BTreeMap::new());
-    LIVE.lock().unwrap_or_else(PoisonError::into_inner)
+    static LIVE: ForkSafe<BTreeMap<usize, Weak<HostAllocation>>> = ForkSafe::new(BTreeMap::new);
+    LIVE.lock()
 }
 
 impl HostAllocation {

@@ -2,7 +2,6 @@
 
 mod allocation;
 mod bell;
-mod fork;
 mod lifeline;
 mod memory;
 mod notice;
@@ -12,9 +11,9 @@ mod wait;
 
 pub use allocation::HostAllocation;
 pub use bell::Bell;
-pub use fork::Birthplace;
 pub use lifeline::Lifeline;
 pub use memory::SharedMemory;
+pub use oxccl_core::Birthplace;
 pub use rank_set::RankSet;
 pub use roster::Roster;
 pub use wait::{Backoff, Pace, block_on};

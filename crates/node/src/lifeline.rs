@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use oxccl_core::{Result, error, refused};
@@ -62,11 +62,7 @@ impl Drop for Lifeline {
 }
 
 fn spawn(live: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    thread::Builder::new()
-        .name("oxccl-lifeline".into())
-        .stack_size(256 << 10)
-        .spawn(live)
-        .map_err(refused("start a thread"))
+    oxccl_core::spawn("oxccl-lifeline", live)
 }
 
 fn run_chores(new_chores: &mpsc::Receiver<Chore>) {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
 
-use oxccl_core::{Exchange, Result, ensure, refused};
+use oxccl_core::{Exchange, Result, ensure, limits, refused};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
@@ -40,10 +40,11 @@ impl SharedMemory {
         let is_sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         ensure!(is_sealed, Remote, "the shared memory is not sealed, and could shrink while it is used");
         let bytes = fs::fstat(file).map_err(refused("inspect shared memory"))?.st_size as usize;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let (access, action) = (ProtFlags::READ | ProtFlags::WRITE, format!("map {bytes} bytes of shared memory"));
+        limits::check_address_space(bytes, &action)?;
         // SAFETY: the kernel picks an unused address, and the seals keep the file from shrinking under the mapping.
-        let base = unsafe { mm::mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0) }
-            .map_err(refused(&format!("map {bytes} bytes of shared memory")))?;
+        let base =
+            unsafe { mm::mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0) }.map_err(refused(&action))?;
         Ok(Self { base: NonNull::new(base.cast()).expect("mmap does not return null"), bytes })
     }
 
@@ -78,6 +79,7 @@ impl Drop for SharedMemory {
 }
 
 pub(crate) fn sealed_file(bytes: usize) -> Result<OwnedFd> {
+    limits::check_file_size(bytes, "create shared memory")?;
     let create = || -> rustix::io::Result<OwnedFd> {
         let file = fs::memfd_create("oxccl", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, bytes as u64)?;

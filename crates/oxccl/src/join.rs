@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use oxccl_cluster::{Candidate, Card, MAX_RANKS, Seat};
-use oxccl_core::{Exchange, MAX_LOCAL_RANKS, Result, Settings, ensure, error, refused};
+use oxccl_core::{Exchange, MAX_LOCAL_RANKS, Result, Settings, ensure, error};
 use oxccl_net::{Session, UniqueId, Watch};
 use oxccl_node::{Lifeline, Roster};
 
@@ -103,7 +103,7 @@ impl Communicator {
             let start = |(rank, config)| {
                 let (id, all_started) = (&id, &all_started);
                 let join = move || all_started.lock().is_ok_and(|all| *all).then(|| Self::join(id, rank, size, config));
-                thread::Builder::new().spawn_scoped(scope, join).map_err(refused("start a thread"))
+                oxccl_core::spawn_scoped(scope, "oxccl-join", join)
             };
             let threads = configs.iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
             *verdict = true;

@@ -61,7 +61,7 @@ impl Drop for Closer {
         EXIT_HANDLER.call_once(|| _ = unsafe { libc::atexit(stop_threads) });
         let counted = Counted::new();
         // Without a thread, they are closed here and now.
-        let _ = thread::Builder::new().name("oxccl-farewell".into()).spawn(move || {
+        let _ = oxccl_core::spawn("oxccl-farewell", move || {
             remains.close();
             drop(counted);
         });

@@ -4,9 +4,8 @@
 //! for each thread that listens or connects, and allocates device memory for it.
 
 use std::sync::{Arc, mpsc};
-use std::thread;
 
-use oxccl_core::{Result, refused};
+use oxccl_core::Result;
 
 /// Runs its argument once, with the rank's GPU current on the calling thread.
 pub type OnGpu = Arc<dyn Fn(&mut dyn FnMut()) + Send + Sync>;
@@ -23,7 +22,7 @@ impl Worker {
     pub fn start(on_gpu: Option<OnGpu>) -> Result<Self> {
         let (jobs, queue) = mpsc::channel::<Job>();
         let work = move || queue.into_iter().for_each(|job| job());
-        thread::Builder::new().name("oxccl-plugin".into()).spawn(work).map_err(refused("start a thread"))?;
+        oxccl_core::spawn("oxccl-plugin", work)?;
         Ok(Self { jobs, on_gpu })
     }
 

@@ -18,10 +18,9 @@ mod xml;
 
 use std::fs;
 use std::path::Path;
-use std::sync::OnceLock;
 
 use oxccl_core::log::Subsystem;
-use oxccl_core::{Result, Settings, error, log};
+use oxccl_core::{ForkSafe, Result, Settings, error, log};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 pub use crate::machine::Machine;
@@ -83,10 +82,10 @@ pub fn description(settings: &Settings) -> Result<Option<Machine>> {
 impl Machine {
     /// This machine, as the process first found it. NVML can take seconds to start, so it is asked only on request.
     pub fn here(asks_nvml: bool) -> Self {
-        static PLAIN: OnceLock<Machine> = OnceLock::new();
-        static WITH_NVML: OnceLock<Machine> = OnceLock::new();
-        let plain = PLAIN.get_or_init(|| Self::from_sysfs(SYSFS.as_ref()));
-        if asks_nvml { WITH_NVML.get_or_init(|| plain.clone().with_nvml(NVML.as_ref())) } else { plain }.clone()
+        static FOUND: ForkSafe<[Option<Machine>; 2]> = ForkSafe::new(|| [None, None]);
+        let [plain, with_nvml] = &mut *FOUND.lock();
+        let plain = plain.get_or_insert_with(|| Self::from_sysfs(SYSFS.as_ref()));
+        if asks_nvml { with_nvml.get_or_insert_with(|| plain.clone().with_nvml(NVML.as_ref())) } else { plain }.clone()
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, TryLockError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use oxccl_core::{Result, error, refused};
+use oxccl_core::{Result, error};
 use oxccl_transport::Sleep;
 
 use super::{Home, Mesh, Movement, sleep};
@@ -33,8 +33,8 @@ impl Attendant {
                 outcome.map_err(|_| own_home.health.fail(error!(Internal, "the links' attendant panicked"))).is_ok()
             });
         };
-        let thread = thread::Builder::new().name("oxccl-attendant".into()).spawn(work);
-        Ok(Self { home, is_dismissed, thread: Some(thread.map_err(refused("start a thread"))?) })
+        let thread = oxccl_core::spawn("oxccl-attendant", work);
+        Ok(Self { home, is_dismissed, thread: Some(thread?) })
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use oxccl_core::{Error, ErrorKind, Result, ensure, error, refused};
+use oxccl_core::{Error, ErrorKind, Result, ensure, error};
 use oxccl_net::{CLOSED, SILENT, Socket, UNREACHABLE, dial};
 use oxccl_node::{HostAllocation, SharedMemory};
 use oxccl_transport::{Channel, Wire};
@@ -90,8 +90,7 @@ impl Attempt {
             let _ = report.send(outcome.unwrap_or_else(|error| judge(error, maker.home.rank)));
             maker.home.ring();
         };
-        let thread =
-            thread::Builder::new().name("oxccl-connect".into()).spawn(make).map_err(refused("start a thread"))?;
+        let thread = oxccl_core::spawn("oxccl-connect", make)?;
         Ok(Self { flags, start: Instant::now(), thread: Some(thread), outcome, more })
     }
 

@@ -84,9 +84,12 @@ impl Control {
                 Err(Errno::INTR) => {}
                 Err(Errno::AGAIN) => return Ok(None),
                 outcome => {
-                    let is_closed = matches!(self.fault.or(outcome.err()), None | Some(Errno::PIPE | Errno::CONNRESET));
-                    let ending = if self.has_spoken { Fate::Ended } else { Fate::Vanished };
-                    return Err(if is_closed { ending } else { Fate::Silent });
+                    return Err(match self.fault.or(outcome.err()) {
+                        None | Some(Errno::PIPE | Errno::CONNRESET) if !self.has_spoken => Fate::Vanished,
+                        Some(Errno::CONNRESET | Errno::CONNABORTED) if !self.socket.is_local() => Fate::Reset,
+                        None | Some(Errno::PIPE | Errno::CONNRESET) => Fate::Ended,
+                        Some(_) => Fate::Silent,
+                    });
                 }
             }
         }

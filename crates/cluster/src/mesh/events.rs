@@ -175,7 +175,7 @@ impl Mesh {
         }
         // The others have spoken for themselves.
         if !matches!(fate, Fate::Left | Fate::Aborted | Fate::Failed(_)) {
-            self.spread(Loss { rank: peer, fate, from_turn: u64::MAX, is_certain: false });
+            self.spread(Loss { rank: peer, fate, witness: self.home.rank, from_turn: u64::MAX, is_certain: false });
         }
     }
 
@@ -205,8 +205,10 @@ impl Mesh {
         if mem::replace(&mut self.is_closed, true) {
             return;
         }
-        let (rank, fate) = self.cause.take().map_or((self.home.rank, self.own_fate()), |loss| (loss.rank, loss.fate));
-        self.spread(Loss { rank, fate, from_turn: self.ledger.finished + 1, is_certain: true });
+        let (rank, from_turn) = (self.home.rank, self.ledger.finished + 1);
+        let own = Loss { rank, fate: self.own_fate(), witness: rank, from_turn, is_certain: true };
+        let cause = self.cause.take().map_or(own, |cause| Loss { from_turn, is_certain: true, ..cause });
+        self.spread(cause);
         let farewell = Message::Leaving(self.own_fate());
         for peer in self.peers.clone() {
             self.tell(peer, &farewell);

@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Fate {
     Ended,
+    /// A death does that to a connection with bytes unread, but so can a firewall.
+    Reset,
     Silent,
     Aborted,
     Unreachable(String),
@@ -30,7 +32,8 @@ impl Fate {
     /// A rank that died or aborted is a likelier cause than one that then failed or left.
     fn blame(&self) -> u8 {
         match self {
-            Self::Ended | Self::Silent | Self::Aborted => 3,
+            Self::Ended | Self::Silent | Self::Aborted => 4,
+            Self::Reset => 3,
             Self::Unreachable(_) | Self::Failed(_) => 2,
             Self::Left => 1,
             Self::Vanished => 0,
@@ -42,6 +45,7 @@ impl fmt::Display for Fate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Ended => f.write_str("whose process has ended"),
+            Self::Reset => f.write_str("whose process has ended, or whose connection was reset"),
             Self::Silent => f.write_str("whose host has gone silent"),
             Self::Aborted => f.write_str("which aborted its communicator"),
             Self::Unreachable(why) => write!(f, "which cannot be reached: {why}"),
@@ -57,6 +61,8 @@ impl fmt::Display for Fate {
 pub struct Loss {
     pub rank: usize,
     pub fate: Fate,
+    /// The rank that saw it. Only the way between the two may be broken.
+    pub witness: usize,
     /// The first collective that cannot finish.
     pub from_turn: u64,
     /// If not, it says nothing of collectives with a root, in which some ranks finish before others begin.
@@ -68,6 +74,12 @@ impl Loss {
     pub fn error(&self, call: &str, rank: usize, is_collective: bool) -> Error {
         match &self.fate {
             Fate::Failed(cause) if is_collective && cause.kind() == ErrorKind::Mismatch => cause.clone(),
+            _ if self.rank == rank && self.witness != rank => {
+                error!(Remote, "{call} on rank {rank} needs rank {}, which has lost its connection to it", self.witness)
+            }
+            fate @ (Fate::Reset | Fate::Silent) if self.witness != rank => {
+                error!(Remote, "{call} on rank {rank} needs rank {}, {fate} (seen by rank {})", self.rank, self.witness)
+            }
             fate => error!(Remote, "{call} on rank {rank} needs rank {}, {fate}", self.rank),
         }
     }

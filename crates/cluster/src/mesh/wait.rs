@@ -207,7 +207,7 @@ impl Mesh {
                 return self.losses.of(rank).cloned();
             }
             let fate = link.lost()?.clone();
-            let seen = Loss { rank, fate, from_turn: 0, is_certain: true };
+            let seen = Loss { rank, fate, witness: self.home.rank, from_turn: 0, is_certain: true };
             likeliest(self.losses.of(rank).into_iter().chain([&seen])).cloned()
         };
         likeliest(Vec::from_iter(ranks.iter().filter_map(lost)).iter()).cloned()

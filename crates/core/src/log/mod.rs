@@ -13,7 +13,7 @@ mod stamp;
 use std::collections::VecDeque;
 use std::fmt::Arguments;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{MutexGuard, OnceLock};
 use std::time::UNIX_EPOCH;
 
 pub use self::options::Subsystem;
@@ -144,7 +144,7 @@ struct Log {
 }
 
 fn lock() -> MutexGuard<'static, Log> {
-    static LOG: Mutex<Log> = Mutex::new(Log {
+    static LOG: crate::ForkSafe<Log> = crate::ForkSafe::new(|| Log {
         options: None,
         output: Output::new(),
         details: Stream::Stdout,
@@ -152,7 +152,7 @@ fn lock() -> MutexGuard<'static, Log> {
         warned: VecDeque::new(),
         reported: None,
     });
-    LOG.lock().unwrap_or_else(PoisonError::into_inner)
+    LOG.lock()
 }
 
 impl Log {

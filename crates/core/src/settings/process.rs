@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::MutexGuard;
 
 use super::sources::{self, Environment, SYSTEM_FILE, Sources};
 use super::{Reader, Setting, Settings, Source, conf};
+use crate::ForkSafe;
 use crate::Result;
 use crate::log::{self, Subsystem};
 
@@ -16,13 +17,13 @@ pub fn list() -> Result<Vec<Setting>> {
 
 /// The names in [`list`], in its order.
 pub fn names() -> &'static [&'static str] {
-    static NAMES: LazyLock<Vec<&str>> = LazyLock::new(|| {
+    static NAMES: ForkSafe<Option<&[&str]>> = ForkSafe::new(|| None);
+    NAMES.lock().get_or_insert_with(|| {
         let mut reader = Reader::new(&|_| None);
         let log = log::Options::read(&mut reader);
         Settings::read(&mut reader, &log);
-        reader.finish().expect("no variable is set").iter().map(Setting::name).collect()
-    });
-    &NAMES
+        Vec::leak(reader.finish().expect("no variable is set").iter().map(Setting::name).collect())
+    })
 }
 
 /// The variables that are defined and are no settings, and why each file that exists is not read.
@@ -64,8 +65,8 @@ struct State {
 }
 
 fn lock() -> MutexGuard<'static, State> {
-    static STATE: Mutex<State> = Mutex::new(State { loaded: None, said: BTreeSet::new() });
-    STATE.lock().unwrap_or_else(PoisonError::into_inner)
+    static STATE: ForkSafe<State> = ForkSafe::new(|| State { loaded: None, said: BTreeSet::new() });
+    STATE.lock()
 }
 
 impl State {

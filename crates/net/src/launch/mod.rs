@@ -6,10 +6,9 @@ mod variables;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError, mpsc};
-use std::thread;
 
 use oxccl_core::settings::{Endpoint, SocketSettings};
-use oxccl_core::{Patience, Result, Settings, error, log, refused};
+use oxccl_core::{Patience, Result, Settings, error, log};
 
 pub(crate) use self::variables::{Launcher, Variables};
 use crate::contact::digest;
@@ -92,7 +91,7 @@ impl Launch {
             let broadcast = if launcher == Launcher::OpenMpi { pmix::broadcast } else { pmi::broadcast };
             let (sender, receiver) = mpsc::channel();
             let work = move || sender.send(broadcast(ours.map(|id| id.to_string())));
-            thread::Builder::new().name("oxccl-launch".into()).spawn(work).map_err(refused("start a thread"))?;
+            oxccl_core::spawn("oxccl-launch", work)?;
             let mut wait = SetUpWait::new(self.rank, Patience::new(settings), watch);
             loop {
                 match receiver.recv_timeout(TICK) {

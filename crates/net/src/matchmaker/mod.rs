@@ -10,8 +10,8 @@ mod service;
 use std::collections::HashSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use oxccl_core::Result;
 use oxccl_core::settings::{Family, SocketSettings};
+use oxccl_core::{Result, forks};
 
 pub use self::desk::{Answer, Request};
 use self::service::Service;
@@ -20,7 +20,6 @@ use crate::endpoint::Endpoint;
 use crate::id::{Ticket, Venue, ticket_key};
 use crate::interfaces::{self, Interface};
 use crate::proof::{Credentials, random};
-use crate::unshared::forks;
 use crate::{Port, UniqueId};
 
 struct Matchmaker {

@@ -60,8 +60,8 @@ impl Service {
                 true
             }) {}
         };
-        let thread = with_signals_blocked(|| thread::Builder::new().name("oxccl-matcher".into()).spawn(serve));
-        Ok(Self { bell, thread: thread.map_err(refused("start a thread"))? })
+        let thread = with_signals_blocked(|| oxccl_core::spawn("oxccl-matcher", serve));
+        Ok(Self { bell, thread: thread? })
     }
 
     pub fn stop(self) {

@@ -8,10 +8,10 @@ mod staging;
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use oxccl_cluster::Cluster;
-use oxccl_core::{Exchange, Mapping, Result, Settings, error, log, refused};
+use oxccl_core::{Exchange, Mapping, Result, Settings, error, log};
 use oxccl_gpu::{Gpu, GpuEngine, Site, Spread};
 use oxccl_net::Watch;
 use oxccl_node::{Lifeline, Roster};
@@ -106,8 +106,8 @@ impl Proxy {
                 health.fail(error);
             }
         };
-        let thread = thread::Builder::new().name("oxccl-proxy".into()).spawn(serve);
-        let thread = Some(thread.map_err(refused("start a thread"))?);
+        let thread = oxccl_core::spawn("oxccl-proxy", serve);
+        let thread = Some(thread?);
         Ok((engine, Self { thread, _lifeline: lifeline, neighbours }))
     }
 }

@@ -167,7 +167,9 @@ fn outcome(work: &Work, done: Done) -> Outcome {
 fn leftovers(before: &[String], trial: &Trial) -> Vec<String> {
     let deadline = now() + (trial.hang as f64 / 4.0).min(3.0);
     loop {
-        let surplus = census::surplus(before);
+        let mut surplus = census::surplus(before);
+        // The simulated GPU keeps a pool.
+        surplus.retain(|held| held != "thread oxccl-sim");
         if surplus.is_empty() || now() > deadline {
             return surplus;
         }
