@@ -250,6 +250,7 @@ struct Call {
     store_relaxed(&board(launch.rank).call_number, label);
     store_relaxed(&board(launch.rank).call_shape, launch.shape);
     store_relaxed(&board(launch.rank).call_count, launch.count);
+    store_relaxed(&board(launch.rank).last_ticket, state().ticket);
   }
 
   DEVICE void report(u32 fault, u32 peer, u64 peer_shape, u64 peer_count) const {

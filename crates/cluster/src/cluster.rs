@@ -7,12 +7,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use oxccl_core::{Health, MemoryStats, Region, Result, Settings, error, log, refused};
+use oxccl_core::{MemoryStats, Region, Result, Settings, error, log, refused};
 use oxccl_net::{Port, UniqueId, Watch};
 use oxccl_node::{HostAllocation, Pace, block_on};
 use oxccl_plugin::OnGpu;
 use oxccl_topo::Site;
 use oxccl_transport::Registration;
+use oxccl_watch::Lookout;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::collective::{Runner, scratch_bytes};
@@ -74,7 +75,7 @@ impl Candidate {
         self,
         cards: Vec<Card>,
         rank: usize,
-        health: Arc<Health>,
+        lookout: Arc<Lookout>,
         watch: Watch,
         first_count: u64,
     ) -> Result<Cluster> {
@@ -91,7 +92,8 @@ impl Candidate {
             key,
             directory,
             settings,
-            health,
+            health: lookout.health.clone(),
+            lookout,
             windows,
             transport,
             scratch,

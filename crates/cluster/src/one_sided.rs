@@ -9,6 +9,7 @@ use std::sync::Arc;
 use oxccl_core::{Exchange, Mapping, Put, Region, Result, SMALL_SEND_BYTES, Wait, ensure, error};
 use oxccl_node::Pace;
 use oxccl_transport::Memory;
+use oxccl_watch::{Act, Position};
 
 use crate::chunks::Progress;
 use crate::mesh::{Home, Mesh, Purpose, PutHeader, WindowPart};
@@ -111,7 +112,14 @@ impl Cluster {
     pub async fn wait(&self, wait: &Wait, pace: Pace<'_>) -> Result<()> {
         let (rank, Wait { peer, signal, count, .. }) = (self.home.rank, *wait);
         let advance = |mesh: &mut Mesh| {
-            let has_come = mesh.link(peer)?.landing.take_signals(signal, count);
+            let link = mesh.link(peer)?;
+            let (has_come, used) =
+                (link.landing.take_signals(signal, count), link.counts.signals.entry(signal).or_default());
+            let number = *used + u64::from(count);
+            if has_come {
+                *used = number;
+            }
+            mesh.position = Position::With(Act::Wait(signal as u8), peer, number);
             ensure!(
                 has_come || peer != rank,
                 InvalidUsage,

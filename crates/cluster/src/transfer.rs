@@ -10,9 +10,10 @@ use std::slice;
 use oxccl_core::{Direction, Result, SMALL_SEND_BYTES, Transfer, ensure, error};
 use oxccl_node::Pace;
 use oxccl_transport::Memory;
+use oxccl_watch::{Act, Deed, Position};
 
 use crate::chunks::Progress;
-use crate::mesh::{Link, Mesh, Message, Purpose, fill};
+use crate::mesh::{Home, Link, Mesh, Message, Purpose, fill};
 use crate::{Chunks, Cluster, Route, keys};
 
 /// The most sends to one peer that it has not received. It reports each half of these.
@@ -90,13 +91,10 @@ impl Queue {
     /// As for [`Cluster::transfer`].
     unsafe fn advance(&mut self, mesh: &mut Mesh, transfers: &[Transfer], chunks: &mut impl Chunks) -> Result<()> {
         let (rank, peer) = (mesh.home.rank, self.peer);
-        // Only the smallest messages are sure not to be in a GPU's memory at either end.
-        let may_be_on_device =
-            mesh.home.directory.has_gpus() && mesh.home.directory.route(rank, peer) == Route::Network;
+        let may_be_on_device = may_be_on_device(&mesh.home, peer);
         while let Some(&message) = self.messages.last() {
             let link = mesh.link(peer)?;
-            let limit = link.note_limit().map(|limit| limit - size_of::<u64>());
-            let limit = limit.map(|limit| if may_be_on_device { SMALL_SEND_BYTES } else { limit });
+            let limit = inline_limit(link, may_be_on_device);
             // SAFETY: the caller's promise.
             let stall = unsafe {
                 match (self.direction, limit) {
@@ -108,6 +106,8 @@ impl Queue {
             };
             match stall {
                 Some(stall) => {
+                    let done = if self.direction == Direction::Send { link.counts.sent } else { link.counts.received };
+                    mesh.position = Position::With(Act::Transfer(self.direction), peer, done + 1);
                     stall.report(mesh, peer);
                     break;
                 }
@@ -199,6 +199,24 @@ impl Queue {
         // SAFETY: the caller's promise.
         let stall = unsafe { move_chunks(link, Direction::Recv, key, &mut self.progress, message, chunks) };
         Ok(stall.or((!self.has_envelope).then_some(Stall::Peer)))
+    }
+}
+
+/// Only the smallest messages are sure not to be in a GPU's memory at either end.
+fn may_be_on_device(home: &Home, peer: usize) -> bool {
+    home.directory.has_gpus() && home.directory.route(home.rank, peer) == Route::Network
+}
+
+/// The most bytes in an envelope, once the link is open.
+fn inline_limit(link: &Link, may_be_on_device: bool) -> Option<usize> {
+    link.note_limit().map(|limit| if may_be_on_device { SMALL_SEND_BYTES } else { limit - size_of::<u64>() })
+}
+
+/// How many receives the peer at the end of `link` must have begun for `send` to end.
+pub fn receives_needed(home: &Home, link: &Link, send: &Deed) -> u64 {
+    match inline_limit(link, may_be_on_device(home, send.peer)) {
+        Some(limit) if send.count * send.dtype.size() > limit => send.number,
+        _ => send.number.saturating_sub(UNRECEIVED).next_multiple_of(UNRECEIVED / 2),
     }
 }
 

@@ -92,6 +92,12 @@ pub fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
     ranks.into_iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(", ")
 }
 
+/// "which has failed: ...", for a rank with this `cause`. Of a chain of such quotations only the last is kept.
+pub fn quote_failure(cause: &str) -> String {
+    const WORDS: &str = "which has failed: ";
+    format!("{WORDS}{}", cause.rsplit_once(WORDS).map_or(cause, |(_, first_cause)| first_cause))
+}
+
 /// For `map_err`: the operating system refused to let us do `action`.
 pub fn refused<E: Into<io::Error>>(action: &str) -> impl Fn(E) -> Error {
     move |cause| {

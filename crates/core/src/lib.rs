@@ -23,7 +23,7 @@ mod window;
 pub use call::{Call, Scalar, StreamHandle};
 pub use collective::{Collective, ReduceOp};
 pub use element::{DataType, Element, F8E4M3, F8E5M2};
-pub use error::{Error, ErrorKind, Result, name_ranks, refused};
+pub use error::{Error, ErrorKind, Result, name_ranks, quote_failure, refused};
 pub use exchange::Exchange;
 pub use file::read_file;
 pub use fork::{Birthplace, ForkSafe, forks};

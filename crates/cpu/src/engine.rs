@@ -5,6 +5,7 @@ use std::sync::Arc;
 use oxccl_core::{Algorithm, Call, Collective, Exchange, MemoryStats, Places, Result, SIGNALS, Windows, log};
 use oxccl_node::{Pace, Roster, block_on};
 use oxccl_reduce::{Adjustments, Reducer};
+use oxccl_watch::Lookout;
 
 use crate::area::Area;
 use crate::direct;
@@ -21,6 +22,9 @@ pub struct HostEngine {
     pub(crate) step: u64,
     /// The number of the current or last call, from 1.
     pub(crate) calls: u64,
+    /// The current call has yet to be noted. A small one leaves that until its first flag is on its way.
+    pub(crate) is_unnoted: bool,
+    pub(crate) lookout: Arc<Lookout>,
     /// This rank's ends of the rings to and from each peer.
     pub(crate) links: Box<[Link]>,
     /// How many of each peer's signals earlier waits have used up.
@@ -43,6 +47,8 @@ impl HostEngine {
         Ok(Self {
             area: Area::open(exchange, tuning.fragment)?,
             tuning,
+            is_unnoted: false,
+            lookout: roster.lookout().clone(),
             roster,
             reducer,
             step: first_count + 1,
@@ -63,6 +69,7 @@ impl HostEngine {
     #[inline]
     pub async unsafe fn run(&mut self, call: &Call, windows: &Windows, pace: Pace<'_>) -> Result<()> {
         self.calls += 1;
+        self.lookout.collective(call, false);
         // SAFETY: the caller's promise is the one that the algorithms ask for.
         unsafe {
             if !call.is_plain() {
@@ -96,7 +103,7 @@ impl HostEngine {
             {
                 return self.run_large(call, windows);
             }
-            self.calls += 1;
+            (self.calls, self.is_unnoted) = (self.calls + 1, true);
             match call.collective {
                 Collective::Barrier => block_on(self.finish_step(call, Pace::Block)),
                 collective if collective.reduces() => block_on(self.one_shot(call, Pace::Block)),

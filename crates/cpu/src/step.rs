@@ -1,5 +1,6 @@
 //! The step that all collectives are made of.
 
+use std::mem;
 use std::sync::atomic::Ordering;
 
 use oxccl_core::{Call, Result, Signature};
@@ -28,6 +29,9 @@ impl HostEngine {
     /// The second half of [`Self::finish_step`].
     #[inline]
     pub(crate) async fn await_posts(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
+        if mem::take(&mut self.is_unnoted) {
+            self.lookout.collective(call, false);
+        }
         let Self { area, roster, step, calls, .. } = &*self;
         let posted = |peer| area.mailbox(peer, *step).step.load(Ordering::Acquire) == *step;
         roster.meet(roster.peers(), area.bell(), pace, posted, || Signature::of(call).label(*calls)).await?;

@@ -8,10 +8,11 @@ use std::task::{Context, Poll, Waker};
 use std::thread;
 
 use oxccl_core::{
-    Call, Collective, DataType, ErrorKind, Put, Result, Scalar, Settings, Transfer, Wait, Windows, error,
+    Call, Collective, DataType, ErrorKind, Exchange, Put, Result, Scalar, Settings, Transfer, Wait, Windows, error,
 };
 use oxccl_net::{Session, UniqueId};
 use oxccl_node::{HostAllocation, Lifeline, Pace, Roster, block_on};
+use oxccl_watch::Lookout;
 
 use crate::HostEngine;
 use crate::area::SLOT_BYTES;
@@ -37,7 +38,8 @@ impl Rank {
     }
 
     fn open(session: &mut Session, settings: &Settings) -> Result<Self> {
-        let (roster, _lifeline) = Roster::open(session, settings, Arc::default())?;
+        let lookout = Lookout::new(0, (session.rank(), session.size()), None, Arc::default(), settings)?;
+        let (roster, _lifeline) = Roster::open(session, settings, lookout)?;
         let (mut engine, mut windows) = (HostEngine::open(session, roster, 0)?, Windows::default());
         let window = HostAllocation::new(WINDOW_BYTES)?;
         windows.insert(0, window.range(), true, engine.map_window(session, &window.range())?);

@@ -67,7 +67,8 @@ impl Unfinished {
 }
 
 impl HostEngine {
-    /// Does all of `transfers` together. The future must be polled to its end. An error fails the communicator.
+    /// Does all of `transfers` together. The future must be polled to its end. The caller must fail the communicator
+    /// with any error.
     ///
     /// # Safety
     /// They have passed [`Transfer::validate`] and [`Transfer::validate_together`], and their buffers are host memory
@@ -75,9 +76,11 @@ impl HostEngine {
     #[inline]
     pub async unsafe fn transfer(&mut self, transfers: &[Transfer], pace: Pace<'_>) -> Result<()> {
         let (rank, mut unfinished) = (self.roster.rank(), self.start_queues(transfers));
-        // The first fragments go before the copies, so that peers need not wait for those.
+        // The first fragments go before all else, so that peers need not wait for that.
         // SAFETY: the caller's promise.
-        unsafe { self.pass(transfers, &mut unfinished, pace)? };
+        let first = unsafe { self.pass(transfers, &mut unfinished, pace) };
+        self.lookout.transfers(transfers);
+        first?;
         // SAFETY: the caller's promise.
         unsafe { Transfer::copy_to_self(transfers, rank) };
         while !unfinished.peers().is_empty() {
@@ -129,7 +132,7 @@ impl HostEngine {
             let (recv, pair) = (&transfers[head.index], self.area.pair(rank, peer));
             let Some(sent) = ends.peek(pair) else { continue };
             if sent != recv.bytes() as u64 {
-                outcome = Err(self.roster.fail(Transfer::mismatch((peer, sent), (rank, recv.bytes() as u64))));
+                outcome = Err(Transfer::mismatch((peer, sent), (rank, recv.bytes() as u64)));
                 break;
             }
             // SAFETY: the ends are ours, the fragment has come, and the caller vouches for the buffer.

@@ -51,6 +51,7 @@ impl GpuEngine {
     ) -> Result<usize> {
         // SAFETY: the caller's promise.
         let queue = unsafe { Queue::of(self.gpu, call.stream)? };
+        self.roster.lookout().collective(call, false);
         if self.relay.is_some() {
             // SAFETY: the caller's promise. In a box, the future's size costs the calls of one host nothing.
             return Box::pin(unsafe { self.queue_relayed(call, queue, pace) }).await.map(|()| 1);
@@ -70,6 +71,7 @@ impl GpuEngine {
                 return self.queue_copies(call, queue, windows, pace).await.map(|()| 1);
             }
             if together > 1 {
+                calls.clone().take(together).skip(1).for_each(|call| self.roster.lookout().collective(call, true));
                 self.launch_fused(calls.take(together), queue, call.stream)?;
                 return self.meet_siblings(queue, pace, name).await.map(|()| together);
             }
@@ -127,6 +129,7 @@ impl GpuEngine {
                 on_device.scale = call.scale.map(|scalar| Scalar::Value(scalar.read(call.dtype)));
             }
             self.queue(&on_device, iter::empty(), windows, pace).await?;
+            let _following = self.roster.lookout().follow();
             // A copy to pageable memory would wait in the driver, where no failure can end the wait.
             self.finish(stream, pace).await?;
             let Some(recv) = recv else { return Ok(()) };

@@ -75,7 +75,7 @@ impl GpuEngine {
         let gate = Gate::open(exchange, topology.siblings, &kernels.sharers)?;
         let resources = Resources::open(exchange, gpu, kernels, &topology, &boards, settings, first_count)?;
         let switchboard = Switchboard::open(exchange, topology.siblings)?;
-        let order = Order::new(gpu, resources.launch.state, first_count as u32)?;
+        let order = Order::new(gpu, resources.launch.state, first_count as u32, roster.lookout().clone())?;
         let planner = Planner::new(resources.launch, &topology, kernels.threads_per_block);
 
         let mut monitor = Monitor::new(boards.clone(), roster.clone());
@@ -136,6 +136,7 @@ impl GpuEngine {
         // SAFETY: the context is current and the stream is ours.
         unsafe {
             self.order.before_call(Queue::of(self.gpu, stream)?, stream)?;
+            let _following = self.roster.lookout().follow();
             block_on(self.finish(stream, Pace::Block))
         }
     }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use oxccl_core::{Error, ErrorKind, Exchange, Patience, Result, Signature, Transfer, Windows, error, log};
 use oxccl_node::{RankSet, Roster, SharedMemory};
+use oxccl_watch::{Medium, Position, Stall, Waiter};
 
 use crate::layout::{self, Board, DOORBELL_OPEN};
 use crate::rendezvous::{self, Standstill};
@@ -58,12 +59,24 @@ impl Boards {
 /// A stream can move on between the reads of one look, so only a sight that stays the same this often is believed.
 const SIGHTINGS: u32 = 5;
 
+/// A kernel that has its GPU says every millisecond that it still waits.
+const SILENCE: Duration = Duration::from_millis(250);
+
+/// The last call that was seen waiting.
+struct Waiting {
+    call: (u64, Position),
+    since: Instant,
+    last_seen: Instant,
+    patience: Patience,
+    /// While it seems still to wait.
+    stall: Option<Stall>,
+}
+
 /// A chore of the rank's lifeline.
 pub struct Monitor {
     boards: Boards,
     roster: Arc<Roster>,
-    /// The last call that was seen waiting, and since when.
-    waiting: Option<(u64, Instant, Patience)>,
+    waiting: Option<Waiting>,
     /// What seemed to be wrong at the last looks, with which call, and at how many in a row.
     suspicion: Option<(Error, u64, u32)>,
     printed: bool,
@@ -88,6 +101,7 @@ impl Monitor {
     }
 
     fn look(&mut self) -> Result<()> {
+        self.waiting.iter_mut().filter(|it| it.last_seen.elapsed() > SILENCE).for_each(|it| it.stall = None);
         let (board, roster) = (self.boards.own(), &self.roster);
         for peer in roster.peers().filter(|&peer| roster.is_gone(peer)) {
             // Release: pairs with the fence after the kernel's load of it.
@@ -103,8 +117,12 @@ impl Monitor {
             board.awaited[peer].swap(0, Relaxed) != 0 || at_doorbells && board.doorbells[peer].load(Relaxed) == 0
         });
         let (number, signature) = self.call();
+        let mut position = Position::AfterTicket(board.last_ticket.load(Relaxed));
         let standstill = match rendezvous::standstill(&self.boards, roster) {
-            Some(standstill) => standstill,
+            Some(standstill) => {
+                position = Position::Collective(standstill.number);
+                standstill
+            }
             // A slow kernel does not say at every tick that it still waits.
             None if missing.is_empty() && self.suspicion.as_ref().is_some_and(|it| it.1 == number) => return Ok(()),
             None => {
@@ -115,10 +133,10 @@ impl Monitor {
                 Standstill { number, call: label(signature, number), missing, trouble: { missing }.find_map(mismatch) }
             }
         };
-        self.judge(standstill)
+        self.judge(standstill, position)
     }
 
-    fn judge(&mut self, Standstill { number, call, missing, trouble }: Standstill) -> Result<()> {
+    fn judge(&mut self, Standstill { number, call, missing, trouble }: Standstill, position: Position) -> Result<()> {
         let before = self.suspicion.take().filter(|it| Some(&it.0) == trouble.as_ref() && it.1 == number);
         self.suspicion = trouble.map(|error| (error, number, before.map_or(1, |it| it.2 + 1)));
         if let Some((error, _, SIGHTINGS)) = &self.suspicion {
@@ -127,10 +145,19 @@ impl Monitor {
         if missing.is_empty() {
             return Ok(());
         }
-        self.waiting.take_if(|waiting| waiting.0 != number);
-        let (_, since, patience) =
-            self.waiting.get_or_insert((number, Instant::now(), Patience::new(self.roster.settings())));
-        patience.check(self.roster.number(), since.elapsed(), || format!("{} in {call}", self.roster.name(missing)))
+        self.waiting.take_if(|waiting| waiting.call != (number, position));
+        let (now, patience) = (Instant::now(), Patience::new(self.roster.settings()));
+        let waiting = self.waiting.get_or_insert(Waiting {
+            call: (number, position),
+            since: now,
+            last_seen: now,
+            patience,
+            stall: None,
+        });
+        waiting.last_seen = now;
+        let lookout = self.roster.lookout();
+        let stall = waiting.stall.get_or_insert_with(|| lookout.stall(Waiter::Stream(position), Medium::SharedMemory));
+        self.roster.report_wait(stall, call, missing, (now - waiting.since, &mut waiting.patience))
     }
 
     /// The error for this rank's waiting kernel and a peer's other call.

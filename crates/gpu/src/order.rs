@@ -2,8 +2,10 @@
 
 use std::mem::offset_of;
 use std::ptr;
+use std::sync::Arc;
 
 use oxccl_core::{Result, StreamHandle};
+use oxccl_watch::Lookout;
 
 use crate::driver::cuda;
 use crate::driver::table::{Address, MemOp};
@@ -55,13 +57,22 @@ pub struct Order {
     last_ticket: u32,
     last_capture: Option<u64>,
     last_captured_call: Event,
+    lookout: Arc<Lookout>,
 }
 
 impl Order {
-    pub fn new(gpu: Gpu, state: Address, last_ticket: u32) -> Result<Self> {
+    pub fn new(gpu: Gpu, state: Address, last_ticket: u32, lookout: Arc<Lookout>) -> Result<Self> {
         let ticket_address = state + offset_of!(State, ticket) as u64;
         let last_captured_call = Event::new(gpu)?;
-        Ok(Self { gpu, ticket_address, last_stream: None, last_ticket, last_capture: None, last_captured_call })
+        Ok(Self {
+            gpu,
+            ticket_address,
+            last_stream: None,
+            last_ticket,
+            last_capture: None,
+            last_captured_call,
+            lookout,
+        })
     }
 
     /// Whether graphs may run calls that the host does not know of.
@@ -122,8 +133,14 @@ impl Order {
     #[inline]
     pub unsafe fn after_call(&mut self, queue: Queue, stream: StreamHandle) -> Result<()> {
         match queue {
-            Queue::Eager(id) => (self.last_stream, self.last_ticket) = (Some(id), self.next_ticket(queue)),
+            Queue::Eager(id) => {
+                (self.last_stream, self.last_ticket) = (Some(id), self.next_ticket(queue));
+                // Each context has its own default stream.
+                self.lookout
+                    .queued(self.last_ticket, if id == LEGACY_STREAM { !(self.gpu.context as u64) } else { id });
+            }
             Queue::Capture(id) => {
+                self.lookout.captured();
                 self.last_capture = Some(id);
                 // SAFETY: the caller's promise.
                 unsafe { cuda!(self.gpu.driver, cuEventRecord(self.last_captured_call.as_raw(), stream))? };

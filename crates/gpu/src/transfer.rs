@@ -86,6 +86,7 @@ impl GpuEngine {
     ) -> Result<Option<Rejoin>> {
         let (gpu, blocks) = (self.gpu, transfers.iter().any(|transfer| transfer.blocks));
         let streams = streams_of(transfers);
+        self.roster.lookout().transfers(transfers);
         // SAFETY: the caller's promise, and the other streams are ours.
         unsafe {
             if let ([stream], false) = (&streams[..], aside || blocks) {
@@ -126,6 +127,7 @@ impl GpuEngine {
                 stand_ins.push((original, stand_in));
             }
             self.queue_transfers(&on_device, stream, pace).await?;
+            let _following = self.roster.lookout().follow();
             self.finish(stream, pace).await?;
             for (transfer, stand_in) in stand_ins.iter().filter(|(it, _)| it.direction == Direction::Recv) {
                 gpu.copy(transfer.buffer as Address, stand_in.address, transfer.bytes(), stream)?;

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod bell;
+mod letterbox;
 mod lifeline;
 mod memory;
 mod notice;

@@ -6,9 +6,11 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
-use oxccl_core::{Error, ErrorKind, Exchange, Health, Result, Settings, error, name_ranks};
+use oxccl_core::{Error, ErrorKind, Exchange, Health, Result, Settings, error, name_ranks, quote_failure};
+use oxccl_watch::Lookout;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
+use crate::letterbox::Letterboxes;
 use crate::notice::NoticeBoard;
 use crate::{Lifeline, RankSet, SharedMemory};
 
@@ -24,6 +26,7 @@ pub struct Roster {
     crowded: bool,
     settings: Settings,
     health: Arc<Health>,
+    lookout: Arc<Lookout>,
 }
 
 impl Roster {
@@ -31,10 +34,10 @@ impl Roster {
     pub fn open(
         exchange: &mut impl Exchange,
         settings: &Settings,
-        health: Arc<Health>,
+        lookout: Arc<Lookout>,
     ) -> Result<(Arc<Self>, Lifeline)> {
         let members = (0..exchange.size()).collect();
-        Self::open_among(exchange, members, settings, health)
+        Self::open_among(exchange, members, settings, lookout)
     }
 
     /// As [`Self::open`], for a part of a communicator: the ranks of `exchange` are its `members`, in ascending order.
@@ -42,21 +45,23 @@ impl Roster {
         exchange: &mut impl Exchange,
         members: Vec<usize>,
         settings: &Settings,
-        health: Arc<Health>,
+        lookout: Arc<Lookout>,
     ) -> Result<(Arc<Self>, Lifeline)> {
         let (rank, size) = (exchange.rank(), exchange.size());
         // Launchers often bind each rank to its own core, so only the union says whether there are enough.
         let cores: HashSet<usize> = exchange.all_gather(&usable_cores())?.into_iter().flatten().collect();
         let roster = Arc::new(Self {
-            seats: SharedMemory::open(exchange, size * size_of::<Seat>())?.into(),
+            seats: SharedMemory::open(exchange, size * size_of::<Seat>() + Letterboxes::bytes(size))?.into(),
             rank,
             size,
             peers: (0..size).filter(|&peer| peer != rank).collect(),
             members,
             crowded: cores.len() < size,
             settings: settings.clone(),
-            health,
+            health: lookout.health.clone(),
+            lookout,
         });
+        roster.lookout.use_post(Letterboxes::new(roster.seats.clone(), rank, roster.members.clone()));
         let seats = roster.seats.clone();
         // SAFETY: the mapping has a seat for this rank.
         roster.health.on_failure(move |error| unsafe { Seat::of(&seats, rank) }.post_failure(error));
@@ -112,6 +117,12 @@ impl Roster {
         self.crowded
     }
 
+    /// What follows this rank's calls and waits.
+    #[inline]
+    pub fn lookout(&self) -> &Arc<Lookout> {
+        &self.lookout
+    }
+
     /// The settings that the communicator was made with.
     pub fn settings(&self) -> &Settings {
         &self.settings
@@ -156,7 +167,7 @@ impl Roster {
             ABORTED => "which aborted its communicator".to_owned(),
             LEFT => HAS_LEFT.to_owned(),
             REVOKED => "which revoked its communicator".to_owned(),
-            _ => format!("which has failed: {}", seat.cause()),
+            _ => quote_failure(&seat.cause()),
         };
         error!(Remote, "{call} on rank {} needs rank {}, {fate}", self.number(), self.number_of(peer))
     }
@@ -213,7 +224,7 @@ pub(crate) struct Seat {
     state: AtomicU32,
     end: AtomicU32,
     /// The owner's failure, as UTF-8 up to the first zero.
-    cause: [AtomicU8; 448],
+    cause: [AtomicU8; 1984],
     notice: NoticeBoard,
 }
 

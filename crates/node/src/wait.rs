@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use std::{future, hint, thread};
 
 use oxccl_core::{Patience, Result};
+use oxccl_watch::{Medium, Needs, Sight, Stall, Waiter};
 
 use crate::{Bell, RankSet, Roster};
 
@@ -117,6 +118,19 @@ impl Roster {
         Ok(())
     }
 
+    /// Tells of a wait in `call` that still lacks the `missing`. The error is a deadlock or the timeout.
+    pub fn report_wait(
+        &self,
+        stall: &Stall,
+        call: String,
+        missing: RankSet,
+        (waited, patience): (Duration, &mut Patience),
+    ) -> Result<()> {
+        let missing = &Vec::from_iter(missing.map(|peer| self.number_of(peer)));
+        stall.look(Sight { call, missing, waited, needs: Needs::Everyone, receives: None })?;
+        patience.check(self.number(), waited, || stall.story())
+    }
+
     /// The first part of a wait. Returns the ranks that it still needs. It is no future, since most waits end here, and
     /// moving arguments into one costs as much as a short wait does.
     #[inline(always)]
@@ -156,12 +170,14 @@ struct LongWait<'a> {
     start: Instant,
     next_check: Duration,
     patience: Patience,
+    stall: Option<Stall>,
 }
 
 impl<'a> LongWait<'a> {
     fn new(roster: &'a Roster, awaited: Awaited<&'a dyn Fn(usize) -> bool>, call: &'a dyn Fn() -> String) -> Self {
+        roster.lookout().recorder.time_the_end();
         let patience = Patience::new(roster.settings());
-        Self { roster, awaited, call, start: Instant::now(), next_check: YIELD_FOR, patience }
+        Self { roster, awaited, call, start: Instant::now(), next_check: YIELD_FOR, patience, stall: None }
     }
 
     async fn finish(mut self, bell: &Bell, pace: Pace<'_>) -> Result<()> {
@@ -205,8 +221,8 @@ impl<'a> LongWait<'a> {
         if !gone.is_empty() {
             return Err(self.roster.loss(gone, &(self.call)()));
         }
-        self.patience
-            .check(self.roster.number(), waited, || format!("{} in {}", self.roster.name(missing), (self.call)()))
+        let stall = self.stall.get_or_insert_with(|| self.roster.lookout().stall(Waiter::Thread, Medium::SharedMemory));
+        self.roster.report_wait(stall, (self.call)(), missing, (waited, &mut self.patience))
     }
 }
 

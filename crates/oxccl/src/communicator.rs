@@ -9,6 +9,7 @@ use oxccl_core::{Error, Health, Result, ensure, error};
 use oxccl_gpu::Stream;
 use oxccl_net::UniqueId;
 use oxccl_node::{Birthplace, Lifeline, Pace, Roster, block_on};
+use oxccl_watch::Lookout;
 
 use crate::engine::Engine;
 use crate::recovery::Standing;
@@ -31,6 +32,7 @@ pub struct Communicator {
     pub(crate) is_suspended: AtomicBool,
     pub(crate) health: Arc<Health>,
     pub(crate) standing: Arc<Standing>,
+    pub(crate) lookout: OnceLock<Arc<Lookout>>,
     birthplace: Birthplace,
 }
 
@@ -62,6 +64,7 @@ impl Communicator {
             is_suspended: AtomicBool::new(false),
             health: Arc::default(),
             standing: Arc::default(),
+            lookout: OnceLock::new(),
             birthplace: Birthplace::here(),
         }
     }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use oxccl_cluster::{Cluster, InPlace};
 use oxccl_core::{
-    Algorithm, Call, Exchange, Health, Mapping, MemoryStats, Put, Region, Result, Transfer, Wait, Window, Windows,
+    Algorithm, Call, Exchange, Mapping, MemoryStats, Put, Region, Result, Transfer, Wait, Window, Windows,
 };
 use oxccl_cpu::HostEngine;
 use oxccl_gpu::{GpuEngine, Rejoin, Residence};
 use oxccl_net::Watch;
 use oxccl_node::{Lifeline, Pace, Roster, block_on};
+use oxccl_watch::Lookout;
 
 use crate::proxy::Proxy;
 use crate::submit::Checked;
@@ -21,7 +22,7 @@ pub struct Engine {
     /// That of a GPU rank in a cluster. It outlives the back end.
     proxy: Option<Proxy>,
     pub windows: Windows,
-    health: Arc<Health>,
+    lookout: Arc<Lookout>,
 }
 
 enum Backend {
@@ -45,7 +46,7 @@ impl Engine {
                 Backend::Gpu(GpuEngine::open(exchange, gpu, roster.clone(), lifeline, first_count)?.into())
             }
         };
-        Ok(Self { backend, proxy: None, windows: Windows::default(), health: comm.health.clone() })
+        Ok(Self { backend, proxy: None, windows: Windows::default(), lookout: comm.lookout()?.clone() })
     }
 
     /// For all others. Every rank calls this.
@@ -55,7 +56,7 @@ impl Engine {
             Some((gpu, proxy)) => (Backend::Gpu(gpu.into()), Some(proxy)),
             None => (Backend::Cluster(cluster.clone()), None),
         };
-        Ok(Self { backend, proxy, windows: Windows::default(), health: comm.health.clone() })
+        Ok(Self { backend, proxy, windows: Windows::default(), lookout: comm.lookout()?.clone() })
     }
 
     /// Makes `call`, and as many of those that follow it as it can fuse with it. Returns how many it made.
@@ -75,7 +76,9 @@ impl Engine {
         let made = unsafe {
             match &mut self.backend {
                 Backend::Host(host) => host.run(call, windows, pace).await.map(|()| 1),
-                Backend::Cluster(cluster) => Box::pin(cluster.run(call, pace)).await.map(|()| 1),
+                Backend::Cluster(cluster) => {
+                    Box::pin(run_in_cluster(cluster, &self.lookout, call, pace)).await.map(|()| 1)
+                }
                 Backend::Gpu(gpu) if residence.blocks() => {
                     gpu.run_to_end(call, residence, windows, pace).await.map(|()| 1)
                 }
@@ -85,7 +88,7 @@ impl Engine {
                 }
             }
         };
-        self.settle(made)
+        self.conclude(made)
     }
 
     /// # Safety
@@ -96,11 +99,11 @@ impl Engine {
         let outcome = unsafe {
             match &mut self.backend {
                 Backend::Host(host) => host.run_now(call, &self.windows),
-                Backend::Cluster(cluster) => run_in_cluster(cluster, call),
+                Backend::Cluster(cluster) => run_in_cluster_now(cluster, &self.lookout, call),
                 Backend::Gpu(_) => unreachable!("the rank is on the host"),
             }
         };
-        self.settle(outcome)
+        self.conclude(outcome)
     }
 
     /// Makes all of `transfers` together. If `aside`, their streams go on without them until the result is finished.
@@ -119,6 +122,8 @@ impl Engine {
             match &mut self.backend {
                 Backend::Host(host) => host.transfer(transfers, pace).await.map(|()| None),
                 Backend::Cluster(cluster) => {
+                    self.lookout.transfers(transfers);
+                    self.lookout.recorder.time_the_end();
                     Transfer::copy_to_self(transfers, cluster.rank());
                     let mut buffers = InPlace(|message: usize| transfers[message].buffer.cast_const());
                     Box::pin(cluster.transfer(transfers, &mut buffers, pace)).await.map(|()| None)
@@ -126,13 +131,14 @@ impl Engine {
                 Backend::Gpu(gpu) => gpu.transfer(transfers, aside, pace).await,
             }
         };
-        self.settle(outcome)
+        self.conclude(outcome)
     }
 
     /// # Safety
     /// As for `Communicator::put`, and this rank has checked the put.
     pub unsafe fn put(&mut self, put: &Put) -> Result<()> {
         let destination = self.windows.destination(put)?;
+        self.lookout.put(put);
         // SAFETY: the caller's promise.
         let outcome = unsafe {
             match &mut self.backend {
@@ -144,19 +150,20 @@ impl Engine {
                 Backend::Gpu(gpu) => gpu.put(put, destination),
             }
         };
-        self.settle(outcome)
+        self.conclude(outcome)
     }
 
     /// # Safety
     /// As for `Communicator::wait`, and this rank has checked the wait.
     pub unsafe fn wait(&mut self, wait: &Wait) -> Result<()> {
+        self.lookout.wait(wait);
         let outcome = match &mut self.backend {
             Backend::Host(host) => host.wait(wait),
             Backend::Cluster(cluster) => block_on(cluster.wait(wait, Pace::Block)),
             // SAFETY: the caller's promise.
             Backend::Gpu(gpu) => unsafe { gpu.wait(wait) },
         };
-        self.settle(outcome)
+        self.conclude(outcome)
     }
 
     pub fn flush(&mut self) -> Result<()> {
@@ -262,8 +269,23 @@ impl Engine {
 
     #[inline]
     fn settle<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.map_err(|error| self.health.fail(error))
+        outcome.map_err(|error| self.lookout.health.fail(error))
     }
+
+    /// Ends the calls that the lookout was last told of.
+    #[inline(always)]
+    fn conclude<T>(&self, outcome: Result<T>) -> Result<T> {
+        self.settle(outcome).inspect(|_| self.lookout.end())
+    }
+}
+
+/// # Safety
+/// As for [`Engine::run`].
+async unsafe fn run_in_cluster(cluster: &Cluster, lookout: &Lookout, call: &Call, pace: Pace<'_>) -> Result<()> {
+    lookout.collective(call, false);
+    lookout.recorder.time_the_end();
+    // SAFETY: the caller's promise.
+    unsafe { cluster.run(call, pace) }.await
 }
 
 /// Apart, so that the future's size costs the calls of one host nothing.
@@ -271,9 +293,9 @@ impl Engine {
 /// # Safety
 /// As for [`Engine::run`].
 #[inline(never)]
-unsafe fn run_in_cluster(cluster: &Cluster, call: &Call) -> Result<()> {
+unsafe fn run_in_cluster_now(cluster: &Cluster, lookout: &Lookout, call: &Call) -> Result<()> {
     // SAFETY: the caller's promise.
-    block_on(unsafe { cluster.run(call, Pace::Block) })
+    block_on(unsafe { run_in_cluster(cluster, lookout, call, Pace::Block) })
 }
 
 impl Drop for Engine {

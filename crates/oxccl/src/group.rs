@@ -140,8 +140,15 @@ impl<'a> Group<'a> {
     /// As for [`Self::submit`].
     unsafe fn advance_all(&self) -> Vec<Result<Option<Rejoin>>> {
         let progress = Cell::new(false);
-        // SAFETY: the caller's promise.
-        let start = |lane| Box::pin(unsafe { self.advance(lane, Pace::Poll(&progress)) });
+        let start = |lane| {
+            let (lane, pace): (&Lane<'_>, _) = (lane, Pace::Poll(&progress));
+            let booking = lane.comm.lookout.get().map(|lookout| lookout.book());
+            Box::pin(async move {
+                let _until_its_end = booking;
+                // SAFETY: the caller's promise.
+                unsafe { self.advance(lane, pace) }.await
+            })
+        };
         let mut running: Vec<_> = self.lanes.iter().map(start).collect();
         let (mut ends, mut backoff) = (Vec::new(), Backoff::default());
         while !running.is_empty() {

@@ -25,7 +25,8 @@ impl Communicator {
         let settings = config.settings()?;
         let mut comm = Self::new(*id, (rank, size), config.device.map_or_else(Device::current, Ok)?, config);
         if size > 1 {
-            let session = Session::open(id, rank, size, &settings, watch.clone())?;
+            let (observed, _stall) = comm.observed("set-up", watch.clone())?;
+            let session = Session::open(id, rank, size, &settings, observed)?;
             let (mut peers, door) = session.conduct(|session| comm.connect(session, &settings, watch))?;
             if let Some(mut door) = door {
                 let lifeline = peers.lifeline.take().map_or_else(Lifeline::without_seat, Ok)?;
@@ -58,7 +59,7 @@ impl Communicator {
     }
 
     fn connect_host(&self, session: &mut Session, settings: &Settings) -> Result<Peers> {
-        let (roster, lifeline) = Roster::open(session, settings, self.health.clone())?;
+        let (roster, lifeline) = self.under_lookout(false, |lookout| Roster::open(session, settings, lookout))?;
         let engine = Engine::on_host(session, self, (&roster, &lifeline))?;
         Ok(Peers { engine: Mutex::new(engine), company: Company::Host(roster), lifeline: Some(lifeline) })
     }
@@ -73,13 +74,8 @@ impl Communicator {
     }
 
     pub(crate) fn connect_cluster(&self, candidate: Candidate, cards: Vec<Card>, watch: Watch) -> Result<Peers> {
-        let cluster = Arc::new(candidate.join(
-            cards,
-            self.rank(),
-            self.health.clone(),
-            watch.clone(),
-            self.config.first_count,
-        )?);
+        let join = |lookout| candidate.join(cards, self.rank(), lookout, watch.clone(), self.config.first_count);
+        let cluster = Arc::new(self.under_lookout(true, join)?);
         let engine = Engine::in_cluster(&cluster, self, watch).map_err(|error| self.health.fail(error))?;
         Ok(Peers { engine: Mutex::new(engine), company: Company::Cluster(cluster), lifeline: None })
     }

@@ -40,6 +40,7 @@ mod engine;
 mod group;
 mod join;
 mod launchers;
+mod lookout;
 mod meeting;
 mod memory;
 mod operator;

@@ -20,5 +20,4 @@ pub use dump::{DUMP_VERSION, Dump};
 pub use layout::KEPT_CALLS;
 pub use record::{CallState, Identity, LinkRecord, Record, RecordedCall, Waiting};
 pub use recorder::{Counter, Recorder};
-pub use shelf::ProcessLocal;
 pub use survey::{Survey, survey};

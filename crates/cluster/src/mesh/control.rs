@@ -20,6 +20,9 @@ pub enum Message {
     /// and its signature. It sends no other until this one is heard.
     Knock(Option<(u64, Signature)>),
     Heard,
+    /// A letter from the sender's lookout. It sends no other until this one is answered.
+    Question(Vec<u8>),
+    Answer(Vec<u8>),
     /// The sender has received so many of the other's sends in all.
     Received(u64),
     News(Loss),

@@ -150,6 +150,13 @@ impl Mesh {
                     call.map_or(Ok(()), |call| self.ledger.compare(self.home.rank, peer, call))?;
                 }
                 Ok(Some(Message::Heard)) => self.entry(peer).awaits_heard = false,
+                Ok(Some(Message::Question(letter))) => {
+                    self.tell(peer, &Message::Answer(self.home.lookout.answer(peer, &letter)));
+                }
+                Ok(Some(Message::Answer(letter))) => {
+                    self.entry(peer).awaits_answer = false;
+                    self.home.lookout.hear(peer, &letter);
+                }
                 Ok(Some(Message::Received(count))) => {
                     let counts = &mut self.entry(peer).counts;
                     // The peer may finish a message before this end has.

@@ -20,7 +20,7 @@ pub struct Ledger {
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
     pub turn: u64,
-    number: u64,
+    pub number: u64,
     pub signature: Signature,
 }
 

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use oxccl_core::{Error, Result};
 use oxccl_transport::{Channel, Key, Memory, Sleep};
+use rustc_hash::FxHashMap;
 
 use super::Home;
 use super::connect::Attempt;
@@ -36,6 +37,7 @@ pub struct Link {
     pub is_undialled: bool,
     pub is_active: bool,
     pub awaits_heard: bool,
+    pub awaits_answer: bool,
     /// The peer has knocked, so it is polled until then.
     pub attend_until: Option<Instant>,
 }
@@ -48,6 +50,8 @@ pub struct Counts {
     pub acknowledged: u64,
     pub received: u64,
     pub large_puts: u64,
+    /// Of each signal, those that finished waits have used up.
+    pub signals: FxHashMap<usize, u64>,
 }
 
 impl Link {
@@ -65,6 +69,7 @@ impl Link {
             is_undialled: false,
             is_active: false,
             awaits_heard: false,
+            awaits_answer: false,
             attend_until: None,
         }
     }

@@ -7,7 +7,7 @@
 
 use std::fmt;
 
-use oxccl_core::{Error, ErrorKind, error};
+use oxccl_core::{Error, ErrorKind, error, quote_failure};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -50,7 +50,7 @@ impl fmt::Display for Fate {
             Self::Aborted => f.write_str("which aborted its communicator"),
             Self::Unreachable(why) => write!(f, "which cannot be reached: {why}"),
             Self::Failed(cause) if cause.kind() == ErrorKind::Revoked => f.write_str("which revoked its communicator"),
-            Self::Failed(cause) => write!(f, "which has failed: {cause}"),
+            Self::Failed(cause) => f.write_str(&quote_failure(cause.message())),
             Self::Vanished => f.write_str("whose process has ended, or which has destroyed its communicator"),
             Self::Left => f.write_str("which has destroyed its communicator"),
         }

@@ -25,6 +25,7 @@ use oxccl_core::{Health, Result, Settings, refused};
 use oxccl_net::{Port, Watch};
 use oxccl_node::HostAllocation;
 use oxccl_transport::{Sleep, Transport};
+use oxccl_watch::{Lookout, Position};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::io::Errno;
 
@@ -50,6 +51,7 @@ pub struct Home {
     pub directory: Directory,
     pub settings: Settings,
     pub health: Arc<Health>,
+    pub lookout: Arc<Lookout>,
     pub windows: Windows,
     pub transport: Option<Arc<dyn Transport>>,
     pub scratch: Arc<HostAllocation>,
@@ -92,6 +94,8 @@ pub struct Mesh {
     awaited: Vec<usize>,
     /// The call waits for something that ends no sleep.
     pub must_poll: bool,
+    /// One of the messages or signals that the current call lacks.
+    pub position: Position,
     pub home: Arc<Home>,
     pub ledger: Ledger,
     /// The purpose of the meeting that is under way, and what is asked whether to go on waiting in it.
@@ -120,6 +124,7 @@ impl Mesh {
             undialled: VecDeque::new(),
             awaited: Vec::new(),
             must_poll: false,
+            position: Position::Unknown,
             ledger: Ledger::new(first_count),
             meeting: None,
             events: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(refused("create an epoll"))?,

@@ -5,13 +5,15 @@
 
 use std::task::Poll;
 use std::time::{Duration, Instant};
-use std::{future, thread};
+use std::{future, mem, thread};
 
-use oxccl_core::{Error, Patience, Result, Settings, name_ranks};
+use oxccl_core::{Error, Patience, Result, Settings};
 use oxccl_node::Pace;
+use oxccl_watch::{Deed, Medium, Needs, Position, Sight, Stall, Waiter};
 
 use super::loss::{Fate, Loss, likeliest};
-use super::{Entry, Mesh, Movement, sleep};
+use super::{Entry, Mesh, Message, Movement, sleep};
+use crate::transfer::receives_needed;
 
 /// Shorter waits only yield. A poll of a socket is a system call anyway, so none spins.
 const YIELD_FOR: Duration = Duration::from_micros(500);
@@ -51,6 +53,9 @@ struct Vigil {
     /// When a loss was first seen that may yet get a better cause.
     weak_loss_since: Option<Instant>,
     patience: Patience,
+    /// All is done, but for the arrival of what was sent.
+    is_done: bool,
+    stall: Option<Stall>,
 }
 
 impl Vigil {
@@ -63,6 +68,8 @@ impl Vigil {
             next_look: now + FIRST_LOOK,
             weak_loss_since: None,
             patience,
+            is_done: false,
+            stall: None,
         }
     }
 
@@ -94,14 +101,15 @@ impl Mesh {
         purpose: Purpose<'_>,
         mut advance: impl FnMut(&mut Self) -> Result<bool>,
     ) -> Result<()> {
-        let (mut vigil, mut is_done) = (Vigil::new(&self.home.settings), false);
+        let mut vigil = Vigil::new(&self.home.settings);
+        self.position = Position::Unknown;
         let mut turn = |mesh: &mut Self| -> Poll<Result<()>> {
             loop {
                 mesh.home.health.check()?;
                 mesh.awaited.clear();
                 mesh.must_poll = false;
-                is_done = is_done || advance(mesh)?;
-                if is_done && mesh.await_delivery() {
+                vigil.is_done = vigil.is_done || advance(mesh)?;
+                if vigil.is_done && mesh.await_delivery() {
                     return Poll::Ready(Ok(()));
                 }
                 mesh.awaited.sort_unstable();
@@ -183,8 +191,32 @@ impl Mesh {
             return Err(error);
         }
         self.awaited.clone().into_iter().for_each(|peer| self.knock(peer, call));
-        let story = || format!("{} in {}", name_ranks(self.awaited.iter().copied()), name());
-        vigil.patience.check(self.home.rank, waited, story)
+        let stall = vigil.stall.get_or_insert_with(|| self.home.lookout.stall(self.waiter(call), Medium::Links));
+        let needs = match purpose {
+            Purpose::Collective { needs_all: true, .. } => Needs::Everyone,
+            _ if vigil.is_done => Needs::Nobody,
+            _ => Needs::Missing,
+        };
+        let receives =
+            |send: &Deed| self.links[send.peer].as_ref().map_or(0, |it| receives_needed(&self.home, it, send));
+        stall.look(Sight { call: name(), missing: &self.awaited, waited, needs, receives: Some(&receives) })?;
+        for (peer, letter) in self.home.lookout.questions(Medium::Links) {
+            let link = self.entry(peer);
+            if link.control.is_some() && !mem::replace(&mut link.awaits_answer, true) {
+                self.tell(peer, &Message::Question(letter));
+            }
+        }
+        vigil.patience.check(self.home.rank, waited, || stall.story())
+    }
+
+    /// A GPU rank's calls are run by its proxy, for a stream.
+    fn waiter(&self, collective: Option<&Entry>) -> Waiter {
+        match collective {
+            _ if self.meeting.is_some() => Waiter::Meeting,
+            _ if !self.home.lookout.is_on_gpu() => Waiter::Thread,
+            Some(call) => Waiter::Stream(Position::Collective(call.number)),
+            None => Waiter::Stream(self.position),
+        }
     }
 
     /// The likeliest reason why the wait cannot end, if it cannot.

@@ -47,6 +47,17 @@ pub enum DeviceKind {
     Hip,
 }
 
+/// When a rank dumps its flight recorder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DumpWhen {
+    /// When its communicator fails.
+    Failure,
+    /// When that fails or is destroyed.
+    End,
+    /// Never.
+    Never,
+}
+
 /// An instruction set for host reductions. All give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Simd {
@@ -69,6 +80,10 @@ pub struct Settings {
     pub timeout: Option<Duration>,
     /// `OXCCL_WARN_AFTER`: how long a wait lasts before it is reported.
     pub warn_after: Duration,
+    /// `OXCCL_DUMP`.
+    pub dump: DumpWhen,
+    /// `OXCCL_DUMP_DIR`: where a rank's whole record goes.
+    pub dump_dir: Option<PathBuf>,
     /// `OXCCL_SIMD`; `None` takes the best that the processor has.
     pub simd: Option<Simd>,
     /// `OXCCL_CUDA_LIBRARY`: the driver to load.
@@ -136,6 +151,8 @@ impl Settings {
             device: vars.or("OXCCL_DEVICE", DEVICES, DeviceKind::Auto),
             timeout: vars.optional("OXCCL_TIMEOUT", Seconds),
             warn_after: vars.or("OXCCL_WARN_AFTER", Seconds, Duration::from_secs(60)),
+            dump: vars.or("OXCCL_DUMP", DUMPS, DumpWhen::Failure),
+            dump_dir: vars.optional("OXCCL_DUMP_DIR", Text).map(PathBuf::from),
             simd: vars.or("OXCCL_SIMD", INSTRUCTION_SETS, None),
             cuda_library: vars.optional("OXCCL_CUDA_LIBRARY", Text).map(PathBuf::from),
             nvrtc_library: vars.optional("OXCCL_NVRTC_LIBRARY", Text).map(PathBuf::from),
@@ -165,6 +182,9 @@ const DEVICES: Choice<DeviceKind> = Choice(&[
     ("cuda", DeviceKind::Cuda),
     ("hip", DeviceKind::Hip),
 ]);
+
+const DUMPS: Choice<DumpWhen> =
+    Choice(&[("failure", DumpWhen::Failure), ("end", DumpWhen::End), ("never", DumpWhen::Never)]);
 
 const INSTRUCTION_SETS: Choice<Option<Simd>> = Choice(&[
     ("auto", None),

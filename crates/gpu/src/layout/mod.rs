@@ -219,6 +219,8 @@ shared_structs! {
         /// From the kernel: the first fault, and whom it concerns.
         fault: AtomicU32,
         peer: AtomicU32,
+        /// From the kernel: the ticket of the eager call before the one that waits.
+        last_ticket: AtomicU32,
         /// From the kernel: its stream waits at the doorbells next.
         at_doorbells: AtomicU32,
         /// From the probe kernel.

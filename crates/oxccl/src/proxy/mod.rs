@@ -95,7 +95,7 @@ impl Proxy {
         let spread = Spread { sites, slot_bytes: server::slot_bytes(comm.size()), piece_len };
         // In the order of their drops.
         let ((engine, desk), lifeline) = neighbours.meet("set-up", Some(watch), |session| {
-            let (roster, lifeline) = Roster::open_among(session, members, &settings, health.clone())?;
+            let (roster, lifeline) = Roster::open_among(session, members, &settings, comm.lookout()?.clone())?;
             let first_count = comm.config.first_count;
             Ok((GpuEngine::open_with_relay(session, gpu, (&roster, &lifeline), spread, first_count)?, lifeline))
         })?;

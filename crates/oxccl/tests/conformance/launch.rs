@@ -29,10 +29,13 @@ pub fn run_as_ranks(scenarios: &[Scenario]) -> bool {
         process::abort();
     }));
     thread::scope(|scope| {
-        for rank in first..size.min(first + platform.ranks_per_process) {
+        let start = |rank| {
             let thread = thread::Builder::new().name(format!("test rank {rank}"));
-            thread.spawn_scoped(scope, move || body(&Rank::new(platform, id, rank, size))).unwrap();
-        }
+            thread.spawn_scoped(scope, move || body(&Rank::new(platform, id, rank, size))).unwrap()
+        };
+        // Beside a GPU's driver, only a join shows that this thread can make no call.
+        let threads = Vec::from_iter((first..size.min(first + platform.ranks_per_process)).map(start));
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
     });
     true
 }

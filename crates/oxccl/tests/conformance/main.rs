@@ -8,6 +8,7 @@ mod aborts;
 mod buffer;
 mod case;
 mod copy_engines;
+mod deadlocks;
 mod failures;
 mod hosts;
 mod launch;
@@ -33,6 +34,7 @@ fn main() {
     let scenarios: Vec<Scenario> = [
         numerics::all,
         failures::all,
+        deadlocks::all,
         streams::all,
         transfers::all,
         windows::all,

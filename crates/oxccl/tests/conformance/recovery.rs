@@ -69,7 +69,7 @@ fn ranks_leave_and_come_back(rank: &Rank) {
     if size < 8 && me != 1 {
         verify(rank, &comm.shrink(&[1], None).unwrap(), &Vec::from_iter((0..size).filter(|&it| it != 1)));
     }
-    assert_eq!(comm.lost_ranks().unwrap(), []);
+    assert_eq!(comm.lost_ranks().unwrap(), [0; 0]);
     rank.verify(&comm, Case::new(AllReduce, SMALL));
     drop(comm);
 

@@ -66,7 +66,9 @@ fn input(rank: usize, len: usize) -> Vec<u32> {
 fn sum(comm: &Communicator, len: usize) -> Result<()> {
     let (mut data, inputs) = (input(comm.rank(), len), Vec::from_iter((0..comm.size()).map(|rank| input(rank, len))));
     comm.all_reduce_in_place(&mut data, ReduceOp::Sum)?;
-    assert!(data.iter().enumerate().all(|(index, &total)| total == inputs.iter().map(|input| input[index]).sum()));
+    assert!(
+        data.iter().enumerate().all(|(index, &total)| total == inputs.iter().map(|input| input[index]).sum::<u32>())
+    );
     Ok(())
 }
 

@@ -1,0 +1,126 @@
+//! All the ranks of this process, and their waits.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use oxccl_core::{Birthplace, Error, ForkSafe};
+use oxccl_recorder::Place;
+
+use crate::Lookout;
+use crate::census::{Census, ThreadId};
+use crate::fact::{CallId, Cycle, Fact, Reason};
+use crate::letter::Trail;
+use crate::needs::{Of, Waiter};
+
+/// Letters in shared memory are exchanged no more often.
+const ROUND: Duration = Duration::from_millis(30);
+
+#[derive(Default)]
+struct Process {
+    lookouts: Mutex<Vec<Weak<Lookout>>>,
+    last_round: Mutex<Option<Instant>>,
+    census: Mutex<Census<Blocked>>,
+}
+
+/// The calls in which each thread is.
+type Blocked = BTreeMap<ThreadId, Vec<CallId>>;
+
+fn process() -> Arc<Process> {
+    static PROCESS: ForkSafe<(Birthplace, Arc<Process>)> = ForkSafe::new(|| (Birthplace::here(), Arc::default()));
+    let mut process = PROCESS.lock();
+    if !process.0.is_here() {
+        *process = (Birthplace::here(), Arc::default());
+    }
+    process.1.clone()
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn enrol(lookout: &Arc<Lookout>) {
+    let process = process();
+    let mut lookouts = lock(&process.lookouts);
+    lookouts.retain(|lookout| lookout.strong_count() > 0);
+    lookouts.push(Arc::downgrade(lookout));
+}
+
+/// Those that have not failed.
+fn lookouts() -> Vec<Arc<Lookout>> {
+    let all = Vec::from_iter(lock(&process().lookouts).iter().filter_map(Weak::upgrade));
+    all.into_iter().filter(|lookout| lookout.health.check().is_ok()).collect()
+}
+
+/// Attends to every rank's post, unless another thread does or just has.
+pub fn make_round() {
+    let process = process();
+    let Ok(mut last) = process.last_round.try_lock() else { return };
+    if last.is_none_or(|last| last.elapsed() >= ROUND) {
+        lookouts().iter().for_each(|lookout| lookout.post.get().iter().for_each(|post| post.exchange(lookout)));
+        *last = Some(Instant::now());
+    }
+}
+
+/// Fails this process's ranks in `cycle`, so that their peers learn the cause even if the process then exits.
+pub fn fail_all_in(cycle: &Cycle, error: &Error) {
+    for lookout in lookouts() {
+        let (communicator, rank) = (lookout.fingerprint.load(Relaxed), lookout.rank);
+        if cycle.0.iter().any(|it| it.call.communicator == communicator && [it.call.rank, it.peer].contains(&rank)) {
+            lookout.health.fail(error.clone());
+        }
+    }
+}
+
+/// A call that waits.
+pub struct Sitter {
+    pub call: CallId,
+    pub waiter: Waiter,
+    pub thread: ThreadId,
+    pub indexes: Range<u64>,
+    pub place: Option<Place>,
+    /// What all ranks call it, if it is a collective or a meeting.
+    pub common_call: Option<Of>,
+    pub late: Trail,
+    pub roots: Trail,
+    pub facts: Arc<[Fact]>,
+}
+
+/// The process's waiting calls, each as it was at some moment.
+pub struct Scene {
+    pub sitters: Vec<Sitter>,
+    blocked: Blocked,
+}
+
+impl Scene {
+    pub fn now() -> Self {
+        let (mut sitters, mut blocked) = (Vec::new(), Blocked::new());
+        for lookout in lookouts() {
+            let state = lookout.state();
+            for sitter in state.cases.iter().filter_map(|case| case.sitter()) {
+                let threads =
+                    if let Waiter::Stream(_) = sitter.waiter { &state.followers[..] } else { &[sitter.thread] };
+                threads.iter().for_each(|&thread| blocked.entry(thread).or_default().push(sitter.call));
+                sitters.push(sitter);
+            }
+        }
+        Self { sitters, blocked }
+    }
+
+    pub fn sitters_of(&self, lookout: &Lookout) -> impl Iterator<Item = &Sitter> {
+        let rank = (lookout.fingerprint.load(Relaxed), lookout.rank);
+        self.sitters.iter().filter(move |sitter| (sitter.call.communicator, sitter.call.rank) == rank)
+    }
+
+    /// What keeps the process from making a new call, if any thread is in one that waits.
+    pub fn threads(&self) -> Option<(Reason, Vec<Vec<CallId>>)> {
+        if self.blocked.is_empty() {
+            return None;
+        }
+        let are_all =
+            lock(&process().census).finds_no_other(&self.blocked, |thread| self.blocked.contains_key(&thread));
+        Some((if are_all { Reason::Threads } else { Reason::SomeThreads }, self.blocked.values().cloned().collect()))
+    }
+}
