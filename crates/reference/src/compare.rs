@@ -23,7 +23,8 @@ pub fn first_wrong(dtype: DataType, expected: &[u8], actual: &[u8]) -> Option<us
 fn wrong(dtype: DataType, expected: &[u8], actual: &[u8]) -> impl Iterator<Item = usize> {
     assert_eq!(expected.len(), actual.len(), "the buffers differ in length");
     let is_nan = move |bytes: &[u8], index: usize| decode(dtype, &bytes[index * dtype.size()..]).is_nan();
-    (0..count(dtype, expected)).filter(move |&index| {
+    let suspects = if expected == actual { 0 } else { count(dtype, expected) };
+    (0..suspects).filter(move |&index| {
         read(dtype, expected, index) != read(dtype, actual, index)
             && !(is_nan(expected, index) && is_nan(actual, index))
     })

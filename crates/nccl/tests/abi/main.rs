@@ -69,5 +69,5 @@ fn on_simulated_gpus(scenario: &str) {
     let mut command = program.command();
     command.arg(scenario).env("OXCCL_DEVICE", "cuda").env("OXCCL_SIM_GPUS", "2");
     command.env("OXCCL_CUDA_LIBRARY", &simulator).env("OXCCL_NVRTC_LIBRARY", &simulator);
-    succeed(command.env("OXCCL_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("nccl-kernels")));
+    succeed(command.env("OXCCL_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels")));
 }

@@ -130,7 +130,7 @@ fn lines_name_the_gpu() {
     let mut command =
         job.command("set_up", &[("NCCL_DEBUG", "INFO"), ("OXCCL_DEVICE", "cuda"), ("OXCCL_SIM_GPUS", "2")]);
     command.env("OXCCL_CUDA_LIBRARY", &simulator).env("OXCCL_NVRTC_LIBRARY", &simulator);
-    let printed = succeed(command.env("OXCCL_CACHE_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/nccl-kernels")));
+    let printed = succeed(command.env("OXCCL_CACHE_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/kernels")));
     assert_counts(&printed.stdout, &[("[0] NCCL INFO rank 0 of 2", 1), ("[1] NCCL INFO rank 1 of 2", 1)]);
 }
 

@@ -77,8 +77,9 @@ impl<'a> Buffer<'a> {
     /// Replaces the contents and the guards.
     pub fn write(&mut self, bytes: &[u8]) {
         let fill = |whole: &mut [u8]| {
-            whole.fill(POISON);
+            whole[..self.start].fill(POISON);
             whole[self.start..][..self.len].copy_from_slice(bytes);
+            whole[self.start + self.len..].fill(POISON);
         };
         match &mut self.storage {
             Storage::Host(host) => fill(host),

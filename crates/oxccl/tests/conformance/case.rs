@@ -40,6 +40,10 @@ pub enum Scale {
 const BIAS: usize = MOST_RANKS;
 const SCALAR: usize = MOST_RANKS + 1;
 
+/// Inputs repeat after this many elements, and so results do, which spares the slow reference most of its work. It is
+/// prime: the algorithms cut buffers at round numbers, and so a piece in the wrong place still has the wrong values.
+const PERIOD: usize = 16_381;
+
 impl Case {
     pub fn new(collective: Collective, count: usize) -> Self {
         let (dtype, op, data, scale) = (DataType::F32, ReduceOp::Sum, Data::Ordinary, Scale::None);
@@ -49,7 +53,21 @@ impl Case {
 
     /// Elements `part` of `rank`'s input, in parts of `count`.
     fn input(&self, rank: usize, part: usize) -> Vec<u8> {
-        let (count, data) = if part == SCALAR { (1, Data::Ordinary) } else { (self.count, self.data) };
+        if part == SCALAR { self.period(rank, part) } else { self.repeated([self.period(rank, part)]) }
+    }
+
+    /// One part for each of `periods`.
+    fn repeated(&self, periods: impl IntoIterator<Item = Vec<u8>>) -> Vec<u8> {
+        let (periods, len) = (Vec::from_iter(periods), self.count * self.dtype.size());
+        let mut bytes = Vec::with_capacity(periods.len() * len);
+        for period in periods.iter().filter(|period| !period.is_empty()) {
+            (0..len).step_by(period.len()).for_each(|at| bytes.extend(&period[..period.len().min(len - at)]));
+        }
+        bytes
+    }
+
+    fn period(&self, rank: usize, part: usize) -> Vec<u8> {
+        let (count, data) = if part == SCALAR { (1, Data::Ordinary) } else { (self.count.min(PERIOD), self.data) };
         let mut bytes = vec![0; count * self.dtype.size()];
         fill(self.dtype, data, ((self.count * MOST_RANKS + rank) * (SCALAR + 1) + part) as u64, &mut bytes);
         bytes
@@ -58,15 +76,16 @@ impl Case {
     fn expected(&self, rank: usize, hosts: &[usize]) -> Vec<u8> {
         use Collective::*;
         let part = if matches!(self.collective, ReduceScatter | AllToAll | Scatter) { rank } else { 0 };
-        let of_all = |part| (0..hosts.len()).map(|source| self.input(source, part)).collect::<Vec<_>>();
+        let of_all = |part| (0..hosts.len()).map(|source| self.period(source, part)).collect::<Vec<_>>();
         match self.collective {
             Reduce | Gather if rank != self.root => Vec::new(),
             Broadcast | Scatter => self.input(self.root, part),
-            AllGather | AllToAll | Gather => of_all(part).concat(),
+            AllGather | AllToAll | Gather => self.repeated(of_all(part)),
             _ => {
-                let (scalars, bias) = (of_all(SCALAR), self.bias.then(|| self.input(rank, BIAS)));
+                let (scalars, bias) = (of_all(SCALAR), self.bias.then(|| self.period(rank, BIAS)));
                 let scalars = (self.scale != Scale::None).then(|| slices(&scalars));
-                reduce_across(self.dtype, self.op, &slices(&of_all(part)), hosts, scalars.as_deref(), bias.as_deref())
+                let (inputs, scalars) = (of_all(part), scalars.as_deref());
+                self.repeated([reduce_across(self.dtype, self.op, &slices(&inputs), hosts, scalars, bias.as_deref())])
             }
         }
     }
@@ -93,7 +112,7 @@ impl<'a> Prepared<'a> {
         let mut call = call.with_op(case.op).with_root(case.root);
         call.zero_ctas = case.zero_ctas;
         let parts = call.send_bytes(rank, size).checked_div(call.bytes()).unwrap_or(0);
-        let input = (0..parts).map(|part| case.input(rank, part)).collect::<Vec<_>>().concat();
+        let input = case.repeated((0..parts).map(|part| case.period(rank, part)));
         let output = case.expected(rank, &comm.hosts());
         let buffer = |bytes: &[u8], salt: usize| {
             let offset = if case.misaligned { (rank + salt) % 5 * element } else { 0 };

@@ -15,6 +15,9 @@ use crate::scenario::Scenario;
 const ROLE: &str = "CONFORMANCE_ROLE";
 /// Far more than any scenario needs: it only turns a hang into a failure. `CONFORMANCE_SECONDS` replaces it.
 const HANG_SECONDS: u64 = 300;
+/// Ranks allocate and free large buffers for every case, and would spend a third of their time on fresh pages.
+const FEW_PAGE_FAULTS: &str =
+    "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456";
 
 /// Runs the ranks that this process was started for. False if it was not.
 pub fn run_as_ranks(scenarios: &[Scenario]) -> bool {
@@ -44,7 +47,7 @@ pub fn run(platform: &Platform, scenario: &Scenario, size: usize) -> Result<(), 
     let (id, log) = (UniqueId::new().unwrap(), tempfile::NamedTempFile::new().unwrap());
     let start = |first| {
         let mut command = Command::new(env::current_exe().unwrap());
-        platform.configure(&mut command, first);
+        platform.configure(command.env("GLIBC_TUNABLES", FEW_PAGE_FAULTS), first);
         command.env(ROLE, format!("{} {} {id} {size} {first}", platform.name, scenario.name));
         let output = || fs::File::options().append(true).open(&log).unwrap();
         command.envs(scenario.env.iter().copied()).stdout(output()).stderr(output());
