@@ -12,17 +12,16 @@ mod end;
 mod endings;
 mod notes;
 mod puts;
-mod random;
 mod traffic;
 mod wire;
 
 use std::time::{Duration, Instant};
 
 use oxccl_core::Region;
+pub use oxccl_reference::Random;
 use oxccl_transport::{Channel, Registration, Transport};
 
 pub use crate::end::{End, Event, on_both};
-pub use crate::random::Random;
 pub use crate::wire::{MemoryWire, connect, try_connect, wires};
 
 /// The two ends of one connection.

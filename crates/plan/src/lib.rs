@@ -10,7 +10,7 @@
 //! let planner = Planner::new(Topology::uniform(6, 4)?, Policy::default());
 //! let plan = planner.plan(Request::new(Collective::AllReduce, 1 << 20, DataType::Bf16))?;
 //! let stages = plan.stages(5, 0);
-//! assert_eq!(stages[0].local().map(|local| local.collective), Some(Collective::ReduceScatter));
+//! assert_eq!(stages[0].phase(), Phase::WithinHost);
 //! assert_eq!(stages[1].phase(), Phase::BetweenHosts);
 //! assert!(verify(&plan).is_ok());
 //! # Ok::<(), oxccl_core::Error>(())
@@ -38,7 +38,7 @@ pub use plan::{Plan, Recipe};
 pub use planner::{Exclusion, Planner};
 pub use policy::Policy;
 pub use request::Request;
-pub use schedule::{Local, Stage};
+pub use schedule::Stage;
 pub use step::{Arithmetic, Buffer, Cells, Event, MAX_CREDITS, Phase, Span, Step};
 pub use topology::{Link, Links, MAX_RANKS, Topology};
 pub use verify::{Fault, FaultKind, Proof, verify};

@@ -2,6 +2,7 @@
 
 use oxccl_core::DataType;
 
+use crate::Random;
 use crate::element::{Kind, count, kind, write};
 use crate::float::Float;
 
@@ -19,15 +20,15 @@ pub enum Data {
 /// Fills `out` with elements that depend only on the other arguments: a shorter buffer gets a prefix of a longer one.
 pub fn fill(dtype: DataType, data: Data, seed: u64, out: &mut [u8]) {
     // Scrambled, so that no simple relation between seeds makes one stream a shifted copy of another.
-    let mut random = SplitMix(SplitMix(seed).next());
+    let mut random = Random(Random(seed).bits());
     let all_ones = u64::MAX >> (64 - 8 * dtype.size());
     for index in 0..count(dtype, out) {
-        let bits = random.next() & all_ones;
+        let bits = random.bits() & all_ones;
         let bits = match (kind(dtype), data) {
             (Kind::Float(format), Data::Ordinary) => ordinary_float(format, bits),
-            (Kind::Float(format), Data::Hostile) => hostile_float(format, bits, random.next()),
+            (Kind::Float(format), Data::Hostile) => hostile_float(format, bits, random.bits()),
             (_, Data::Ordinary) => bits.max(1),
-            (_, Data::Hostile) => hostile_integer(all_ones, bits, random.next()),
+            (_, Data::Hostile) => hostile_integer(all_ones, bits, random.bits()),
         };
         write(dtype, out, index, bits);
     }
@@ -67,17 +68,5 @@ fn hostile_integer(all_ones: u64, bits: u64, choice: u64) -> u64 {
         3 => all_ones / 2,
         4 => all_ones / 2 + 1,
         _ => bits,
-    }
-}
-
-/// The SplitMix64 generator.
-struct SplitMix(u64);
-
-impl SplitMix {
-    fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        z ^ (z >> 31)
     }
 }

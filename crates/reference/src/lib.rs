@@ -7,9 +7,11 @@ mod compare;
 mod element;
 mod fill;
 mod float;
+mod random;
 mod reduce;
 
 pub use compare::{count_wrong, first_wrong};
 pub use element::{decode, encode};
 pub use fill::{Data, fill};
+pub use random::Random;
 pub use reduce::{reduce, reduce_across, reduce_with};

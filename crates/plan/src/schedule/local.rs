@@ -8,9 +8,7 @@ use super::builder::{Scratch, staggered};
 use super::stage::Steps;
 use crate::{Arithmetic, Span};
 
-/// One rank's part in a collective of its host, for an executor that has an engine for those. Every rank of the host
-/// has one in the same place, if only with nothing to send or receive.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// One rank's part in a collective of its host.
 pub struct Local {
     /// Reduce-scatter, all-gather, gather, scatter or all-to-all. If hosts differ in size, a gather or a scatter can
     /// have a root on each rail, and ranks on no rail have no shard.

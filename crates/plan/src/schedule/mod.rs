@@ -27,7 +27,7 @@ use self::builder::Builder;
 pub(crate) use self::builder::slot_size;
 use self::butterfly::Hosts;
 pub(crate) use self::butterfly::levels;
-pub use self::local::Local;
+use self::local::Local;
 pub(crate) use self::pairwise::BATCH;
 pub use self::stage::Stage;
 use crate::grid::Cut;

@@ -26,11 +26,6 @@ impl<'a> Stage<'a> {
         self.phase
     }
 
-    /// The stage as one collective of the host's ranks. Either all of them run that, or all run their steps.
-    pub fn local(&self) -> Option<&Local> {
-        if let Body::Local(local) = &self.body { Some(local) } else { None }
-    }
-
     /// Its plain steps, which need no shared memory.
     pub fn steps(&self) -> impl Iterator<Item = Step> {
         (0..self.batches()).flat_map(|index| self.batch(index))
@@ -76,7 +71,7 @@ impl<'a> Stage<'a> {
 
 impl fmt::Debug for Stage<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stage").field("phase", &self.phase).field("local", &self.local()).finish_non_exhaustive()
+        f.debug_struct("Stage").field("phase", &self.phase).finish_non_exhaustive()
     }
 }
 

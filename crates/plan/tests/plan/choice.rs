@@ -74,7 +74,7 @@ fn the_compact_tree_wins_when_crossing_is_slow_and_the_call_is_small() {
 #[test]
 fn no_prediction_beats_the_bound() {
     for seed in 0..300 {
-        let mut random = Random(seed);
+        let mut random = Random::new(seed);
         let (planner, collective) = (random.planner(70, 9), random.pick(Collective::ALL));
         let request = random.request(collective, planner.topology().ranks(), 1 << 28);
         for plan in plans(&planner, request) {
@@ -103,9 +103,8 @@ fn one_rank_of_131072_has_few_steps_and_gets_a_rings_lazily() {
     let (planner, request) = (uniform(16384, 8, &[]), Request::new(AllReduce, 1 << 28, DataType::I32));
     let stages = plan_by(&planner, request, Algorithm::Halving { radix: 2 }).stages(77_777, 0);
     assert!(stages.iter().flat_map(Stage::steps).count() < 200);
-    let shape = Vec::from_iter(stages.iter().map(|stage| (stage.phase(), stage.local().map(|it| it.collective))));
-    let (within, between) = (|collective| (Phase::WithinHost, Some(collective)), (Phase::BetweenHosts, None));
-    assert_eq!(shape, [within(ReduceScatter), between, between, within(AllGather)]);
+    let (within, between) = (Phase::WithinHost, Phase::BetweenHosts);
+    assert_eq!(Vec::from_iter(stages.iter().map(Stage::phase)), [within, between, between, within]);
     assert_eq!(plan_by(&planner, request, Algorithm::Ring).stages(77_777, 0)[1].steps().count(), 16383 * 5);
 }
 

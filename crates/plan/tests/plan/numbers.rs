@@ -17,7 +17,7 @@ const SCRATCH_BYTES: u32 = 12_000;
 fn consecutive_calls_give_the_promised_bits() {
     let (mut most_rounds, mut most_lanes) = (0, 0);
     for seed in 0..150 {
-        let mut random = Random(seed);
+        let mut random = Random::new(seed);
         let planner = random.planner(7, 4).with_scratch(SCRATCH_BYTES);
         let topology = planner.topology();
         let mut calls = Vec::from_iter((0..6).map(|_| {

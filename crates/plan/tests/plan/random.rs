@@ -5,15 +5,15 @@ use oxccl_plan::{Planner, Request, Topology};
 
 use crate::support::policy;
 
-pub struct Random(pub u64);
+pub struct Random(oxccl_reference::Random);
 
 impl Random {
-    /// SplitMix64.
+    pub fn new(seed: u64) -> Self {
+        Self(oxccl_reference::Random(seed))
+    }
+
     pub fn below(&mut self, limit: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        ((mixed ^ mixed >> 31) % limit as u64) as usize
+        self.0.up_to(limit - 1)
     }
 
     pub fn one_in(&mut self, times: usize) -> bool {
@@ -26,7 +26,7 @@ impl Random {
 
     fn shuffled<T>(&mut self, items: impl Iterator<Item = T>) -> Vec<T> {
         let mut items = Vec::from_iter(items);
-        (1..items.len()).for_each(|last| items.swap(last, self.below(last + 1)));
+        self.0.shuffle(&mut items);
         items
     }
 

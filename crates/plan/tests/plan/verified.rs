@@ -1,7 +1,7 @@
 //! The verifier accepts every schedule, and what it counts agrees with the cost model.
 
 use oxccl_core::{Collective, DataType};
-use oxccl_plan::{Algorithm, Local, Phase, Plan, Planner, Policy, Proof, Request, Stage, Topology, verify};
+use oxccl_plan::{Algorithm, Phase, Plan, Planner, Policy, Proof, Request, Topology, verify};
 
 use crate::random::Random;
 use crate::support::{plan_by, plans, uniform};
@@ -20,7 +20,7 @@ fn modelled_bytes(plan: &Plan) -> usize {
 #[test]
 fn every_candidate_on_random_topologies() {
     for seed in 0..200 {
-        let mut random = Random(seed);
+        let mut random = Random::new(seed);
         let planner = if seed % 4 == 0 { random.planner(40, 3) } else { random.planner(12, 9) };
         for &collective in Collective::ALL {
             let request = random.request(collective, planner.topology().ranks(), 1 << 24);
@@ -64,22 +64,6 @@ fn the_model_counts_the_bytes_that_the_steps_move() {
                     "{request:?} {:?}",
                     plan.choice()
                 );
-            }
-        }
-    }
-}
-
-#[test]
-fn a_hosts_ranks_agree_on_their_local_collectives() {
-    for seed in 0..100 {
-        let mut random = Random(seed);
-        let (planner, collective) = (random.planner(5, 6), random.pick(Collective::ALL));
-        let topology = planner.topology();
-        for plan in plans(&planner, random.request(collective, topology.ranks(), 100)) {
-            let locals = |rank| Vec::from_iter(plan.stages(rank, 0).iter().filter_map(Stage::local).cloned());
-            let kinds = |locals: &[Local]| Vec::from_iter(locals.iter().map(|it| (it.collective, it.arithmetic)));
-            for rank in 0..topology.ranks() {
-                assert_eq!(kinds(&locals(rank)), kinds(&locals(topology.members(topology.host_of(rank))[0])), "{seed}");
             }
         }
     }
