@@ -46,17 +46,17 @@ struct Direct {
   };
 
   DEVICE bool resolve(u32 rank, Extras& places) const {
-    bool is_known = true;
+    u64 unknown = 0;
     const auto address = [&](u64 place) -> u64 {
       if (place == 0) return 0;
       const u64 view = call.control(launch.rank).windows[((place >> kPlaceOffsetBits) - 1) * launch.size + rank];
-      is_known = is_known && view != 0;
+      if (view == 0) unknown = place;
       return view + place % (u64(1) << kPlaceOffsetBits);
     };
     const bool is_own = rank == launch.rank;
     places = {is_own ? launch.send : address(places.first), is_own ? launch.recv : address(places.second)};
-    if (!is_known) call.fail(kFaultWindow, rank, 0, 0);
-    return is_known;
+    if (unknown != 0) call.fail(kFaultWindow, rank, unknown, 0);
+    return unknown == 0;
   }
 
   // What this rank does, for `peer` if it has a job for each.

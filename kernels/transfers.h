@@ -44,6 +44,8 @@ struct Transfers {
     u32 entry, end;
     // The slots that this end of the ring has ever passed.
     u64 position;
+    // For the first lane of a receiver, the messages that it has ever finished.
+    u64 messages;
     // What is left of the lane's stretch of the message, and whether it has begun.
     u64 address, left, has_begun;
   };
@@ -65,6 +67,7 @@ struct Transfers {
     const u32 queue = item / list.lanes_used, key = list.queues[queue] & 0xff;
     Cursor cursor = {key / 2, item % list.lanes_used, key % 2, list.queues[queue] >> 8, list.queues[queue + 1] >> 8};
     cursor.position = (cursor.sends ? own().sent : own().received)[index(cursor.peer, cursor.lane)];
+    cursor.messages = own().messages_received[cursor.peer];
     find_stretch(cursor);
     return cursor;
   }
@@ -91,15 +94,20 @@ struct Transfers {
 
   // Waits until one of the block's items can move, looking first at the one after `item`, and sets `item` to it.
   // No slots means that all are done, or that the call has failed.
-  DEVICE Move choose(const Cursor* cursors, u32 items, u32& item) const {
+  DEVICE Move choose(Cursor* cursors, u32 items, u32& item) const {
     NO_UNROLL for (u32 spins = 1;; ++spins) {
       bool is_unfinished = false;
       NO_UNROLL for (u32 looked = block; looked < items; looked += blocks) {
         item = item + blocks < items ? item + blocks : block;
-        const Cursor& cursor = cursors[item];
+        Cursor& cursor = cursors[item];
         if (cursor.entry == cursor.end) continue;
         is_unfinished = true;
-        if (const u32 slots = available(cursor)) return prepare(cursor, slots);
+        if (const u32 slots = available(cursor)) {
+          if (cursor.has_begun || begin(cursor)) return prepare(cursor, slots);
+          if (cursor.lane == 0) return {};
+          cursor.entry = cursor.end;
+          continue;
+        }
         const auto ready = [&] { return available(cursor) != 0; };
         if (spins % kSpinsPerCheck == 0 && !call.keep_waiting(cursor.peer, ready)) return {};
       }
@@ -108,19 +116,28 @@ struct Transfers {
     }
   }
 
+  // Passes the message's bytes from the sender to the receiver. False if that expects others. Only the first lane then
+  // fails the call: the rest skip short messages, and so may be looking at two different ones.
+  DEVICE bool begin(const Cursor& cursor) const {
+    const u32 receiver = cursor.sends ? cursor.peer : launch.rank, sender = cursor.sends ? launch.rank : cursor.peer;
+    const u32 slot = cursor.position % kRingSlots;
+    u64* const header = call.control(receiver).lengths + index(sender, cursor.lane) * kRingSlots + slot;
+    const u64 bytes = message(cursor.entry, 1);
+    if (cursor.sends) {
+      store_relaxed(header, bytes);
+      return true;
+    }
+    const u64 sent = load_relaxed(header);
+    if (sent != bytes && cursor.lane == 0) {
+      store_relaxed(&call.board(receiver).good_messages[sender], cursor.messages);
+      call.fail(kFaultLength, sender, bytes, sent);
+    }
+    return sent == bytes;
+  }
+
   DEVICE Move prepare(const Cursor& cursor, u32 slots) const {
     const u32 receiver = cursor.sends ? cursor.peer : launch.rank, sender = cursor.sends ? launch.rank : cursor.peer;
     const u32 slot = cursor.position % kRingSlots;
-    if (!cursor.has_begun) {
-      u64* const header = call.control(receiver).lengths + index(sender, cursor.lane) * kRingSlots + slot;
-      const u64 bytes = message(cursor.entry, 1);
-      if (cursor.sends) {
-        store_relaxed(header, bytes);
-      } else if (const u64 sent = load_relaxed(header); sent != bytes) {
-        call.fail(kFaultLength, sender, bytes, sent);
-        return {};
-      }
-    }
     const u64 needed = cursor.left == 0 ? 1 : (cursor.left + list.slot_bytes - 1) / list.slot_bytes;
     if (slots > kMostSlots) slots = kMostSlots;
     if (slots > kRingSlots - slot) slots = kRingSlots - slot;
@@ -157,6 +174,7 @@ struct Transfers {
     cursor.left -= move.bytes;
     cursor.has_begun = true;
     if (cursor.left > 0) return;
+    if (!cursor.sends && cursor.lane == 0) own().messages_received[cursor.peer] = ++cursor.messages;
     ++cursor.entry;
     find_stretch(cursor);
   }

@@ -80,7 +80,7 @@ impl Candidate {
         first_count: u64,
     ) -> Result<Cluster> {
         let Self { key, port, network, site, settings, .. } = self;
-        let directory = Directory::new(cards, &settings)?;
+        let directory = Directory::new(cards)?;
         let transport = network::agree(network, (rank, &directory), &settings, &site)?;
         let (topology, scratch) = (directory.topology(), HostAllocation::new(scratch_bytes(&directory))?);
         let (size, host, hosts) = (topology.ranks(), topology.host_of(rank), topology.hosts());

@@ -2,11 +2,10 @@
 
 use std::num::NonZeroU32;
 
-use oxccl_core::{Result, Settings, error};
-use oxccl_net::{Contact, machine_identity};
+use oxccl_core::{Result, Settings, usable_cores};
+use oxccl_net::{Contact, digest, machine_identity};
 use oxccl_plan::{Link, Links, Topology};
 use rustc_hash::FxHashMap;
-use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
 const DEFAULT_STREAMS: usize = 2;
@@ -26,7 +25,8 @@ pub struct Seat {
 impl Seat {
     /// That of a rank on this thread.
     pub fn here(settings: &Settings, is_gpu: bool) -> Self {
-        let host = digest(settings.host_id.as_ref().map_or(&machine_identity()[..], |id| id.as_bytes()));
+        let host =
+            u64::from_le_bytes(digest(settings.host_id.as_ref().map_or(&machine_identity()[..], |id| id.as_bytes())));
         // NCCL still joins GPUs directly without shared memory.
         Self { host, is_gpu, shares_memory: !settings.shm_disable || is_gpu && !settings.p2p_disable }
     }
@@ -47,8 +47,6 @@ pub struct Card {
     machine: u64,
     /// The first core that it may use, and how many.
     cores: (u16, u16),
-    /// A digest of each of the planner's settings.
-    policy: Vec<u32>,
 }
 
 impl Card {
@@ -58,20 +56,17 @@ impl Card {
         network: (Option<String>, Option<u32>),
         settings: &Settings,
     ) -> Self {
-        let set = sched_getaffinity(None).ok();
-        let cores = || (0..CpuSet::MAX_CPU).filter(|&core| set.is_none_or(|set| set.is_set(core)));
-        let text = |name| settings.planning.get(name).map_or(String::new(), |(text, _)| text.to_ascii_lowercase());
+        let cores = usable_cores();
         Self {
             seat,
             contact,
             network: network.0,
             megabytes_per_s: network.1,
             gpu_number: None,
-            domain: settings.domain.as_ref().map_or(0, |name| digest(name.as_bytes()) as u32),
+            domain: settings.domain.as_ref().map_or(0, |name| u32::from_le_bytes(digest(name.as_bytes()))),
             streams: settings.socket.streams.unwrap_or(DEFAULT_STREAMS).min(MAX_STREAMS) as u8,
-            machine: digest(&machine_identity()),
-            cores: (cores().next().unwrap_or(0) as u16, cores().count() as u16),
-            policy: settings.planning.names().map(|name| digest(text(name).as_bytes()) as u32).collect(),
+            machine: u64::from_le_bytes(digest(&machine_identity())),
+            cores: (cores.first().map_or(0, |&core| core as u16), cores.len() as u16),
         }
     }
 }
@@ -98,12 +93,7 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub(crate) fn new(cards: Vec<Card>, settings: &Settings) -> Result<Self> {
-        for (index, name) in settings.planning.names().enumerate() {
-            if let Some(rank) = cards.iter().position(|card| card.policy.get(index) != cards[0].policy.get(index)) {
-                return Err(error!(InvalidUsage, "rank 0 and rank {rank} differ in {name}, which all must set alike"));
-            }
-        }
+    pub(crate) fn new(cards: Vec<Card>) -> Result<Self> {
         let has_network = cards.iter().all(|card| card.network.is_some() && card.network == cards[0].network);
         let topology = Topology::new(cards.iter().map(|card| card.seat.host))?.with_links(links(&cards, has_network));
         let domains = Vec::from_iter((0..topology.hosts()).map(|host| cards[topology.members(host)[0]].domain));
@@ -180,8 +170,4 @@ fn links(cards: &[Card], has_network: bool) -> Links {
     };
     let spine = link(2 * network.latency_ns, network.megabytes_per_s.get() / 2);
     Links { host: link(1_000, 8_000), network, spine, message_ns, combining_megabytes_per_s: NonZeroU32::new(10_000) }
-}
-
-fn digest(bytes: &[u8]) -> u64 {
-    u64::from_le_bytes(*blake3::hash(bytes).as_bytes().first_chunk().expect("a hash has 32 bytes"))
 }

@@ -1,8 +1,6 @@
 //! The fuzzer's entry: all that a rank reads from its peers in a cluster.
 
-use std::sync::LazyLock;
-
-use oxccl_core::{Collective, DataType, Settings};
+use oxccl_core::{Collective, DataType};
 use oxccl_fuzzing::Input;
 use oxccl_plan::{Planner, Policy, Request};
 
@@ -18,9 +16,8 @@ pub fn run(bytes: &[u8]) {
 
 /// Whatever the ranks say of themselves, both ends of a link take the same route, and a call can be planned.
 fn cards(mut input: Input) {
-    static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings::parse(|_| None).unwrap());
     let cards = Vec::from_iter(std::iter::from_fn(|| input.value::<Card>()).take(8));
-    let Ok(directory) = Directory::new(cards, &SETTINGS) else { return };
+    let Ok(directory) = Directory::new(cards) else { return };
     for rank in 0..directory.topology().ranks() {
         assert_eq!(directory.route(0, rank), directory.route(rank, 0));
         directory.is_crowded(rank);

@@ -31,8 +31,9 @@ impl Cluster {
     fn gather_bytes(&self, own: &[u8]) -> Result<Vec<u8>> {
         let mut all = vec![0; own.len() * self.size()];
         let call = Call::new(Collective::AllGather, own.as_ptr(), all.as_mut_ptr(), own.len(), DataType::U8);
+        let signature = Signature::meeting(self.mesh()?.meeting.as_ref().map_or("", |(purpose, _)| purpose));
         // SAFETY: the buffers have the call's sizes, and are ours.
-        block_on(unsafe { self.run_as(&call, Signature::MEETING, Pace::Block) }).map(|()| all)
+        block_on(unsafe { self.run_as(&call, signature, Pace::Block) }).map(|()| all)
     }
 }
 

@@ -3,8 +3,7 @@
 
 use std::sync::PoisonError;
 
-use oxccl_core::{ErrorKind, Result};
-use oxccl_net::{CLOSED, SILENT, UNREACHABLE};
+use oxccl_core::{Breach, ErrorKind, Result};
 
 use crate::mesh::{Fate, Label};
 use crate::{Cluster, Route};
@@ -49,12 +48,12 @@ impl Cluster {
             _ if is_silent => Fate::Silent,
             Ok(None) => return Ok(None),
             // Only a port that is closed is proof.
-            Err(cause) if cause.message() == CLOSED && !enquiry.was_cut_off => {
+            Err(cause) if cause.breach() == Some(Breach::Closed) && !enquiry.was_cut_off => {
                 *enquiry = Enquiry { was_cut_off: true, ..self.enquire(enquiry.peer)? };
                 return Ok(None);
             }
-            Err(cause) if cause.message().contains(SILENT) => Fate::Silent,
-            Err(cause) if cause.message().starts_with(UNREACHABLE) => Fate::Unreachable(cause.to_string()),
+            Err(cause) if cause.breach() == Some(Breach::Silent) => Fate::Silent,
+            Err(cause) if cause.breach() == Some(Breach::Unreachable) => Fate::Unreachable(cause.to_string()),
             Err(cause) if cause.kind() == ErrorKind::Remote => Fate::Vanished,
             Err(cause) => return Err(cause),
         };

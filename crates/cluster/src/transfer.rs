@@ -177,7 +177,7 @@ impl Queue {
                 envelope.split_first_chunk().ok_or_else(|| error!(Remote, "an envelope is garbled"))?;
             let sent = u64::from_le_bytes(*sent);
             if sent != bytes as u64 {
-                return Err(Transfer::mismatch((self.peer, sent), (rank, bytes as u64)));
+                return Err(Transfer::mismatch(nth, (self.peer, sent), (rank, bytes as u64)));
             }
             if inline.len() == bytes {
                 let is_small = self.progress.started == 0 && limit.is_none_or(|limit| bytes <= limit);

@@ -35,25 +35,62 @@ pub enum ErrorKind {
     Revoked,
 }
 
+/// Why a connection could not be made, or has ended.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Breach {
+    /// The other end has ended it.
+    Closed,
+    /// The host is there, and the listener is not.
+    Refused,
+    /// The host has stopped answering.
+    Silent,
+    /// No address leads there.
+    Unreachable,
+}
+
 /// What went wrong, in words that name the rank, the call and the argument.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Error(Box<(ErrorKind, String)>);
+pub struct Error(Box<Details>);
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    /// It is about a connection of this process, and so does not travel.
+    #[serde(skip)]
+    breach: Option<Breach>,
+}
 
 impl Error {
     /// An error of `kind` that reads `message`.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new((kind, message.into())))
+        Self(Box::new(Details { kind, message: message.into(), breach: None }))
+    }
+
+    /// The same, as the error of a connection.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_breach(mut self, breach: Breach) -> Self {
+        self.0.breach = Some(breach);
+        self
+    }
+
+    /// What became of the connection, if it is the error of one.
+    #[doc(hidden)]
+    pub fn breach(&self) -> Option<Breach> {
+        self.0.breach
     }
 
     /// Whose fault it is.
     pub fn kind(&self) -> ErrorKind {
-        self.0.0
+        self.0.kind
     }
 
     /// The whole message.
     pub fn message(&self) -> &str {
-        &self.0.1
+        &self.0.message
     }
 }
 

@@ -20,9 +20,21 @@ const HAS_BIAS: u64 = 1 << 40;
 const ON_WINDOWS: u64 = 1 << 41;
 const ZERO_CTAS: u64 = 1 << 42;
 
+/// In the collective's place. The count is then the purpose's place in [`PURPOSES`].
+const MEETING: u64 = 0xff;
+const PURPOSES: [&str; 8] = ["a meeting", "set-up", "split", "suspend", "resume", "register_window", "shrink", "grow"];
+
 impl Signature {
-    /// That of the exchanges in which ranks change their communicator.
-    pub const MEETING: Self = Self { shape: 0xff, count: 0 };
+    /// That of the exchanges in which ranks change their communicator, for `purpose`.
+    pub fn meeting(purpose: &str) -> Self {
+        Self { shape: MEETING, count: PURPOSES.iter().position(|known| *known == purpose).unwrap_or(0) as u64 }
+    }
+
+    /// Whether it is one of those. They take no call number.
+    #[inline]
+    pub fn is_meeting(self) -> bool {
+        self.shape == MEETING
+    }
 
     /// The signature of a validated call.
     #[inline]
@@ -48,15 +60,16 @@ impl Signature {
 
     /// "all_reduce #41", for call `number`.
     pub fn label(self, number: u64) -> String {
-        format!("{} #{number}", self.collective_name())
+        if self.is_meeting() { self.collective_name().into() } else { format!("{} #{number}", self.collective_name()) }
     }
 
     /// The error for call `number`, on which two ranks disagree. It reads the same on both.
     #[cold]
     pub fn mismatch(number: u64, one: (usize, Self), other: (usize, Self)) -> Error {
         let ((rank_a, a), (rank_b, b)) = if one.0 < other.0 { (one, other) } else { (other, one) };
-        let (label, name_b) = (a.label(number), b.collective_name());
-        if a.collective() != b.collective() {
+        let label = a.label(number);
+        if a.collective_name() != b.collective_name() {
+            let name_b = if a.is_meeting() { b.label(number) } else { b.collective_name().into() };
             return error!(Mismatch, "ranks disagree: rank {rank_a} called {label}, but rank {rank_b} called {name_b}");
         }
         let (of_a, of_b): (Vec<_>, Vec<_>) = a.fields().into_iter().zip(b.fields()).filter(|(a, b)| a != b).unzip();
@@ -69,8 +82,8 @@ impl Signature {
     }
 
     fn collective_name(self) -> &'static str {
-        let other =
-            if self == Self::MEETING { "split, suspend, resume or register_window" } else { "an unknown collective" };
+        let purpose = PURPOSES.get(self.count as usize).filter(|_| self.is_meeting());
+        let other = purpose.copied().unwrap_or("an unknown collective");
         self.collective().map_or(other, Collective::name)
     }
 

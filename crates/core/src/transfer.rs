@@ -137,14 +137,15 @@ impl Transfer {
         Ok(())
     }
 
-    /// The error for a message whose ends disagree. Each end is a rank and its bytes.
+    /// The error for a message whose ends disagree, after `earlier` ones that did not. Each end is a rank and its bytes.
     #[doc(hidden)]
     #[cold]
-    pub fn mismatch((sender, sent): (usize, u64), (receiver, expected): (usize, u64)) -> Error {
+    pub fn mismatch(earlier: u64, (sender, sent): (usize, u64), (receiver, expected): (usize, u64)) -> Error {
         error!(
             Mismatch,
-            "ranks disagree: rank {sender} called send with count {sent} bytes, \
-             but rank {receiver} called recv with count {expected} bytes"
+            "ranks disagree on message #{} from rank {sender} to rank {receiver}: rank {sender} called send with \
+             count {sent} bytes, but rank {receiver} called recv with count {expected} bytes",
+            earlier + 1
         )
     }
 

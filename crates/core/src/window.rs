@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -58,6 +59,17 @@ impl Place {
     #[inline]
     pub fn exists(self) -> bool {
         self.0 != 0
+    }
+
+    fn slot_and_offset(self) -> (usize, usize) {
+        ((self.0 >> Self::OFFSET_BITS).wrapping_sub(1) as usize, (self.0 % (1 << Self::OFFSET_BITS)) as usize)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (slot, offset) = self.slot_and_offset();
+        write!(f, "offset {offset} of window {slot}")
     }
 }
 
@@ -158,17 +170,19 @@ impl Windows {
         Places { send, recv: self.place(call.recv.addr(), call.recv_bytes(rank, size)) }
     }
 
-    /// Where this rank finds `bytes` at a place that `owner` named. An error means that the ranks' windows differ.
-    pub fn address(&self, owner: usize, place: Place, bytes: usize) -> Result<usize> {
-        let (slot, offset) = ((place.0 >> Place::OFFSET_BITS).wrapping_sub(1), place.0 % (1 << Place::OFFSET_BITS));
-        let view = self.entries.get(&(slot as usize)).and_then(|entry| entry.mapping.views.get(owner));
-        view.and_then(|view| within(view, offset as usize, bytes)).ok_or_else(|| Self::unknown_place(owner))
+    /// Where this rank finds `bytes` at a place in `owner`'s windows, if it does.
+    pub fn address(&self, owner: usize, place: Place, bytes: usize) -> Option<usize> {
+        let (slot, offset) = place.slot_and_offset();
+        within(self.entries.get(&slot)?.mapping.views.get(owner)?, offset, bytes)
     }
 
-    /// The error for a place of `owner`'s that this rank cannot find.
+    /// The error for a place that `owner` named in `call`, and that `rank` cannot find.
     #[cold]
-    pub fn unknown_place(owner: usize) -> crate::Error {
-        error!(Mismatch, "ranks disagree: a buffer of rank {owner} is outside the windows that this rank still has")
+    pub fn unknown_place(call: &str, rank: usize, (owner, place): (usize, Place)) -> crate::Error {
+        error!(
+            Mismatch,
+            "ranks disagree: rank {owner} called {call} with {place}, but rank {rank} has deregistered that window"
+        )
     }
 
     /// Where a validated put writes. Null if it only signals.

@@ -74,8 +74,8 @@ impl HostEngine {
     async unsafe fn pull_and_share(&mut self, call: &Call, windows: &Windows, pace: Pace<'_>) -> Result<()> {
         let (rank, piece) = (self.roster.rank(), self.tuning.chunk);
         let shards = Shards::of(call, self.roster.size(), CACHE_LINE);
-        let inputs = self.locate(windows, |places| places.send, call.bytes())?;
-        let outputs = self.locate(windows, |places| places.recv, call.bytes())?;
+        let inputs = self.locate(call, windows, |places| places.send, call.bytes())?;
+        let outputs = self.locate(call, windows, |places| places.recv, call.bytes())?;
         for offset in (0..shards.stride).step_by(piece) {
             let own = shards.piece(rank, offset, piece);
             let input = |_: &_, source: usize| inputs[source].wrapping_add(own.start);
@@ -98,7 +98,7 @@ impl HostEngine {
     /// As for [`Self::direct`].
     unsafe fn pull_and_reduce(&mut self, call: &Call, windows: &Windows) -> Result<()> {
         let (rank, size) = (self.roster.rank(), self.roster.size());
-        let inputs = self.locate(windows, |places| places.send, call.send_bytes(rank, size))?;
+        let inputs = self.locate(call, windows, |places| places.send, call.send_bytes(rank, size))?;
         let start = if call.collective == Collective::ReduceScatter { rank * call.bytes() } else { 0 };
         let input = |_: &_, source: usize| inputs[source].wrapping_add(start);
         // SAFETY: all inputs are mapped. In place, the output is the part of our input that only we read.
@@ -124,18 +124,25 @@ impl HostEngine {
         for source in (rank + 1..size).chain(0..rank).filter(|&source| moves.goes(source, rank)) {
             let (Places { send, recv }, part) = (self.places[source], source * moves.recv_stride);
             let (place, start) = if from_inputs { (send, rank * moves.send_stride) } else { (recv, part) };
-            let from = ptr::with_exposed_provenance::<u8>(windows.address(source, place, start + bytes)? + start);
+            let from =
+                ptr::with_exposed_provenance::<u8>(self.find(call, windows, (source, place), start + bytes)? + start);
             // SAFETY: the part is mapped, and the output has room for it. In place, peers read only our own part.
             unsafe { output.copy(from, call.recv.add(part), bytes) };
         }
         Ok(())
     }
 
-    fn locate(&self, windows: &Windows, which: fn(&Places) -> Place, bytes: usize) -> Result<Buffers> {
+    fn locate(&self, call: &Call, windows: &Windows, which: fn(&Places) -> Place, bytes: usize) -> Result<Buffers> {
         let mut buffers = [ptr::null(); MAX_LOCAL_RANKS];
         for (rank, places) in self.places.iter().enumerate() {
-            buffers[rank] = ptr::with_exposed_provenance(windows.address(rank, which(places), bytes)?);
+            buffers[rank] = ptr::with_exposed_provenance(self.find(call, windows, (rank, which(places)), bytes)?);
         }
         Ok(buffers)
+    }
+
+    fn find(&self, call: &Call, windows: &Windows, (owner, place): (usize, Place), bytes: usize) -> Result<usize> {
+        let label = || Signature::of(call).label(self.calls);
+        let unknown = || Windows::unknown_place(&label(), self.roster.rank(), (owner, place));
+        windows.address(owner, place, bytes).ok_or_else(unknown)
     }
 }

@@ -15,11 +15,13 @@ pub struct Link {
     ends: Ends,
     /// The heads of the current batch's queues, by direction.
     heads: [Head; 2],
+    /// The peer's messages that have been received whole.
+    received: u64,
 }
 
 impl Link {
     pub fn new(rank: usize, peer: usize) -> Self {
-        Self { ends: Ends::new(rank > peer), heads: Default::default() }
+        Self { ends: Ends::new(rank > peer), heads: Default::default(), received: 0 }
     }
 }
 
@@ -128,15 +130,16 @@ impl HostEngine {
         }
         let mut outcome = Ok(());
         for peer in unfinished.recvs {
-            let Link { ends, heads: [_, head], .. } = &mut self.links[peer];
+            let Link { ends, heads: [_, head], received } = &mut self.links[peer];
             let (recv, pair) = (&transfers[head.index], self.area.pair(rank, peer));
             let Some(sent) = ends.peek(pair) else { continue };
             if sent != recv.bytes() as u64 {
-                outcome = Err(Transfer::mismatch((peer, sent), (rank, recv.bytes() as u64)));
+                outcome = Err(Transfer::mismatch(*received, (peer, sent), (rank, recv.bytes() as u64)));
                 break;
             }
             // SAFETY: the ends are ours, the fragment has come, and the caller vouches for the buffer.
             let bytes = unsafe { ends.pop(pair, recv.buffer, (head.done, recv.bytes()), output_for(recv.bytes())) };
+            *received += u64::from(head.done + bytes == recv.bytes());
             served.insert(peer);
             if !head.advance(bytes, transfers) {
                 unfinished.recvs.remove(peer);

@@ -6,7 +6,7 @@
 
 use std::mem::offset_of;
 
-use oxccl_core::{Call, Collective, Place, Result, Scalar, Signature, Windows, ensure};
+use oxccl_core::{Call, Collective, Place, Result, Scalar, Signature, Windows, ensure, error};
 use oxccl_node::Pace;
 
 use crate::GpuEngine;
@@ -45,9 +45,18 @@ impl GpuEngine {
         let (gpu, launch, stream) = (self.gpu, self.resources().launch, call.stream);
         let place = shared_place(call, windows, launch);
         let adds = call.collective.reduces().then(|| self.plan_adds(call));
+        let too_short = |peer| {
+            let (rank, call) = (launch.rank, Signature::of(call).label(self.calls));
+            error!(
+                Mismatch,
+                "ranks disagree: rank {rank} called {call} with {place}, but rank {peer}'s part is too short"
+            )
+        };
         let steps = match &adds {
             Some(plan) => reduce(call, &plan.launch),
-            None if place.exists() => fetch(call, launch, |peer, bytes| windows.address(peer, place, bytes))?,
+            None if place.exists() => {
+                fetch(call, launch, |peer, bytes| windows.address(peer, place, bytes).ok_or_else(|| too_short(peer)))?
+            }
             None => pass_on(call, launch, self.copy_staging()),
         };
         let signature = Signature::of(call).with_route(place.exists(), true);

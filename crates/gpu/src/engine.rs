@@ -11,6 +11,7 @@ use oxccl_node::{Lifeline, Pace, Roster, block_on};
 use crate::Gpu;
 use crate::driver::cuda;
 use crate::gate::Gate;
+use crate::held_stream::watch_siblings;
 use crate::kernels::Kernels;
 use crate::monitor::{Boards, Monitor};
 use crate::order::{Order, Queue};
@@ -74,6 +75,7 @@ impl GpuEngine {
         let boards = Boards::open(exchange)?;
         let gate = Gate::open(exchange, topology.siblings, &kernels.sharers)?;
         let resources = Resources::open(exchange, gpu, kernels, &topology, &boards, settings, first_count)?;
+        lifeline.add_chore(watch_siblings(boards.clone(), roster.clone(), topology.siblings));
         let switchboard = Switchboard::open(exchange, topology.siblings)?;
         let order = Order::new(gpu, resources.launch.state, first_count as u32, roster.lookout().clone())?;
         let planner = Planner::new(resources.launch, &topology, kernels.threads_per_block);

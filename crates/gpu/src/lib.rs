@@ -15,6 +15,7 @@ mod foreign_event;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod gate;
+mod held_stream;
 mod inbox;
 mod inventory;
 mod kernels;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use oxccl_core::{Error, ErrorKind, Exchange, Patience, Result, Signature, Transfer, Windows, error, log};
+use oxccl_core::{Error, ErrorKind, Exchange, Patience, Place, Result, Signature, Transfer, Windows, error, log};
 use oxccl_node::{RankSet, Roster, SharedMemory};
 use oxccl_watch::{Medium, Position, Stall, Waiter};
 
@@ -190,9 +190,10 @@ impl Monitor {
             0 => return None,
             layout::FAULT_MISMATCH => self.disagreement(number, (peer, theirs)),
             layout::FAULT_LENGTH => {
-                Transfer::mismatch((self.roster.number_of(peer), theirs.count), (rank, theirs.shape))
+                let earlier = board.good_messages[peer].load(Relaxed);
+                Transfer::mismatch(earlier, (self.roster.number_of(peer), theirs.count), (rank, theirs.shape))
             }
-            layout::FAULT_WINDOW => Windows::unknown_place(peer),
+            layout::FAULT_WINDOW => Windows::unknown_place(&call(), rank, (peer, Place(theirs.shape))),
             layout::FAULT_LOST => self.roster.loss(RankSet::from_iter([peer]), &call()),
             layout::FAULT_OVERLAP => error!(
                 InvalidUsage,

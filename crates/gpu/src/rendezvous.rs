@@ -40,6 +40,7 @@ pub struct Rendezvous {
     launch: Launch,
     peers: RankSet,
     call: [u64; 3],
+    place: Place,
     hash: u32,
     pub count: usize,
 }
@@ -58,7 +59,7 @@ impl Rendezvous {
         [signature.shape, signature.count, place.0].into_iter().for_each(|word| hasher.write_u64(word));
         let hash = 1 + (hasher.finish() % u64::from(HASHES - 1)) as u32;
         let call = [number, signature.shape, signature.count];
-        Self { launch, peers: roster.peers(), call, hash, count: count.next_multiple_of(2) }
+        Self { launch, peers: roster.peers(), call, place, hash, count: count.next_multiple_of(2) }
     }
 
     /// The first half of the `nth` barrier.
@@ -68,6 +69,8 @@ impl Rendezvous {
         if nth == 0 {
             let fields = (own + offset_of!(Board, copied_call) as u64..).step_by(size_of::<u64>());
             writes.extend(fields.zip(self.call).map(|(address, value)| MemOp::write_64(address, value)));
+            let place = MemOp::write_64(own + offset_of!(Board, copied_place) as u64, self.place.0);
+            writes.extend(self.place.exists().then_some(place));
         }
         let at = if nth + 1 == self.count { AT_LAST } else { [AT_EVEN, AT_ODD][nth % 2] };
         writes.push(MemOp::write(own + offset_of!(Board, rendezvous) as u64, self.hash << 2 | at));
@@ -145,11 +148,11 @@ pub fn standstill(boards: &Boards, roster: &Roster) -> Option<Standstill> {
     let (missing, call) = (roster.peers().such_that(|peer| posted(peer) != hash), ours.label(number));
     let disagreement = { missing }.find(|&peer| posted(peer) != 0).map(|peer| match copied_call(boards.of(peer)).1 {
         theirs if theirs != ours => Signature::mismatch(number, (boards.rank, ours), (peer, theirs)),
-        _ => error!(
-            Mismatch,
-            "ranks disagree: in {call}, rank {} and rank {peer} passed different windows or offsets in them",
-            boards.rank
-        ),
+        _ => {
+            let place = |rank| (rank, Place(boards.of(rank).copied_place.load(Relaxed)));
+            let [(a, of_a), (b, of_b)] = [boards.rank.min(peer), boards.rank.max(peer)].map(place);
+            error!(Mismatch, "ranks disagree: rank {a} called {call} with {of_a}, but rank {b} with {of_b}")
+        }
     });
     let lost = gone.such_that(|peer| posted(peer) == 0);
     let trouble = disagreement.or_else(|| (!lost.is_empty()).then(|| roster.loss(lost, &call)));

@@ -35,6 +35,8 @@ struct Offer {
 struct Line {
     /// All are sends, or all are receives.
     offers: VecDeque<Offer>,
+    /// The messages whose ends have both come.
+    matched: u64,
     /// The answer to the last message in each slot.
     mail: [Option<Answer>; SMALL_SENDS],
     /// For each signal: how often it has been raised, less how often it has been waited for.
@@ -142,8 +144,9 @@ impl Switchboard {
                     let ((from, sent), (to, room)) = if sends { ((own, bytes), other) } else { (other, (own, bytes)) };
                     if sent != room {
                         let [sender, receiver] = [ends.0, ends.1].map(|end| engine.roster.number_of(end));
-                        return Err(Transfer::mismatch((sender, sent as u64), (receiver, room as u64)));
+                        return Err(Transfer::mismatch(line.matched, (sender, sent as u64), (receiver, room as u64)));
                     }
+                    line.matched += 1;
                     offer.ready.precede_raw(stream)?;
                     gpu.copy(to, from, bytes, stream)?;
                     answers.push(offer.answer);

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 use std::slice;
 
-use oxccl::{Communicator, Device, Result, UniqueId};
+use oxccl::{Communicator, Device, Error, Result, UniqueId};
 use oxccl_core::{MAX_LOCAL_RANKS, ensure, error};
 
 use crate::argument::{count, index, non_null, put};
@@ -49,14 +49,18 @@ export! {
     ) -> Result<Progress> {
         // SAFETY: the caller's promise.
         group::schedule(Phase::Before, Work::run, || unsafe {
-            let out = cleared("newcomm", newcomm, 1)?;
-            let (seat, options) = (seat("myrank", myrank, nranks)?, Options::read(config)?);
-            let ids = slice::from_raw_parts(non_null("commIds", commIds)?.as_ptr(), count("nId", nId, seat.1)?);
-            let read = |(nth, id): (usize, &RawId)| {
-                UniqueId::from_bytes(&id.0).map_err(|cause| error!(InvalidArgument, "commIds[{nth}]: {cause}"))
+            let prepare = || {
+                let out = cleared("newcomm", newcomm, 1)?;
+                let (seat, options) = (seat("myrank", myrank, nranks)?, Options::read(config)?);
+                let ids = slice::from_raw_parts(non_null("commIds", commIds)?.as_ptr(), count("nId", nId, seat.1)?);
+                let read = |(nth, id): (usize, &RawId)| {
+                    UniqueId::from_bytes(&id.0).map_err(|cause| error!(InvalidArgument, "commIds[{nth}]: {cause}"))
+                };
+                let ids = ids.iter().enumerate().map(read).collect::<Result<Vec<_>>>()?;
+                Ok([join(out, ids[0], seat, Device::current()?, options)?])
             };
-            let ids = ids.iter().enumerate().map(read).collect::<Result<Vec<_>>>()?;
-            Ok([join(out, ids[0], seat, Device::current()?, options)?])
+            let first = if nId > 0 { commIds.as_ref() } else { None };
+            prepare().inspect_err(|error| first.into_iter().for_each(|id| excuse(id, myrank, nranks, error)))
         })
     }
 
@@ -86,7 +90,10 @@ export! {
         // Never deferred: the order of these calls is what matches them up between processes.
         group::member(|| {
             // SAFETY: the caller's promise.
-            let (entry, promise) = unsafe { promised(cleared("comm", comm, 1)?, Options::unset()?)? };
+            let out = unsafe { cleared("comm", comm, 1)? };
+            let options = Options::unset().inspect_err(|error| _ = Communicator::from_env_with(Err(error.clone())))?;
+            // SAFETY: the caller's promise.
+            let (entry, promise) = unsafe { promised(out, options)? };
             let job = Job::new(entry, |entry| entry.settle(Communicator::from_env(&entry.config())));
             job::finish(vec![job.keeping(promise)])
         })
@@ -103,10 +110,18 @@ pub unsafe fn init_rank(
     config: *const CommConfig,
 ) -> Result<[Job; 1]> {
     // SAFETY: the caller's promise.
-    unsafe {
+    let prepare = || unsafe {
         let out = cleared("comm", comm, 1)?;
         let (seat, options) = (seat("rank", rank, nranks)?, Options::read(config)?);
         Ok([join(out, UniqueId::from_bytes(&id.0)?, seat, Device::current()?, options)?])
+    };
+    prepare().inspect_err(|error| excuse(id, rank, nranks, error))
+}
+
+/// Tells the other ranks why this one does not come. A negative number is out of range, like any too large.
+fn excuse(id: &RawId, rank: c_int, nranks: c_int, error: &Error) {
+    if let Ok(id) = UniqueId::from_bytes(&id.0) {
+        Communicator::excuse(&id, (rank as usize, nranks as usize), error);
     }
 }
 

@@ -4,13 +4,13 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 use std::{fmt, io, mem};
 
-use oxccl_core::{Result, refused};
+use oxccl_core::{Breach, Result, refused};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, sockopt};
 
 use crate::proof::{self, Credentials, Hello};
-use crate::socket::{CLOSED, Incoming, SILENT, Socket};
+use crate::socket::{Incoming, SILENT, Socket};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Target {
@@ -23,6 +23,7 @@ pub enum Failure {
     Refused,
     /// Whatever listens there does not hold the key.
     Unproven,
+    Silent,
     NoWay(String),
 }
 
@@ -90,14 +91,14 @@ impl Attempt {
                         Some(answer) if may_answer && socket.send_more(&answer, None, &mut 0) == Ok(true) => {
                             Ok(State::Answered(socket, incoming))
                         }
-                        Some(_) => self.broke(CLOSED),
+                        Some(_) => self.broke(Some(Breach::Closed)),
                     },
-                    Err(error) => self.broke(error.message()),
+                    Err(error) => self.broke(error.breach()),
                 },
                 State::Answered(socket, mut incoming) => match incoming.receive_more(&socket, 0) {
                     Ok(None) => Ok(State::Answered(socket, incoming)),
                     Ok(Some(_)) => return Ok(Ok(Some(socket))),
-                    Err(error) => self.broke(error.message()),
+                    Err(error) => self.broke(error.breach()),
                 },
             };
             match next {
@@ -136,7 +137,7 @@ impl Attempt {
     fn greet(&mut self, socket: Socket) -> Progress<State> {
         let peer = net::getpeername(&socket);
         match sockopt::socket_error(&socket).map_err(refused("ask after a connection"))? {
-            Err(Errno::CONNRESET | Errno::PIPE) => return Ok(self.broke(CLOSED)),
+            Err(Errno::CONNRESET | Errno::PIPE) => return Ok(self.broke(Some(Breach::Closed))),
             Err(cause) => return Ok(Err(cause.into())),
             Ok(()) if peer.is_err() => return Ok(Ok(State::Connecting(socket))),
             Ok(()) => {}
@@ -145,14 +146,14 @@ impl Attempt {
         let hello = Hello::new()?;
         Ok(match socket.send_more(&hello.to_bytes(), None, &mut 0) {
             Ok(true) => Ok(State::Greeted(socket, Incoming::default(), hello)),
-            _ => self.broke(CLOSED),
+            _ => self.broke(Some(Breach::Closed)),
         })
     }
 
     /// A listener hangs up when it is crowded, when we were slow, or when it ends. Another try tells which.
-    fn broke(&mut self, how: &str) -> Result<State, Failure> {
+    fn broke(&mut self, how: Option<Breach>) -> Result<State, Failure> {
         match how {
-            CLOSED => {
+            Some(Breach::Closed) => {
                 self.was_accepted = true;
                 let (count, first) = self.hang_ups.get_or_insert((0, Instant::now()));
                 *count += 1;
@@ -161,7 +162,7 @@ impl Attempt {
                 }
                 Ok(State::PausedUntil(Instant::now() + Duration::from_millis(1 << (*count).min(8))))
             }
-            SILENT => Err(Failure::NoWay(SILENT.into())),
+            Some(Breach::Silent) => Err(Failure::Silent),
             _ => Err(Failure::Unproven),
         }
     }
@@ -191,6 +192,7 @@ impl fmt::Display for Failure {
         f.write_str(match self {
             Self::Refused => "connection refused",
             Self::Unproven => "another program or job answers",
+            Self::Silent => SILENT,
             Self::NoWay(reason) => reason,
         })
     }

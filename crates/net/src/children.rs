@@ -7,6 +7,7 @@ use oxccl_core::{Error, Result};
 use rustix::event::PollFlags;
 
 use crate::door::{Claim, Entrance};
+use crate::excuse::Excuses;
 use crate::link::{Link, Parcel};
 use crate::message::{Message, Neighbour, claimed_late, claimed_twice};
 
@@ -46,7 +47,7 @@ impl Children {
     }
 
     /// Deals with newcomers, and returns why any were refused.
-    pub fn admit(&mut self) -> Result<Vec<Error>> {
+    pub fn admit(&mut self, excuses: &mut Excuses) -> Result<Vec<Error>> {
         for mut link in std::mem::take(&mut self.referred) {
             match link.receive_as()? {
                 None => self.referred.push(link),
@@ -57,7 +58,7 @@ impl Children {
         }
         let (mut claims, has_room) = (Vec::new(), self.has_room());
         for entrance in self.near.iter_mut().filter(|_| has_room).chain(&mut self.far) {
-            claims.extend(entrance.claims()?);
+            claims.extend(entrance.claims(excuses)?);
         }
         claims.into_iter().filter_map(|claim| self.answer(claim).transpose()).collect()
     }

@@ -84,6 +84,7 @@ pub fn machine_identity() -> [u8; 16] {
     })
 }
 
+/// The first bytes of their hash.
 pub fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {
     *blake3::hash(bytes).as_bytes().first_chunk().expect("a hash has 32 bytes")
 }

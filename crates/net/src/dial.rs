@@ -11,7 +11,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use oxccl_core::settings::SocketSettings;
-use oxccl_core::{Error, ErrorKind, Result, Settings, ensure};
+use oxccl_core::{Breach, Error, ErrorKind, Result, Settings, ensure};
 use rustix::event::PollFlags;
 
 use crate::attempt::{Attempt, Failure, Target};
@@ -19,9 +19,6 @@ use crate::contact::{Contact, Place};
 use crate::interfaces::{Interface, is_link_local};
 use crate::proof::{Credentials, MAX_LABEL_BYTES};
 use crate::socket::{Socket, TICK, ready};
-
-/// Starts the message of a dial that failed for want of a way, and not by a fault of this host's.
-pub const UNREACHABLE: &str = "no address connects";
 
 /// An address's head start on the next. It has five times as long if something has accepted the connection.
 const HEAD_START: Duration = Duration::from_millis(200);
@@ -35,7 +32,7 @@ static PROVEN: Mutex<BTreeMap<(Place, Place), SocketAddr>> = Mutex::new(BTreeMap
 /// have proven the `key`. The listener gets the `label`, which is at most 256 bytes and no secret.
 ///
 /// The error is `Remote` if nobody listens there any more, and `System` if no address connects within the silence
-/// timeout. A listener that is slow to answer is waited for until `cancel` fails.
+/// timeout. Both have a [`Breach`]. A listener that is slow to answer is waited for until `cancel` fails.
 pub fn dial(
     contact: &Contact,
     key: [u8; 32],
@@ -220,10 +217,12 @@ impl Dialling {
         if is_accepted || !self.untried.is_empty() || !self.attempts.is_empty() && !is_overdue {
             return Ok(());
         }
-        Err(Error::new(
-            if self.first_refusal.is_some() { ErrorKind::Remote } else { ErrorKind::System },
-            self.to_string(),
-        ))
+        let (kind, breach) = match self.first_refusal {
+            Some(_) => (ErrorKind::Remote, Breach::Refused),
+            None => (ErrorKind::System, Breach::Unreachable),
+        };
+        let is_silent = self.failures.iter().any(|(_, failure)| matches!(failure, Failure::Silent));
+        Err(Error::new(kind, self.to_string()).with_breach(if is_silent { Breach::Silent } else { breach }))
     }
 }
 
@@ -233,9 +232,9 @@ impl fmt::Display for Dialling {
         let failed = self.failures.iter().map(|(target, failure)| format!("{target} ({failure})"));
         let waiting = self.attempts.iter().map(|attempt| format!("{} ({})", attempt.target, attempt.trouble()));
         match (failed.chain(waiting).collect::<Vec<_>>().join(", "), self.first_refusal) {
-            (tried, _) if tried.is_empty() => write!(f, "{UNREACHABLE}: its host has none that leads here"),
+            (tried, _) if tried.is_empty() => write!(f, "no address connects: its host has none that leads here"),
             (tried, Some(_)) => write!(f, "nobody listens at {tried}"),
-            (tried, None) => write!(f, "{UNREACHABLE}: tried {tried}"),
+            (tried, None) => write!(f, "no address connects: tried {tried}"),
         }
     }
 }

@@ -14,6 +14,7 @@ use rustix::net::sockopt;
 
 use crate::contact::Contact;
 use crate::dial::Dialling;
+use crate::excuse::{Excuse, Excuses};
 use crate::greeting::Greeting;
 use crate::link::{Link, unwelcomed};
 use crate::matchmaker::Lease;
@@ -34,7 +35,8 @@ pub struct Door {
 impl Door {
     /// Refuses whoever has come since set-up ended. It does not block.
     pub fn turn_away_latecomers(&mut self) {
-        for mut claim in self.entrance.iter_mut().flat_map(|entrance| entrance.claims().unwrap_or_default()) {
+        let claims = |entrance: &mut Entrance| entrance.claims(&mut Excuses::default()).unwrap_or_default();
+        for mut claim in self.entrance.iter_mut().flat_map(claims) {
             let _ = claim.link.send(&Message::Failed(claimed_late(claim.link.rank)));
         }
     }
@@ -64,11 +66,15 @@ impl Entrance {
         Self { port, greeting: seeker.greeting, is_for_one_user, silence_timeout }
     }
 
-    pub fn claims(&mut self) -> Result<Vec<Claim>> {
+    pub fn claims(&mut self, excuses: &mut Excuses) -> Result<Vec<Claim>> {
         let mut claims = Vec::new();
         for (socket, label) in self.port.accept()? {
-            let Some((theirs, rest)) = Greeting::from_bytes(&label) else { continue };
-            if !self.is_for_one_user || is_our_user(&socket) {
+            if self.is_for_one_user && !is_our_user(&socket) {
+                continue;
+            }
+            if let Some(excuse) = Excuse::from_label(&label) {
+                excuses.hear(excuse);
+            } else if let Some((theirs, rest)) = Greeting::from_bytes(&label) {
                 let mut link = Link::new(socket, theirs.rank, self.silence_timeout)?;
                 link.greet(self.greeting)?;
                 let objection = Greeting::check(&self.greeting, &theirs).err();
@@ -93,7 +99,7 @@ impl Seeker {
     }
 
     /// Gives the rank's entrance if it may get children, and its parent unless it is the hub.
-    pub fn find_place(&self, wait: &mut SetUpWait) -> Result<(Option<Entrance>, Option<Link>)> {
+    pub fn find_place(&self, wait: &mut SetUpWait, excuses: &mut Excuses) -> Result<(Option<Entrance>, Option<Link>)> {
         let hub = self.id.hub();
         loop {
             if let Some(entrance) = self.listen(&hub)? {
@@ -101,10 +107,17 @@ impl Seeker {
             }
             let may_get_children = self.greeting.size > MAX_LOCAL_RANKS;
             let entrance = if may_get_children { self.listen(&Contact::near(random()?))? } else { None };
-            if let Some(socket) = self.dial(&hub, entrance.as_ref(), wait)? {
-                return self.settle(socket, wait).map(|parent| (entrance, Some(parent)));
+            let socket = self.dial(&hub, entrance.as_ref(), wait);
+            match socket.and_then(|socket| socket.map(|socket| self.await_welcome(socket, wait)).transpose()) {
+                Ok(Some(welcome)) => return self.settle(welcome, wait).map(|parent| (entrance, Some(parent))),
+                // The hub has its name, but does not listen yet.
+                Ok(None) => {}
+                // The next hub will hear which rank that was, or else see that it is missing.
+                Err(error) if error == unwelcomed(self.greeting.rank) => {
+                    excuses.hear(Excuse::new(0, None, error.message()))
+                }
+                Err(error) => return Err(error),
             }
-            // The hub has its name, but does not listen yet.
             thread::sleep(Duration::from_micros(100));
             wait.check_with_no_news()?;
         }
@@ -139,8 +152,7 @@ impl Seeker {
         }
     }
 
-    fn settle(&self, hub: Socket, wait: &mut SetUpWait) -> Result<Link> {
-        let (mut hub, referral) = self.await_welcome(hub, wait)?;
+    fn settle(&self, (mut hub, referral): (Link, Option<Neighbour>), wait: &mut SetUpWait) -> Result<Link> {
         let Some(Neighbour { rank, name }) = referral else { return Ok(hub) };
         let outcome = self.dial(&Contact::near(name), None, wait).and_then(|socket| {
             let socket = socket.ok_or_else(|| error!(Remote, "rank {rank} ended during set-up"))?;

@@ -7,6 +7,7 @@ use oxccl_core::{Patience, Settings};
 use oxccl_fuzzing::Input;
 
 use crate::door::Seeker;
+use crate::excuse::Excuse;
 use crate::greeting::Greeting;
 use crate::id::Venue;
 use crate::launch::{Variables, pmi};
@@ -44,6 +45,9 @@ fn first_words(Input(bytes): Input) {
     assert_eq!(hello.answer(&credentials, bytes, &[]), None);
     let challenge = Challenge::new(bytes).or_else(|| Challenge::new(&hello.to_bytes())).unwrap();
     assert_eq!(challenge.check(&credentials, bytes), None);
+    if let Some(excuse) = Excuse::from_label(bytes) {
+        assert!(Greeting::from_bytes(bytes).is_none() && Excuse::from_label(&excuse.to_label()) == Some(excuse));
+    }
     if let Some((greeting, rest)) = Greeting::from_bytes(bytes) {
         assert!(greeting.rank < greeting.size && [&greeting.to_bytes(), rest].concat() == bytes);
         let ours = Greeting::new(0, 2);

@@ -186,7 +186,9 @@ impl UniqueId {
         match Settings::from_env() {
             Ok(settings) => make(&settings.socket),
             Err(error) if error.message().starts_with("NCCL_COMM_ID") => Err(error),
-            Err(error) => Self::local_because(&error),
+            // Nothing may listen where the user did not want it to.
+            Err(error) if error.message().starts_with("NCCL_SOCKET_") => Self::local_because(&error),
+            Err(error) => make(&Settings::despite_errors().socket).or_else(|_| Self::local_because(&error)),
         }
     }
 

@@ -13,6 +13,7 @@ mod dial;
 mod door;
 mod endpoint;
 mod enquiry;
+mod excuse;
 mod foreign;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
@@ -35,14 +36,15 @@ mod unshared;
 mod uplink;
 mod wait;
 
-pub use contact::{Contact, machine_identity};
-pub use dial::{UNREACHABLE, dial};
+pub use contact::{Contact, digest, machine_identity};
+pub use dial::dial;
 pub use door::Door;
 pub use enquiry::Enquiry;
+pub use excuse::excuse;
 pub use id::UniqueId;
 pub use interfaces::announced;
 pub use launch::Launch;
 pub use port::Port;
 pub use session::Session;
-pub use socket::{CLOSED, SILENT, Socket};
+pub use socket::Socket;
 pub use wait::Watch;

@@ -5,13 +5,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use oxccl_core::{Error, ErrorKind, Result, ensure, error};
+use oxccl_core::{Breach, Error, ErrorKind, Result, ensure, error};
 use rustix::event::PollFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::greeting::Greeting;
-use crate::socket::{CLOSED, Incoming, SILENT, Socket};
+use crate::socket::{Incoming, SILENT, Socket};
 
 /// Room for 2 KiB from each of 2^20 ranks.
 const MAX_MESSAGE_BYTES: usize = 1 << 31;
@@ -140,9 +140,9 @@ impl Link {
     }
 
     fn lost(&self, cause: Error) -> Error {
-        match (cause.kind(), cause.message(), self.unanswered) {
-            (ErrorKind::Remote, CLOSED, Some(ours)) if self.is_local() => unwelcomed(ours.rank),
-            (ErrorKind::Remote, CLOSED, _) => error!(Remote, "rank {} ended during set-up", self.rank),
+        match (cause.kind(), cause.breach(), self.unanswered) {
+            (ErrorKind::Remote, Some(Breach::Closed), Some(ours)) if self.is_local() => unwelcomed(ours.rank),
+            (ErrorKind::Remote, Some(Breach::Closed), _) => error!(Remote, "rank {} ended during set-up", self.rank),
             (ErrorKind::Remote, ..) => error!(Remote, "rank {} was lost during set-up: {cause}", self.rank),
             _ => cause,
         }

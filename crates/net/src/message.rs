@@ -3,6 +3,8 @@
 use oxccl_core::{Error, error, name_ranks};
 use serde::{Deserialize, Serialize};
 
+use crate::excuse::Excuse;
+
 /// The most ranks that a message names.
 const MAX_NAMED: usize = oxccl_core::MAX_LOCAL_RANKS;
 
@@ -24,6 +26,10 @@ pub enum Message {
     Whole { parts: Vec<Vec<u8>>, facts: Facts },
     /// Either way: the sender gives up, or turns the receiver away.
     Failed(Error),
+    /// Up: a rank will not come.
+    Excused(Excuse),
+    /// Up: the excuses with these tokens no longer hold.
+    Retracted(Vec<u64>),
 }
 
 /// A rank of this network namespace that takes children, and the name under which it listens for them.

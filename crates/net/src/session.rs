@@ -13,7 +13,7 @@ use crate::id::Venue;
 use crate::matchmaker::Lease;
 use crate::socket::TICK;
 use crate::tree::Tree;
-use crate::wait::SetUpWait;
+use crate::wait::{SET_UP, SetUpWait};
 use crate::{Door, UniqueId, Watch};
 
 /// A rank's connection to the others while a communicator is set up or changed.
@@ -22,6 +22,9 @@ pub struct Session {
     lease: Option<Lease>,
     patience: Patience,
     watch: Watch,
+    purpose: &'static str,
+    /// An exchange has failed.
+    is_broken: bool,
 }
 
 impl Session {
@@ -38,7 +41,7 @@ impl Session {
         let seeker = Seeker { id: *id, greeting: Greeting::new(rank, size), settings: settings.socket.clone() };
         let lease = Lease::for_made(id);
         let tree = Tree::join(seeker, &mut SetUpWait::new(rank, patience, &watch))?;
-        let mut session = Self { tree, lease, patience, watch };
+        let mut session = Self { tree, lease, patience, watch, purpose: SET_UP, is_broken: false };
         if let (Venue::Address { endpoint, rank_0_listens: true }, 0) = (venue, rank) {
             let lease = Lease::at(&endpoint, id, &settings.socket);
             session.lease = Some(lease.inspect_err(|error| session.fail(error))?);
@@ -55,10 +58,21 @@ impl Session {
         }
     }
 
+    /// The same, with `purpose` as what its warnings and timeouts say that it waits in.
+    #[must_use]
+    pub fn named(self, purpose: &'static str) -> Self {
+        Self { purpose, ..self }
+    }
+
     /// Runs `business`, and succeeds only if it has on every rank; else the others are told why. Some ranks get a
     /// door, to keep for as long as the communicator lasts.
     pub fn conduct<T>(mut self, business: impl FnOnce(&mut Self) -> Result<T>) -> Result<(T, Option<Door>)> {
         let value = business(&mut self).and_then(|value| self.barrier().map(|()| value));
+        // A rank that was missed elsewhere may have said here why it went.
+        let value = value.map_err(|error| {
+            let is_loss = error.kind() == ErrorKind::Remote && !self.is_broken;
+            is_loss.then(|| self.tree.bad_news()).flatten().unwrap_or(error)
+        });
         let value = value.inspect_err(|error| self.fail(error))?;
         let (entrance, lease) = (self.tree.into_entrance(), self.lease);
         Ok((value, (entrance.is_some() || lease.is_some()).then_some(Door { entrance, _lease: lease })))
@@ -97,7 +111,7 @@ impl Exchange for Session {
     }
 
     fn exchange(&mut self, bytes: Vec<u8>, file: Option<OwnedFd>) -> Result<(Vec<Vec<u8>>, Option<OwnedFd>)> {
-        let wait = SetUpWait::new(self.rank(), self.patience, &self.watch);
-        self.tree.exchange(bytes, file, wait)
+        let wait = SetUpWait::new(self.rank(), self.patience, &self.watch).named(self.purpose);
+        self.tree.exchange(bytes, file, wait).inspect_err(|_| self.is_broken = true)
     }
 }

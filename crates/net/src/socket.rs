@@ -5,7 +5,7 @@ use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
-use oxccl_core::{Error, Result, ensure, error, refused};
+use oxccl_core::{Breach, Error, Result, ensure, error, refused};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
@@ -234,17 +234,17 @@ impl Incoming {
     }
 }
 
-/// The message of a connection that the other end has ended.
-pub const CLOSED: &str = "the connection was closed";
-/// The message of one that ended for want of an answer.
+/// The message of a connection that ended for want of an answer.
 pub const SILENT: &str = "its host has gone silent";
 
 fn broken(cause: Errno) -> Error {
     match cause {
-        Errno::PIPE | Errno::CONNRESET | Errno::CONNABORTED | Errno::NOTCONN => error!(Remote, "{CLOSED}"),
+        Errno::PIPE | Errno::CONNRESET | Errno::CONNABORTED | Errno::NOTCONN => {
+            error!(Remote, "the connection was closed").with_breach(Breach::Closed)
+        }
         // When it gives up, the kernel reports the last trouble that it heard of, if there was any.
         Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::HOSTDOWN | Errno::NETDOWN => {
-            error!(Remote, "{SILENT}")
+            error!(Remote, "{SILENT}").with_breach(Breach::Silent)
         }
         _ => refused("use a connection")(cause),
     }

@@ -14,6 +14,7 @@ use rustix::event::PollFlags;
 
 use crate::children::Children;
 use crate::door::{Entrance, Seeker};
+use crate::excuse::{Excuses, retract};
 use crate::link::{Link, Parcel};
 use crate::message::{Facts, Message, Missing, claimed_twice};
 use crate::proof::random;
@@ -22,7 +23,9 @@ use crate::uplink::Uplink;
 use crate::wait::SetUpWait;
 
 /// A refused claim usually means that some rank will never come. The others wait only this much longer for it.
-const GRACE_AFTER_REFUSAL: Duration = Duration::from_secs(5);
+pub const GRACE_AFTER_REFUSAL: Duration = Duration::from_secs(5);
+/// A rank that fails closes its other connections before it tells the tree.
+const TIME_FOR_NEWS: Duration = Duration::from_millis(500);
 
 pub struct Tree {
     pub seeker: Seeker,
@@ -32,6 +35,7 @@ pub struct Tree {
     /// A hub's search for the hubs of other network namespaces.
     uplink: Option<Uplink>,
     children: Children,
+    excuses: Excuses,
     is_hub: bool,
     round: u64,
 }
@@ -50,10 +54,12 @@ struct Round {
 
 impl Tree {
     pub fn join(seeker: Seeker, wait: &mut SetUpWait) -> Result<Self> {
-        let (entrance, parent) = seeker.find_place(wait)?;
+        let mut excuses = Excuses::default();
+        excuses.retract(retract(&seeker.id, seeker.greeting.rank));
+        let (entrance, parent) = seeker.find_place(wait, &mut excuses)?;
         let (children, is_hub) = (Children::new(seeker.greeting.rank, entrance), parent.is_none());
         let uplink = is_hub.then(|| Uplink::new(&seeker)).flatten();
-        Ok(Self { seeker, facts: None, parent, uplink, children, is_hub, round: 0 })
+        Ok(Self { seeker, facts: None, parent, uplink, children, excuses, is_hub, round: 0 })
     }
 
     /// Ranks are admitted during the first exchange.
@@ -113,6 +119,22 @@ impl Tree {
         if as_parent { self.parent = Some(link) } else { self.children.links.push(link) }
     }
 
+    /// Waits a moment for another rank to tell of a failure. A lost link ends the wait, since a dead rank tells nothing.
+    pub fn bad_news(&mut self) -> Option<Error> {
+        let deadline = Instant::now() + TIME_FOR_NEWS;
+        while Instant::now() < deadline {
+            for link in self.parent.iter_mut().chain(&mut self.children.links) {
+                while let Some(parcel) = link.receive().ok()? {
+                    if let Ok(Message::Failed(error)) = parcel.open() {
+                        return Some(error);
+                    }
+                }
+            }
+            ready(self.parent.iter().chain(&self.children.links).map(Link::event), TICK).ok()?;
+        }
+        None
+    }
+
     pub fn into_entrance(self) -> Option<Entrance> {
         self.children.near
     }
@@ -123,6 +145,7 @@ impl Tree {
             if let Some((_, refusal)) = round.first_refusal.take() {
                 parent.send(&Message::Refused(refusal))?;
             }
+            self.excuses.take().try_for_each(|message| parent.send(&message))?;
             if !round.parts.is_empty() {
                 let parts = mem::take(&mut round.parts).into_iter().collect();
                 parent.forward(Parcel::new(&Message::Parts { round: self.round, parts }, round.file.take()))?;
@@ -152,6 +175,9 @@ impl Tree {
         if let Some((_, refusal)) = round.first_refusal.as_ref().filter(|it| it.0.elapsed() >= GRACE_AFTER_REFUSAL) {
             return Err(Error::new(refusal.kind(), format!("{refusal}, and {} did not come", round.missing)));
         }
+        if self.facts.is_none() {
+            self.excuses.judge(&absent)?;
+        }
         wait.check(&absent, &round.missing, self.uplink.as_ref().and_then(Uplink::trouble))
     }
 
@@ -171,12 +197,12 @@ impl Tree {
             self.hear_child(child, round)?;
         }
         if from_others.contains(&true) {
-            for refusal in self.children.admit()? {
+            for refusal in self.children.admit(&mut self.excuses)? {
                 round.first_refusal.get_or_insert((Instant::now(), refusal));
             }
         }
         if let Some(uplink) = &mut self.uplink
-            && let Some(parent) = uplink.advance(&mut self.children.far)?
+            && let Some(parent) = uplink.advance(&mut self.children.far, &mut self.excuses)?
         {
             (self.parent, self.uplink) = (Some(parent), None);
         }
@@ -216,6 +242,8 @@ impl Tree {
                         }
                     }
                 }
+                Ok(Message::Excused(excuse)) => self.excuses.hear(excuse),
+                Ok(Message::Retracted(tokens)) => self.excuses.retract(tokens),
                 Ok(Message::Refused(_)) if self.facts.is_some() => {}
                 Ok(Message::Refused(refusal)) => _ = round.first_refusal.get_or_insert((Instant::now(), refusal)),
                 Ok(Message::Failed(error)) => return Err(error),

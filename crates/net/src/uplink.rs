@@ -10,9 +10,10 @@ use rustix::event::PollFlags;
 use crate::Port;
 use crate::dial::Dialling;
 use crate::door::{Entrance, Seeker};
+use crate::excuse::Excuses;
 use crate::id::Venue;
 use crate::link::Link;
-use crate::matchmaker::{Answer, Request, credentials_at_endpoint};
+use crate::matchmaker::{self, Answer, Request};
 use crate::message::{Missing, claimed_late};
 use crate::socket::{TICK, ready};
 use crate::wait::SetUpWait;
@@ -82,7 +83,7 @@ impl Uplink {
 
     /// Does what it can without waiting, and gives the hub's parent once it has one. It opens the `entrance` for other
     /// hubs when that is first needed.
-    pub fn advance(&mut self, entrance: &mut Option<Entrance>) -> Result<Option<Link>> {
+    pub fn advance(&mut self, entrance: &mut Option<Entrance>, excuses: &mut Excuses) -> Result<Option<Link>> {
         let Seeker { greeting, settings, .. } = &self.seeker;
         match &mut self.stage {
             Stage::PausedUntil(end) if Instant::now() >= *end => self.call()?,
@@ -96,7 +97,7 @@ impl Uplink {
             Stage::Watching(link) | Stage::CheckingIn(link) | Stage::OnTop(link) => {
                 match link.check_silence().and_then(|()| link.receive_as()) {
                     Ok(None) => return Ok(None),
-                    Ok(Some(answer)) => self.hear(answer, entrance)?,
+                    Ok(Some(answer)) => self.hear(answer, entrance, excuses)?,
                     Err(_) => self.lose_touch(error!(Remote, "the connection to it was lost"))?,
                 }
             }
@@ -111,7 +112,7 @@ impl Uplink {
                 return Ok(Some(Link::new(socket, *parent, settings.silence_timeout)?.expecting_answer_to(*greeting)));
             }
         }
-        self.advance(entrance)
+        self.advance(entrance, excuses)
     }
 
     /// All ranks have come.
@@ -148,15 +149,8 @@ impl Uplink {
     }
 
     fn call(&mut self) -> Result<()> {
-        let Seeker { id, settings, .. } = &self.seeker;
-        let topic = &id.key("topic")[..16];
-        self.stage = Stage::Calling(Box::new(match &self.venue {
-            Venue::Maker(contact) => Dialling::new(contact, id.ticket(), topic, self.is_near(), settings)?,
-            Venue::Address { endpoint, .. } => {
-                Dialling::to(endpoint.resolve(settings)?, credentials_at_endpoint(id), topic, settings)?
-            }
-            Venue::Here { .. } => unreachable!("such an id gets no uplink"),
-        }));
+        let dialling = matchmaker::dial(&self.seeker.id, &[], &self.seeker.settings);
+        self.stage = Stage::Calling(Box::new(dialling.expect("an id with no matchmaker gets no uplink")?));
         Ok(())
     }
 
@@ -208,7 +202,7 @@ impl Uplink {
         self.request(&Request::CheckIn { rank: self.seeker.greeting.rank, contact: entrance.port.contact().clone() })
     }
 
-    fn hear(&mut self, answer: Answer, entrance: &mut Option<Entrance>) -> Result<()> {
+    fn hear(&mut self, answer: Answer, entrance: &mut Option<Entrance>, excuses: &mut Excuses) -> Result<()> {
         let Seeker { greeting, settings, .. } = &self.seeker;
         match answer {
             Answer::OthersHaveCome => self.check_in(entrance)?,
@@ -218,6 +212,7 @@ impl Uplink {
                 self.restage(|matchmaker| Stage::Joining { matchmaker, parent: rank, dialling: Box::new(dialling) });
             }
             Answer::Failed(error) => return Err(error),
+            Answer::Excused(excuse) => excuses.hear(excuse),
             Answer::Over => return Err(claimed_late(greeting.rank)),
         }
         Ok(())

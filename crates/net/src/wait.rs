@@ -11,16 +11,24 @@ use crate::message::Missing;
 /// name none.
 pub type Watch = Arc<dyn Fn(&[usize]) -> Result<()> + Send + Sync>;
 
+/// What ranks meet for, unless they say otherwise.
+pub const SET_UP: &str = "set-up";
+
 pub struct SetUpWait {
     rank: usize,
     start: Instant,
     patience: Patience,
     watch: Watch,
+    purpose: &'static str,
 }
 
 impl SetUpWait {
     pub fn new(rank: usize, patience: Patience, watch: &Watch) -> Self {
-        Self { rank, start: Instant::now(), patience, watch: watch.clone() }
+        Self { rank, start: Instant::now(), patience, watch: watch.clone(), purpose: SET_UP }
+    }
+
+    pub fn named(self, purpose: &'static str) -> Self {
+        Self { purpose, ..self }
     }
 
     /// The parts of `certain` have not come. What is `reported` may be out of date: a rank may since have come, and
@@ -28,7 +36,7 @@ impl SetUpWait {
     pub fn check(&mut self, certain: &[usize], reported: &Missing, trouble: Option<&str>) -> Result<()> {
         (self.watch)(certain)?;
         let trouble = trouble.map_or(String::new(), |trouble| format!(" ({trouble})"));
-        self.patience.check(self.rank, self.start.elapsed(), || format!("{reported} in set-up{trouble}"))
+        self.patience.check(self.rank, self.start.elapsed(), || format!("{reported} in {}{trouble}", self.purpose))
     }
 
     pub fn check_with_no_news(&mut self) -> Result<()> {

@@ -6,9 +6,10 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
-use oxccl_core::{Error, ErrorKind, Exchange, Health, Result, Settings, error, name_ranks, quote_failure};
+use oxccl_core::{
+    Error, ErrorKind, Exchange, Health, Result, Settings, error, name_ranks, quote_failure, usable_cores,
+};
 use oxccl_watch::Lookout;
-use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::letterbox::Letterboxes;
 use crate::notice::NoticeBoard;
@@ -196,11 +197,6 @@ impl Roster {
         // SAFETY: the mapping holds `size` seats.
         unsafe { Seat::of(&self.seats, rank) }
     }
-}
-
-fn usable_cores() -> Vec<usize> {
-    let set = sched_getaffinity(None).ok();
-    (0..CpuSet::MAX_CPU).filter(|&core| set.is_none_or(|set| set.is_set(core))).collect()
 }
 
 const PRESENT: u32 = 0;

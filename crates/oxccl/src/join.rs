@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use oxccl_cluster::{Candidate, Card, MAX_RANKS, Seat};
-use oxccl_core::{Exchange, MAX_LOCAL_RANKS, Result, Settings, ensure, error};
+use oxccl_core::settings::Terms;
+use oxccl_core::{Error, ErrorKind, Exchange, MAX_LOCAL_RANKS, Result, Settings, ensure, error};
 use oxccl_net::{Session, UniqueId, Watch};
 use oxccl_node::{Lifeline, Roster};
 
@@ -19,15 +20,33 @@ impl Communicator {
         Self::join_watched(id, rank, size, config, config.watch(rank))
     }
 
+    /// Tells the ranks of `id` that this one will not join them, because of `error`. It may still try again.
+    #[doc(hidden)]
+    pub fn excuse(id: &UniqueId, (rank, size): (usize, usize), error: &Error) {
+        oxccl_net::excuse(id, (rank, size), error, &Config::new().watch(rank));
+    }
+
     pub(crate) fn join_watched(id: &UniqueId, rank: usize, size: usize, config: &Config, watch: Watch) -> Result<Self> {
-        check_size(size)?;
-        ensure!(rank < size, InvalidArgument, "rank {rank} is out of range for {size} ranks");
-        let settings = config.settings()?;
-        let mut comm = Self::new(*id, (rank, size), config.device.map_or_else(Device::current, Ok)?, config);
+        let excuse = |error: &Error| oxccl_net::excuse(id, (rank, size), error, &watch);
+        let prepare = || {
+            check_size(size)?;
+            ensure!(rank < size, InvalidArgument, "rank {rank} is out of range for {size} ranks");
+            Ok((config.settings()?, config.device.map_or_else(Device::current, Ok)?))
+        };
+        let (settings, device) = prepare().inspect_err(excuse)?;
+        let mut comm = Self::new(*id, (rank, size), device, config);
         if size > 1 {
-            let (observed, _stall) = comm.observed("set-up", watch.clone())?;
-            let session = Session::open(id, rank, size, &settings, observed)?;
-            let (mut peers, door) = session.conduct(|session| comm.connect(session, &settings, watch))?;
+            let (observed, _stall) = comm.observed("set-up", watch.clone()).inspect_err(excuse)?;
+            let mut have_met = false;
+            let business = |session: &mut Session| {
+                let seats = comm.introduce(session, &settings).inspect(|_| have_met = true)?;
+                comm.connect(session, &seats, &settings, watch.clone())
+            };
+            let outcome = Session::open(id, rank, size, &settings, observed).and_then(|it| it.conduct(business));
+            // What the system refused may have kept this rank from reaching any other.
+            let is_untold = |error: &&Error| !have_met && error.kind() == ErrorKind::System;
+            outcome.as_ref().err().filter(is_untold).into_iter().for_each(excuse);
+            let (mut peers, door) = outcome?;
             if let Some(mut door) = door {
                 let lifeline = peers.lifeline.take().map_or_else(Lifeline::without_seat, Ok)?;
                 peers.lifeline.insert(lifeline).add_chore(move || door.turn_away_latecomers());
@@ -47,13 +66,19 @@ impl Communicator {
         session.conduct(|session| self.connect_host(session, &settings)).map(|(peers, _)| peers)
     }
 
-    fn connect(&mut self, session: &mut Session, settings: &Settings, watch: Watch) -> Result<Peers> {
-        let seats = session.all_gather(&Seat::here(settings, self.device() != Device::Cpu))?;
+    /// The first exchange. Gives every rank's seat.
+    fn introduce(&mut self, session: &mut Session, settings: &Settings) -> Result<Vec<Seat>> {
+        let own = (Seat::here(settings, self.device() != Device::Cpu), settings.terms.clone());
+        let (seats, terms): (_, Vec<_>) = session.all_gather(&own)?.into_iter().unzip();
         self.id = session.id();
-        if session.is_local() && fit_one_engine(&seats) {
+        Terms::compare(terms.iter().enumerate()).map(|()| seats)
+    }
+
+    fn connect(&self, session: &mut Session, seats: &[Seat], settings: &Settings, watch: Watch) -> Result<Peers> {
+        if session.is_local() && fit_one_engine(seats) {
             return self.connect_host(session, settings);
         }
-        let candidate = self.candidate(&seats, settings)?;
+        let candidate = self.candidate(seats, settings)?;
         let cards = session.all_gather(candidate.card())?;
         self.connect_cluster(candidate, cards, watch)
     }
@@ -89,7 +114,7 @@ impl Communicator {
             InvalidArgument,
             "nranks is {size}, but a host holds at most {MAX_LOCAL_RANKS}"
         );
-        let id = UniqueId::local()?;
+        let id = config.settings().and_then(|_| UniqueId::local())?;
         let configs = (0..size).map(|rank| config.or_device(|| Device::for_local_rank(rank)));
         let configs = configs.collect::<Result<Vec<_>>>()?;
         // No rank may start to wait for the others before all their threads exist.

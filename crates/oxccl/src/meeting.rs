@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use oxccl_cluster::{Cluster, Route};
+use oxccl_core::settings::Terms;
 use oxccl_core::{Exchange, MemoryStats, Result, ensure, error};
 use oxccl_net::{Session, UniqueId, Watch};
 use oxccl_node::RankSet;
@@ -35,17 +36,22 @@ impl Communicator {
         if self.size() == 1 {
             return color.map(|_| Self::join(&UniqueId::local()?, 0, 1, &config)).transpose();
         }
+        let terms = config.settings().map(|settings| settings.terms);
         let divide = |forum: &mut Forum, id: &UniqueId| {
-            let choices = forum.all_gather(&(color, key))?;
+            let choices = forum.all_gather(&(color, key, terms.clone()))?;
             let mut members =
                 Vec::from_iter((0..self.size()).filter(|&rank| color.is_some() && choices[rank].0 == color));
+            // All of the colour come to the same verdict, and the other ranks go on without them.
+            let verdict = check_terms(members.iter().map(|&member| (member, &choices[member].2)));
+            members.retain(|_| verdict.is_ok());
             members.sort_by_key(|&rank| choices[rank].1);
             let id = id.derive("colour", color.unwrap_or(0).into());
             let child =
                 if let Forum::Links(links) = forum { self.split_links(links, &id, &members, &config)? } else { None };
-            Ok((id, members, child))
+            Ok(verdict.map(|()| (id, members, child)))
         };
-        let (id, members, child) = self.meet("split", &config, divide)?;
+        let (id, members, child) =
+            self.meet("split", &config, divide)?.map_err(|error| terms.err().unwrap_or(error))?;
         let Some(rank) = members.iter().position(|&member| member == self.rank()).filter(|_| child.is_none()) else {
             return Ok(child);
         };
@@ -135,7 +141,7 @@ impl Communicator {
             Company::Host(roster) => {
                 let (watch, _stall) = self.observed(purpose, watch)?;
                 let session = Session::open(&id, self.rank(), self.size(), roster.settings(), watch)?;
-                session.conduct(|session| attend(&mut Forum::Session(session))).map(|(value, _)| value)
+                session.named(purpose).conduct(|session| attend(&mut Forum::Session(session))).map(|(value, _)| value)
             }
             // The meeting's exchanges take their turns after the queued calls.
             Company::Cluster(cluster) => self.flush().and_then(|()| {
@@ -162,6 +168,15 @@ impl Communicator {
             }
         }))
     }
+}
+
+/// Whether these ranks' settings are good, and alike where they must be.
+fn check_terms<'a>(ranks: impl Iterator<Item = (usize, &'a Result<Terms>)>) -> Result<()> {
+    let good = ranks.map(|(rank, terms)| match terms {
+        Ok(terms) => Ok((rank, terms)),
+        Err(cause) => Err(error!(Remote, "rank {rank} failed during split: {cause}")),
+    });
+    Terms::compare(good.collect::<Result<Vec<_>>>()?)
 }
 
 impl Exchange for Forum<'_> {

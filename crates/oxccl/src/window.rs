@@ -96,8 +96,11 @@ impl Communicator {
             engine.release_retired_windows()?;
             let offers = forum.all_gather(&(engine.windows.slots(), symmetric))?;
             if let Some(rank) = offers.iter().position(|offer| offer.1 != offers[0].1) {
-                let only = "ranks disagree on the flags of a window: it is symmetric on only one of rank 0 and rank";
-                return Ok(Err(error!(InvalidArgument, "{only} {rank}")));
+                let [ours, theirs] = [0, rank].map(|rank| if offers[rank].1 { "symmetric" } else { "default" });
+                return Ok(Err(error!(
+                    InvalidArgument,
+                    "ranks disagree: rank 0 called register_window with {ours} flags, but rank {rank} with {theirs} flags"
+                )));
             }
             let is_free = |slot: &usize| offers.iter().all(|offer| offer.0.binary_search(slot).is_err());
             let Some(slot) = (0..MAX_WINDOWS).find(is_free) else {

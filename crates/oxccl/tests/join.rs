@@ -73,3 +73,32 @@ fn a_rank_that_never_comes_is_named_at_the_timeout() {
     assert!(error.kind() == ErrorKind::Timeout && error.message().contains("for rank 2 in set-up"), "{error:?}");
     assert_eq!(patient.join().unwrap().unwrap_err(), error);
 }
+
+#[test]
+fn a_rank_out_of_range_ends_the_wait_for_the_right_one() {
+    let id = UniqueId::new().unwrap();
+    // Its coming retracts the excuses that this process has made before.
+    let waiting = join_in_background(id, 1, 2);
+    while !waiting.is_finished() {
+        thread::sleep(Duration::from_millis(500));
+        assert_invalid(Communicator::join(&id, 2, 2, &on_cpu()), "rank 2 is out of range");
+    }
+    let expected = "rank 0 did not come, and a rank failed during set-up: rank 2 is out of range for 2 ranks";
+    assert_eq!(waiting.join().unwrap().unwrap_err().message(), expected);
+}
+
+#[test]
+fn a_second_try_retracts_a_refused_one() {
+    let ids = [UniqueId::new().unwrap(), UniqueId::local().unwrap()];
+    let mended = ids.map(|id| {
+        assert_invalid(Communicator::join(&id, 7, 2, &on_cpu()), "rank 7 is out of range");
+        assert_invalid(Communicator::join(&id, 0, 2, &on_cpu().max_blocks(0)), "max_blocks is 0");
+        join_in_background(id, 0, 2)
+    });
+    // Longer than a standing excuse lets ranks wait.
+    thread::sleep(Duration::from_secs(6));
+    for (id, zero) in ids.into_iter().zip(mended) {
+        Communicator::join(&id, 1, 2, &on_cpu()).unwrap();
+        zero.join().unwrap().unwrap();
+    }
+}

@@ -21,7 +21,6 @@ use std::path::Path;
 
 use oxccl_core::log::Subsystem;
 use oxccl_core::{ForkSafe, Result, Settings, error, log};
-use rustix::thread::{CpuSet, sched_getaffinity};
 
 pub use crate::machine::Machine;
 pub use crate::nearest::{Origin, Route};
@@ -62,7 +61,11 @@ pub fn survey(settings: &Settings, gpu: Option<(&str, [u8; 16])>, seat: Seat) ->
     }
     let origin = match gpu.and_then(|(bus_id, uuid)| machine.gpu_number(bus_id, uuid)) {
         Some(number) => Origin::Gpu(number),
-        None => Origin::Cores { cores: allowed_cores(), local_rank: seat.local_rank, local_ranks: seat.local_ranks },
+        None => Origin::Cores {
+            cores: oxccl_core::usable_cores(),
+            local_rank: seat.local_rank,
+            local_ranks: seat.local_ranks,
+        },
     };
     let site = machine.site(&origin);
     log!(Graph, "topology: rank {} {site}", seat.rank);
@@ -87,9 +90,4 @@ impl Machine {
         let plain = plain.get_or_insert_with(|| Self::from_sysfs(SYSFS.as_ref()));
         if asks_nvml { with_nvml.get_or_insert_with(|| plain.clone().with_nvml(NVML.as_ref())) } else { plain }.clone()
     }
-}
-
-fn allowed_cores() -> Vec<usize> {
-    let allowed = sched_getaffinity(None).unwrap_or_default();
-    (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect()
 }

@@ -9,8 +9,8 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use oxccl_core::{Error, ErrorKind, Result, ensure, error};
-use oxccl_net::{CLOSED, SILENT, Socket, UNREACHABLE, dial};
+use oxccl_core::{Breach, Error, ErrorKind, Result, ensure, error};
+use oxccl_net::{Socket, dial};
 use oxccl_node::{HostAllocation, SharedMemory};
 use oxccl_transport::{Channel, Wire};
 use serde::{Deserialize, Serialize};
@@ -126,11 +126,11 @@ impl Drop for Attempt {
 }
 
 fn judge(error: Error, rank: usize) -> Outcome {
-    match error.kind() {
-        ErrorKind::Remote if error.message().contains(SILENT) => Outcome::Lost(Fate::Silent),
-        ErrorKind::Remote if error.message() == CLOSED => Outcome::Lost(Fate::Vanished),
-        ErrorKind::Remote => Outcome::Lost(Fate::Unreachable(format!("on rank {rank}, {error}"))),
-        _ => Outcome::Failed(error),
+    match error.breach() {
+        Some(Breach::Silent) => Outcome::Lost(Fate::Silent),
+        Some(Breach::Closed | Breach::Refused) => Outcome::Lost(Fate::Vanished),
+        None if error.kind() != ErrorKind::Remote => Outcome::Failed(error),
+        _ => Outcome::Lost(Fate::Unreachable(format!("on rank {rank}, {error}"))),
     }
 }
 
@@ -209,11 +209,7 @@ impl Maker {
         let Home { rank, key, directory, settings, .. } = &*self.home;
         let label = postcard::to_stdvec(&Label { rank: *rank, nth }).expect("a label is plain data");
         let (contact, is_local) = (&directory.cards()[self.peer].contact, self.route() == Route::Shared);
-        dial(contact, *key, &label, is_local, settings, &|| self.check()).map_err(|cause| match cause.kind() {
-            ErrorKind::Remote if !cause.message().contains(SILENT) => error!(Remote, "{CLOSED}"),
-            _ if cause.message().starts_with(UNREACHABLE) => error!(Remote, "{cause}"),
-            _ => cause,
-        })
+        dial(contact, *key, &label, is_local, settings, &|| self.check())
     }
 
     fn send(&self, control: &Socket, bytes: &[u8], file: Option<&OwnedFd>) -> Result<()> {

@@ -24,11 +24,11 @@ pub fn control(input: Input) {
     let [ours, theirs] = Socket::pair().unwrap();
     let _ = rustix::io::write(theirs, input.0);
     let (mut control, mut ledger, mut losses) = (Control::new(ours), Ledger::new(0), Losses::default());
-    ledger.begin(Signature::MEETING);
+    ledger.begin(Signature::meeting("split"));
     while let Ok(message) = control.receive() {
         match message.expect("the socket has ended") {
             Message::Knock(Some(call)) => {
-                assert_eq!(ledger.compare(0, 1, call).is_err(), call.0 == 1 && call.1 != Signature::MEETING);
+                assert_eq!(ledger.compare(0, 1, call).is_err(), call.0 == 1 && call.1 != Signature::meeting("split"));
             }
             Message::News(loss) => {
                 losses.add(&loss);

@@ -38,7 +38,7 @@ impl Ledger {
     pub fn begin(&mut self, signature: Signature) -> Entry {
         self.begun += 1;
         let entry = Entry { turn: self.begun, number: self.calls + 1, signature };
-        self.calls += u64::from(signature != Signature::MEETING);
+        self.calls += u64::from(!signature.is_meeting());
         if self.recent.len() == KEPT {
             self.recent.pop_front();
         }

@@ -1,8 +1,10 @@
 //! The settings, from the environment and `nccl.conf`, as one typed value.
 //!
 //! To add one, give [`Settings`] a field and read it in `Settings::read`. That also lists it in [`list`] and the C
-//! parameter calls, and takes it off the variables that are reported as having no effect.
+//! parameter calls, and takes it off the variables that are reported as having no effect. Then say in `accord` what
+//! happens if ranks differ in it.
 
+mod accord;
 mod conf;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
@@ -17,6 +19,7 @@ pub(crate) mod syntax;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use self::accord::Terms;
 #[doc(hidden)]
 pub use self::conf::decode;
 pub use self::planning::Planning;
@@ -122,6 +125,8 @@ pub struct Settings {
     pub socket: SocketSettings,
     /// Those of RDMA.
     pub rdma: RdmaSettings,
+    /// Those that set-up compares.
+    pub terms: Terms,
 }
 
 impl Settings {
@@ -129,6 +134,11 @@ impl Settings {
     /// clients set those after they have loaded the library.
     pub fn from_env() -> Result<Self> {
         process::settings()
+    }
+
+    /// As [`Self::from_env`], with the default in the place of each bad value. That is enough to tell other ranks of it.
+    pub fn despite_errors() -> Self {
+        process::settings_despite_errors()
     }
 
     /// Reads the variables through `lookup` alone, and leaves the log as it is.
@@ -172,6 +182,8 @@ impl Settings {
             domain: vars.optional("OXCCL_NETWORK_DOMAIN", Text),
             socket: SocketSettings::read(vars),
             rdma: RdmaSettings::read(vars),
+            // Last, when all have been read.
+            terms: Terms::of(vars.listing()),
         }
     }
 }

@@ -13,11 +13,6 @@ impl Planning {
         Self(NAMES.map(|name| vars.unparsed(name, (name == "OXCCL_ORDER").then_some("fixed"))))
     }
 
-    /// The variables.
-    pub fn names(&self) -> impl Iterator<Item = &'static str> {
-        NAMES.into_iter()
-    }
-
     /// One of them.
     pub fn get(&self, name: &str) -> Option<&(String, Source)> {
         self.0[NAMES.iter().position(|known| *known == name)?].as_ref()

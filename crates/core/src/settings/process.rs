@@ -12,7 +12,7 @@ use crate::log::{self, Subsystem};
 
 /// Every setting, by name.
 pub fn list() -> Result<Vec<Setting>> {
-    Ok(lock().current().outcome.clone()?.1)
+    lock().current().outcome.clone()
 }
 
 /// The names in [`list`], in its order.
@@ -48,7 +48,7 @@ pub fn refresh() {
 pub fn settings() -> Result<Settings> {
     let mut state = lock();
     let loaded = state.current();
-    let (settings, remarks) = (loaded.outcome.clone().map(|(settings, _)| settings), loaded.remarks.clone());
+    let (settings, remarks) = (loaded.outcome.clone().map(|_| loaded.settings.clone()), loaded.remarks.clone());
     // Under the lock, so that no other thread's set-up is logged first.
     log::version();
     if log::enabled(Subsystem::Env) {
@@ -57,6 +57,10 @@ pub fn settings() -> Result<Settings> {
         }
     }
     settings
+}
+
+pub fn settings_despite_errors() -> Settings {
+    lock().current().settings.clone()
 }
 
 struct State {
@@ -80,7 +84,8 @@ impl State {
 
 struct Loaded {
     environment: Environment,
-    outcome: Result<(Settings, Vec<Setting>)>,
+    settings: Settings,
+    outcome: Result<Vec<Setting>>,
     remarks: Vec<String>,
 }
 
@@ -101,7 +106,7 @@ impl Loaded {
             remarks.push(format!("{} set by {} to {}", setting.name(), setting.source(), setting.value()));
         }
         remarks.extend(definitions.iter().filter_map(|(name, definition)| unused(name, &definition.source)));
-        Self { environment, outcome: listing.map(|listing| (settings, listing)), remarks }
+        Self { environment, settings, outcome: listing, remarks }
     }
 }
 

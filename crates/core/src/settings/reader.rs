@@ -76,6 +76,11 @@ impl<'a> Reader<'a> {
         (self.lookup)(name).map(|definition| definition.text).filter(|text| !text.is_empty())
     }
 
+    /// All that has been read so far.
+    pub fn listing(&self) -> &[Setting] {
+        &self.listing
+    }
+
     pub fn has_failed(&self) -> bool {
         self.first_error.is_some()
     }

@@ -170,6 +170,8 @@ shared_structs! {
         /// This rank's own ends of the counters above.
         sent: [u64; MAX_LANES],
         received: [u64; MAX_LANES],
+        /// The messages that the first lane has received from each peer.
+        messages_received: [u64; MAX_LOCAL_RANKS],
         signals_raised: [u64; MAX_LOCAL_RANKS * SIGNALS],
         signals_awaited: [u64; MAX_LOCAL_RANKS * SIGNALS],
         /// This rank's scalar, for peers to read while the copy engines run a call.
@@ -212,8 +214,12 @@ shared_structs! {
         /// From the kernel: the signature that `peer` sent, or the bytes that were expected and those that it sent.
         peer_shape: AtomicU64,
         peer_count: AtomicU64,
+        /// From the kernel: how many of each peer's messages came before the one whose bytes differ.
+        good_messages: [AtomicU64; MAX_LOCAL_RANKS],
         /// From the stream: the number and the signature of the call that the copy engines are running.
         copied_call: [AtomicU64; 3],
+        /// From the stream: where that call's shared buffer is, if it has one.
+        copied_place: AtomicU64,
         /// From the peers' streams: words of 64 bits, as halves. See `rendezvous`.
         arrivals: [AtomicU32; 3 * 2 * MAX_LOCAL_RANKS],
         /// From the kernel: the first fault, and whom it concerns.

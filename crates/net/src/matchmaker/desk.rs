@@ -2,11 +2,12 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use oxccl_core::Error;
+use oxccl_core::{Error, ErrorKind};
 use serde::{Deserialize, Serialize};
 
 use crate::Contact;
 use crate::children::parent_of;
+use crate::excuse::{Excuse, MAX_EXCUSES};
 
 /// How many set-ups that are over it can still tell a latecomer of.
 const REMEMBERED: usize = 4096;
@@ -44,6 +45,7 @@ pub enum Answer {
     Parent { rank: usize, contact: Contact },
     Failed(Error),
     Over,
+    Excused(Excuse),
 }
 
 #[derive(Default)]
@@ -54,6 +56,7 @@ pub struct Desk {
     watchers: HashMap<Topic, Visitor>,
     /// The latest last.
     endings: VecDeque<Ending>,
+    excuses: VecDeque<(Topic, Excuse)>,
 }
 
 struct Meeting {
@@ -65,8 +68,9 @@ struct Meeting {
 struct Ending {
     topic: Topic,
     answer: Answer,
-    /// If it took place on this host alone, the id may be used here again, as it could with no matchmaker.
-    had_other_hosts: bool,
+    /// If it took place on this host alone, and succeeded or ran out of time, the id may be used here again, as it could
+    /// with no matchmaker.
+    is_final: bool,
 }
 
 impl Desk {
@@ -78,11 +82,11 @@ impl Desk {
     pub fn hear(&mut self, visitor: Visitor, topic: Topic, request: Request) -> Vec<(Visitor, Answer)> {
         let ending = self.endings.iter().rfind(|ending| ending.topic == topic);
         match (request, ending) {
-            (Request::Watch { .. }, Some(ending)) if ending.had_other_hosts => vec![(visitor, ending.answer.clone())],
+            (Request::Watch { .. }, Some(ending)) if ending.is_final => vec![(visitor, ending.answer.clone())],
             (Request::Watch { .. }, _) if self.meetings.contains_key(&topic) => vec![(visitor, Answer::OthersHaveCome)],
             (Request::Watch { .. }, _) => {
                 self.watchers.insert(topic, visitor);
-                Vec::new()
+                self.excuses_for(visitor, topic).collect()
             }
             (Request::CheckIn { .. }, Some(ending)) => vec![(visitor, ending.answer.clone())],
             (Request::CheckIn { rank, contact }, None) => self.check_in(visitor, topic, (rank, contact)),
@@ -91,13 +95,31 @@ impl Desk {
         }
     }
 
+    /// Keeps it for the first hub, and tells that if it has come.
+    pub fn excuse(&mut self, topic: Topic, excuse: Excuse) -> Option<(Visitor, Answer)> {
+        let kept = || self.excuses.iter().filter(|it| it.0 == topic);
+        if kept().count() == MAX_EXCUSES || kept().any(|it| it.1 == excuse) {
+            return None;
+        }
+        self.excuses.drain(..self.excuses.len().saturating_sub(REMEMBERED - 1));
+        self.excuses.push_back((topic, excuse.clone()));
+        let top = self.meetings.get(&topic).map(|meeting| meeting.top).or(self.watchers.get(&topic).copied());
+        top.map(|top| (top, Answer::Excused(excuse)))
+    }
+
+    fn excuses_for(&self, visitor: Visitor, topic: Topic) -> impl Iterator<Item = (Visitor, Answer)> {
+        self.excuses.iter().filter(move |it| it.0 == topic).map(move |it| (visitor, Answer::Excused(it.1.clone())))
+    }
+
     fn check_in(&mut self, visitor: Visitor, topic: Topic, hub: (usize, Contact)) -> Vec<(Visitor, Answer)> {
         let hubs = &mut self.meetings.entry(topic).or_insert(Meeting { top: visitor, hubs: Vec::new() }).hubs;
         let parent = parent_of(hubs.len()).map(|parent| hubs[parent].clone());
         hubs.push(hub);
         let answer = parent.map_or(Answer::First, |(rank, contact)| Answer::Parent { rank, contact });
         let watcher = self.watchers.remove(&topic).map(|watcher| (watcher, Answer::OthersHaveCome));
-        watcher.into_iter().chain([(visitor, answer)]).collect()
+        let is_first = answer == Answer::First;
+        let excuses = is_first.then(|| self.excuses_for(visitor, topic)).into_iter().flatten();
+        watcher.into_iter().chain([(visitor, answer)]).chain(excuses).collect()
     }
 
     fn leave(&mut self, visitor: Visitor, topic: Topic, answer: Answer) -> Vec<(Visitor, Answer)> {
@@ -109,11 +131,13 @@ impl Desk {
             _ => {}
         }
         let had_other_hosts = self.meetings.remove(&topic).is_some() || !visitor.is_near;
+        let is_final = had_other_hosts || matches!(&answer, Answer::Failed(it) if it.kind() != ErrorKind::Timeout);
+        self.excuses.retain(|excuse| excuse.0 != topic);
         let watcher = self.watchers.remove(&topic).filter(|_| !was_watching).map(|watcher| (watcher, answer.clone()));
         // The first cause stands.
         if !self.topics_recur && self.endings.iter().all(|ending| ending.topic != topic) {
             self.endings.drain(..self.endings.len().saturating_sub(REMEMBERED - 1));
-            self.endings.push_back(Ending { topic, answer, had_other_hosts });
+            self.endings.push_back(Ending { topic, answer, is_final });
         }
         watcher.into_iter().collect()
     }

@@ -13,9 +13,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use oxccl_core::settings::{Family, SocketSettings};
 use oxccl_core::{Result, forks};
 
+use self::desk::Topic;
 pub use self::desk::{Answer, Request};
 use self::service::Service;
 use crate::contact::{Contact, Place, digest};
+use crate::dial::Dialling;
 use crate::endpoint::Endpoint;
 use crate::id::{Ticket, Venue, ticket_key};
 use crate::interfaces::{self, Interface};
@@ -82,7 +84,24 @@ impl Maker {
     }
 }
 
-pub fn credentials_at_endpoint(id: &UniqueId) -> Credentials {
+/// Starts a visit to the matchmaker of `id`, if it has one. The label is the id's topic, and then the `errand`.
+pub fn dial(id: &UniqueId, errand: &[u8], settings: &SocketSettings) -> Option<Result<Dialling>> {
+    let label = [&id.key("topic")[..size_of::<Topic>()], errand].concat();
+    let to = |addresses| Dialling::to(addresses, credentials_at_endpoint(id), &label, settings);
+    match id.venue() {
+        Venue::Maker(contact) => Some(Dialling::new(&contact, id.ticket(), &label, contact.is_near(), settings)),
+        Venue::Address { endpoint, .. } => Some(endpoint.resolve(settings).and_then(to)),
+        Venue::Here { .. } => None,
+    }
+}
+
+/// Whether the matchmaker of `id` ends with this process.
+pub fn runs_here(id: &UniqueId) -> bool {
+    let key = lease_key(id);
+    running().iter().any(|matchmaker| matchmaker.key == key)
+}
+
+fn credentials_at_endpoint(id: &UniqueId) -> Credentials {
     Credentials { key: id.ticket(), name: [0; 8] }
 }
 

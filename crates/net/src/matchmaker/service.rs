@@ -13,6 +13,7 @@ use rustix::event::{EventfdFlags, PollFlags, eventfd};
 
 use super::desk::{Answer, Desk, Request, Topic, Visitor};
 use crate::Port;
+use crate::excuse::Excuse;
 use crate::link::Link;
 use crate::socket::{TICK, ready};
 use crate::unshared::Unshared;
@@ -85,7 +86,10 @@ impl Server {
             }
         }
         for (socket, label) in if has_room && !must_stop { self.port.accept()? } else { Vec::new() } {
-            if let Ok(topic) = label.try_into() {
+            let Some((&topic, errand)) = label.split_first_chunk() else { continue };
+            if let Some(excuse) = Excuse::from_label(errand) {
+                self.desk.excuse(topic, excuse).into_iter().for_each(|(visitor, answer)| self.tell(visitor, &answer));
+            } else if errand.is_empty() {
                 let link = Link::new(socket, 0, self.silence_timeout)?.with_limit(MAX_REQUEST_BYTES);
                 let visitor = Visitor { number: self.next_visitor, is_near: link.is_local() };
                 self.visits.insert(

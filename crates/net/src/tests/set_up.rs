@@ -16,7 +16,7 @@ use super::{LOOPBACK, new_id, settings};
 use crate::contact::Place;
 use crate::id::Venue;
 use crate::socket::{TICK, ready};
-use crate::{Contact, Port, Session, UniqueId, dial, listeners};
+use crate::{Contact, Port, Session, UniqueId, dial, excuse, listeners};
 
 /// Host 0 is the maker's.
 fn on_host(id: &UniqueId, host: usize) -> UniqueId {
@@ -194,4 +194,44 @@ fn a_hub_of_another_version_is_named() {
     let error = &errors([member])[0];
     assert!(error.message().starts_with("ranks have different versions of oxccl: rank 1 speaks"), "{error}");
     assert!(error.message().ends_with("but rank 0 speaks 999"), "{error}");
+}
+
+fn stay_away(id: &UniqueId, rank: usize, size: usize) {
+    let watch: crate::Watch = Arc::new(|_| Ok(()));
+    excuse(id, (rank, size), &error!(InvalidArgument, "{}", "it has no GPU. ".repeat(50)), &watch);
+}
+
+#[track_caller]
+fn assert_excused(errors: Vec<Error>, rank: usize) {
+    let expected = format!("rank {rank} failed during set-up: it has no GPU");
+    assert!(errors.iter().all(|error| error.message().starts_with(&expected)), "{errors:?}");
+}
+
+#[test]
+fn an_excuse_reaches_every_host_and_every_latecomer() {
+    for (hosts, is_early) in [(1, true), (1, false), (2, true), (2, false), (4, true), (4, false)] {
+        let id = new_id();
+        let start = |rank: usize| attend(on_host(&id, rank % hosts), rank, 4);
+        let before = Vec::from_iter((0..3).filter(|_| !is_early).map(start));
+        thread::sleep(TICK);
+        stay_away(&on_host(&id, 3 % hosts), 3, 4);
+        assert_excused(errors(before.into_iter().chain((0..3).filter(|_| is_early).map(start))), 3);
+        // The hub that failed may still be telling the matchmaker.
+        thread::sleep(TICK);
+        assert_excused(errors([start(0)]), 3);
+    }
+}
+
+#[test]
+fn an_excuse_needs_no_maker() {
+    let free = || TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    for (address, rank) in [(String::new(), 1), (free(), 1), (free(), 0)] {
+        let socket = settings(&[("NCCL_COMM_ID", &address)]).socket;
+        let job = format!("excuse {}", std::process::id());
+        let id = UniqueId::for_job(&job, socket.comm_id.as_ref(), &socket).unwrap();
+        stay_away(&id, rank, 2);
+        assert_excused(errors([attend(id, 1 - rank, 2)]), rank);
+        let second_tries = [0, 1].map(|rank| attend(id, rank, 2));
+        second_tries.into_iter().for_each(|rank| _ = rank.join().unwrap().unwrap());
+    }
 }

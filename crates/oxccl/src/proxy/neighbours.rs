@@ -51,7 +51,7 @@ impl Neighbours {
         let id = self.id.derive("meeting", self.meetings).localized();
         let place = self.ranks.binary_search(&self.cluster.rank()).expect("a rank is its own neighbour");
         let session = Session::open(&id, place, self.ranks.len(), &self.settings, Arc::new(watch));
-        let outcome = session.and_then(|session| session.conduct(business));
+        let outcome = session.and_then(|session| session.named(purpose).conduct(business));
         outcome.map(|(value, _)| value).map_err(|error| self.health.fail(renumbered(&error, &self.ranks)))
     }
 }

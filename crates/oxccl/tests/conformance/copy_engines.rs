@@ -140,7 +140,7 @@ fn copy_engines_name_every_disagreement(rank: &Rank) {
     buffer.register(&comm);
     named(
         failure(rank, &comm, |_| in_place(Broadcast, SMALL)(buffer.as_ptr().wrapping_add(4 * rank.rank))),
-        &["offsets"],
+        &["rank 0 called broadcast #1 with offset 256 of window 0, but rank 1 with offset 260 of window 0"],
     );
 }
 

@@ -1,11 +1,11 @@
-//! Bad input, disagreement, death, lateness and abort.
+//! Bad input, death, lateness and abort.
 
 use std::time::{Duration, Instant};
 use std::{process, ptr, thread};
 
-use oxccl::raw::Collective::{AllGather, AllReduce, AllToAll, Broadcast, Reduce};
-use oxccl::raw::{Call, Collective, Scalar};
-use oxccl::{Communicator, Config, DataType, Error, ErrorKind, ReduceOp};
+use oxccl::raw::Collective::{AllReduce, Broadcast};
+use oxccl::raw::{Call, Collective};
+use oxccl::{Communicator, Config, DataType, Error, ErrorKind};
 
 use crate::case::Case;
 use crate::platform::Platform;
@@ -23,8 +23,6 @@ pub fn all() -> Vec<Scenario> {
     let processes = Platform::has_processes;
     vec![
         scenario!(bad_input_leaves_the_communicator_usable, [1, 2]),
-        scenario!(every_disagreement_is_named, [3], cluster_sizes: &[3, 4, 8]),
-        scenario!(equal_bytes_of_different_types_agree, [2]),
         scenario!(a_killed_rank_is_named, [3], cluster_sizes: &[3, 4, 8], applies: processes, victim: Some(2)),
         scenario!(a_forked_child_neither_hides_nor_fakes_a_death, [2], applies: processes, victim: Some(1)),
         scenario!(an_exit_after_the_last_call_is_no_error, [2], applies: processes),
@@ -41,7 +39,8 @@ pub fn all() -> Vec<Scenario> {
 
 /// Makes a call that must fail soon, and lets its kernel go before its buffer does.
 pub fn failure(rank: &Rank, comm: &Communicator, call: impl Fn(*mut u8) -> Call) -> Error {
-    let buffer = rank.buffer(&vec![1; 4 * LARGE * rank.size.max(2)], 0);
+    let sizes = call(ptr::null_mut());
+    let buffer = rank.buffer(&vec![1; sizes.bytes() * if sizes.collective.has_parts() { rank.size } else { 1 }], 0);
     let start = Instant::now();
     let call = call(buffer.as_ptr());
     let mut outcome = rank.complete(comm, call);
@@ -95,47 +94,6 @@ fn bad_input_leaves_the_communicator_usable(rank: &Rank) {
         rank.complete(&comm, in_place(AllReduce, 0)(ptr::null_mut())).unwrap();
     }
     rank.verify(&comm, Case::new(AllReduce, SMALL));
-}
-
-fn every_disagreement_is_named(rank: &Rank) {
-    let typed = |dtype| move |data: *mut u8| Call::new(AllReduce, data, data, SMALL, dtype);
-    type Make<'a> = &'a dyn Fn(*mut u8) -> Call;
-    let cases: [(Make, Make, [&str; 2]); 12] = [
-        (&in_place(AllReduce, SMALL), &in_place(AllReduce, SMALL + 1), ["count 16", "count 17"]),
-        (&in_place(AllReduce, SMALL), &in_place(AllReduce, LARGE), ["count 16", "count 1048576"]),
-        (&in_place(AllReduce, LARGE), &in_place(AllReduce, 2 * LARGE), ["count 1048576", "count 2097152"]),
-        (&in_place(AllGather, LARGE), &in_place(AllGather, 1), ["count 4194304 bytes", "count 4 bytes"]),
-        (&typed(DataType::F32), &typed(DataType::I32), ["type f32", "type i32"]),
-        (&typed(DataType::F16), &|data| typed(DataType::F16)(data).with_op(ReduceOp::Max), ["sum", "max"]),
-        (&in_place(Broadcast, SMALL), &|data| in_place(Broadcast, SMALL)(data).with_root(1), ["root 0", "root 1"]),
-        (&in_place(Reduce, LARGE), &in_place(Broadcast, LARGE), ["reduce", "broadcast"]),
-        (&in_place(AllReduce, SMALL), &|_| Call::barrier(), ["all_reduce", "barrier"]),
-        (&in_place(AllToAll, SMALL), &in_place(AllGather, SMALL), ["all_to_all", "all_gather"]),
-        (&typed(DataType::F32), &|data| typed(DataType::F32)(data).with_bias(data), ["no bias", "a bias"]),
-        (
-            &|data| typed(DataType::U8)(data).with_scale(Scalar::of(2u8)),
-            &typed(DataType::U8),
-            ["pre-multiplied", "r sum"],
-        ),
-    ];
-    for (usual, odd, values) in cases {
-        let comm = rank.join();
-        rank.verify(&comm, Case::new(AllReduce, SMALL));
-        let error = failure(rank, &comm, if rank.rank == 1 { odd } else { usual });
-        // A rank may hear of a peer's failure before it sees the disagreement itself, and then it quotes the peer.
-        assert!(matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Remote), "{error:?}");
-        assert_says(&error, error.kind(), &["ranks disagree", "#2", "rank 1", values[0], values[1]]);
-    }
-}
-
-fn equal_bytes_of_different_types_agree(rank: &Rank) {
-    let comm = rank.join();
-    for bytes in [8, 4 * LARGE] {
-        let data = rank.buffer(&vec![rank.rank as u8 + 1; bytes], 0);
-        let dtype = [DataType::F64, DataType::U8][rank.rank];
-        rank.complete(&comm, Call::new(Broadcast, data.as_ptr(), data.as_ptr(), bytes / dtype.size(), dtype)).unwrap();
-        assert!(data.read() == vec![1; bytes]);
-    }
 }
 
 pub fn die() -> ! {

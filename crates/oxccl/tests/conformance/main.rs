@@ -9,6 +9,7 @@ mod buffer;
 mod case;
 mod copy_engines;
 mod deadlocks;
+mod disagreements;
 mod failures;
 mod hosts;
 mod launch;
@@ -21,6 +22,7 @@ mod rank;
 mod recovery;
 mod relay;
 mod scenario;
+mod set_up;
 mod streams;
 mod transfers;
 mod windows;
@@ -35,6 +37,8 @@ fn main() {
         numerics::all,
         failures::all,
         deadlocks::all,
+        disagreements::all,
+        set_up::all,
         streams::all,
         transfers::all,
         windows::all,

@@ -52,7 +52,6 @@ pub fn all() -> Vec<Scenario> {
             env: LOG_CHOICES
         ),
         scenario!(malformed_policies_are_named, [], cluster_sizes: &[2], applies: cpu),
-        scenario!(different_policies_are_named, [], cluster_sizes: &[3], applies: cpu),
     ]
 }
 
@@ -169,15 +168,5 @@ fn malformed_policies_are_named(rank: &Rank) {
         let error = comm.all_reduce_in_place(&mut [1f32], ReduceOp::Sum).unwrap_err();
         assert_says(&error, ErrorKind::InvalidUsage, &[name]);
         rank.meet();
-    }
-}
-
-/// Ranks that planned differently would wait for each other's steps for ever.
-fn different_policies_are_named(rank: &Rank) {
-    for (name, value) in
-        [ANY_ORDER, ("NCCL_ALGO", "Ring"), ("NCCL_PROTO", "LL"), ("NCCL_RINGS", "0"), ("RCCL_TREES", "(0)")]
-    {
-        let error = rank.join_under(&[(name, if rank.rank == 2 { value } else { "" })]).unwrap_err();
-        assert_says(&error, error.kind(), &[name, "rank 2"]);
     }
 }

@@ -47,16 +47,21 @@ impl Rank {
 
     /// Joins with `settings` in the environment. The ranks of one process must give the same ones.
     pub fn join_under(&self, settings: &[(&str, &str)]) -> Result<Communicator> {
+        self.under(settings, || self.try_join(Config::new()))
+    }
+
+    /// The same for any `work`.
+    pub fn under<T>(&self, settings: &[(&str, &str)], work: impl FnOnce() -> T) -> T {
         self.meet();
         // SAFETY: every rank is here, and the library's own threads read the environment only through `std::env`.
         settings.iter().for_each(|(name, value)| unsafe { env::set_var(name, value) });
         self.meet();
-        let comm = self.try_join(Config::new());
+        let outcome = work();
         self.meet();
         // SAFETY: as above.
         settings.iter().for_each(|(name, _)| unsafe { env::remove_var(name) });
         self.meet();
-        comm
+        outcome
     }
 
     fn try_join(&self, config: Config) -> Result<Communicator> {
@@ -66,7 +71,7 @@ impl Rank {
         Ok(comm)
     }
 
-    fn next_id(&self) -> UniqueId {
+    pub fn next_id(&self) -> UniqueId {
         self.id.derive("test", self.joined.replace(self.joined.get() + 1))
     }
 

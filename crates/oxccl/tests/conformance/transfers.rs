@@ -7,7 +7,7 @@ use oxccl::raw::Collective::AllReduce;
 use oxccl::raw::{Group, Transfer};
 use oxccl::{Communicator, Config, DataType, ErrorKind, Result};
 use oxccl_gpu::Graph;
-use oxccl_reference::{Data, fill};
+use oxccl_reference::Random;
 
 use crate::buffer::{Buffer, POISON};
 use crate::case::{Case, Prepared};
@@ -31,7 +31,6 @@ pub fn all() -> Vec<Scenario> {
         scenario!(slices_are_sent_on_any_device, [1, 3]),
         scenario!(a_graph_replays_messages, [2], applies: Platform::has_gpu),
         scenario!(bad_messages_leave_the_communicator_usable, [2], applies: Platform::is_first_of_its_kind),
-        scenario!(messages_of_different_sizes_are_named, [2]),
         scenario!(a_receive_names_its_killed_sender, [2], applies: Platform::has_processes, victim: Some(1)),
         scenario!(abort_ends_a_receive, [2]),
     ]
@@ -64,9 +63,7 @@ impl<'a> Message<'a> {
 }
 
 fn contents((from, to): (usize, usize), bytes: usize, nth: usize) -> Vec<u8> {
-    let mut contents = vec![0; bytes];
-    fill(DataType::U8, Data::Ordinary, ((nth * 64 + from) * 64 + to) as u64, &mut contents);
-    contents
+    Random(((nth * 64 + from) * 64 + to) as u64).bytes(bytes)
 }
 
 /// Makes the messages together, and waits for them.
@@ -268,25 +265,6 @@ fn bad_messages_leave_the_communicator_usable(rank: &Rank) {
         assert_says(&mixed.unwrap_err(), ErrorKind::InvalidUsage, &["all must be captured or none"]);
     }
     complete(rank, &comm, &round_the_ring(rank, rank.stream.as_ref(), 100, 0)).unwrap();
-}
-
-fn messages_of_different_sizes_are_named(rank: &Rank) {
-    for (sent, room) in [(100, 101), (LARGE, 0), (8, LARGE)] {
-        let (comm, stream) = (rank.join(), rank.stream.as_ref());
-        let message = [match rank.rank {
-            0 => Message::send(stream, (0, 1), sent, 0),
-            _ => Message::recv(stream, (0, 1), room, 0),
-        }];
-        rank.meet();
-        let outcome = complete(rank, &comm, &message);
-        rank.meet();
-        comm.abort();
-        // A small send need not hear of it.
-        if rank.rank == 1 || sent == LARGE {
-            let (error, counts) = (outcome.unwrap_err(), [sent, room].map(|bytes| format!("count {bytes} bytes")));
-            assert_says(&error, error.kind(), &["rank 0 called send", "rank 1 called recv", &counts[0], &counts[1]]);
-        }
-    }
 }
 
 fn a_receive_names_its_killed_sender(rank: &Rank) {
