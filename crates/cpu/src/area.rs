@@ -7,9 +7,9 @@
 //! For calls between two ranks, each rank has a bell of its own, and each pair has signals and rings.
 
 use std::cell::UnsafeCell;
-use std::sync::atomic::AtomicU64;
 
 use oxccl_core::{Exchange, MemoryStats, Result, SIGNALS, Signature};
+use oxccl_node::sync::atomic::AtomicU64;
 use oxccl_node::{Bell, SharedMemory};
 
 use crate::ring::Pair;

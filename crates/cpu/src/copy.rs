@@ -1,6 +1,6 @@
 //! Copying into a caller's output.
 
-use std::ptr;
+use oxccl_node::sync::ptr;
 
 /// Whether an output is written through the caches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

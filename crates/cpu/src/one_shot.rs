@@ -2,10 +2,9 @@
 //!
 //! Each rank reads n-1 whole inputs, so it only wins while the saved step costs more than the extra bytes.
 
-use std::ptr;
-
 use oxccl_core::{Call, Collective, Result};
 use oxccl_node::Pace;
+use oxccl_node::sync::ptr;
 
 use crate::HostEngine;
 use crate::area::Area;

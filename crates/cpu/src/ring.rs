@@ -8,10 +8,11 @@
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
-use std::{array, mem, ptr};
+use std::{array, mem};
 
 use oxccl_core::SMALL_SENDS;
+use oxccl_node::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use oxccl_node::sync::ptr;
 
 use crate::copy::Output;
 use crate::tuning::CACHE_LINE;
@@ -181,40 +182,4 @@ fn limit(ring: &Ring) -> u64 {
 #[inline]
 fn index(count: u64) -> usize {
     (count % CELLS as u64) as usize
-}
-
-#[cfg(test)]
-mod tests {
-    use oxccl_node::HostAllocation;
-
-    use super::*;
-
-    #[test]
-    fn no_order_of_sends_and_receives_gives_a_buffer_two_owners() {
-        const FRAGMENT: usize = 128;
-        let memory = HostAllocation::new(Pair::bytes(FRAGMENT)).unwrap();
-        // SAFETY: the memory is new, and starts on a page.
-        let pairs = [false, true].map(|is_higher| unsafe { Pair::at(memory.as_ptr(), FRAGMENT, is_higher) });
-        let mut ends = [false, true].map(Ends::new);
-        let message = |sender: usize, nth: u64| vec![2 * nth + sender as u64; (nth % 17) as usize];
-        let (mut random, mut refusals) = (1u64, 0);
-        for _ in 0..100_000 {
-            random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-            let (side, sends) = ((random >> 63) as usize, random >> 62 & 1 == 1);
-            let (waiting, end) = (ends[side].filled - ends[1 - side].emptied, &mut ends[side]);
-            if sends {
-                let sent = message(side, end.filled);
-                // SAFETY: the message has that many bytes.
-                let pushed = unsafe { end.push(pairs[side], sent.as_ptr().cast(), (0, 8 * sent.len())) };
-                assert_eq!(pushed.is_none(), waiting == CELLS as u64);
-                refusals += usize::from(pushed.is_none());
-            } else if let Some(bytes) = end.peek(pairs[side]) {
-                let (expected, mut got) = (message(1 - side, end.emptied), vec![0u64; bytes as usize / 8]);
-                // SAFETY: as above.
-                unsafe { end.pop(pairs[side], got.as_mut_ptr().cast(), (0, bytes as usize), Output::Cached) };
-                assert_eq!(got, expected);
-            }
-        }
-        assert!(refusals > 0 && ends.iter().all(|end| end.emptied > 10_000));
-    }
 }

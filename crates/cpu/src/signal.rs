@@ -1,9 +1,9 @@
 //! Puts, and waits for their signals. A signal is a 64-bit count from 0, which only its sender writes.
 
-use std::ptr;
 use std::sync::atomic::Ordering;
 
 use oxccl_core::{Put, Result, Wait, ensure};
+use oxccl_node::sync::ptr;
 use oxccl_node::{Bell, Pace, RankSet, block_on};
 
 use crate::HostEngine;

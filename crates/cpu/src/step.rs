@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use oxccl_core::{Call, Result, Signature};
 use oxccl_node::Pace;
+use oxccl_node::sync::ptr;
 
 use crate::HostEngine;
 
@@ -21,7 +22,7 @@ impl HostEngine {
     pub(crate) fn post(&self, call: &Call) {
         let (mailbox, signature) = (self.area.mailbox(self.roster.rank(), self.step), Signature::of(call));
         // SAFETY: peers have finished with this mailbox (see `area`), and do not read it until the store below.
-        unsafe { mailbox.signature.get().write(signature) };
+        unsafe { ptr::write(mailbox.signature.get(), signature) };
         // Release: pairs with the acquire load in the peers' `await_posts`.
         mailbox.step.store(self.step, Ordering::Release);
     }
@@ -38,7 +39,7 @@ impl HostEngine {
         let signature = Signature::of(call);
         for peer in roster.peers() {
             // SAFETY: the peer wrote it before its post, and writes it next after our next post.
-            let theirs = unsafe { area.mailbox(peer, *step).signature.get().read() };
+            let theirs = unsafe { ptr::read(area.mailbox(peer, *step).signature.get()) };
             if theirs != signature {
                 return Err(roster.fail(Signature::mismatch(*calls, (roster.rank(), signature), (peer, theirs))));
             }
@@ -58,11 +59,11 @@ impl HostEngine {
         let step = self.step;
         let entry = |engine: &Self, rank| engine.area.payload(rank, step, size_of::<T>()).cast::<T>();
         // SAFETY: the payload is ours this step.
-        unsafe { entry(self, self.roster.rank()).write_unaligned(value) };
+        unsafe { ptr::write_unaligned(entry(self, self.roster.rank()), value) };
         self.finish_step(call, pace).await?;
         for rank in 0..self.roster.size() {
             // SAFETY: every rank has posted one for an equal call.
-            table(self)[rank] = unsafe { entry(self, rank).read_unaligned() };
+            table(self)[rank] = unsafe { ptr::read_unaligned(entry(self, rank)) };
         }
         Ok(())
     }

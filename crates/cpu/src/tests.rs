@@ -16,6 +16,8 @@ use oxccl_watch::Lookout;
 
 use crate::HostEngine;
 use crate::area::SLOT_BYTES;
+use crate::copy::Output;
+use crate::ring::{CELLS, Ends, Pair};
 
 const WINDOW_BYTES: usize = 1 << 20;
 
@@ -170,4 +172,36 @@ fn calls_do_not_allocate() {
         }
         assert_eq!(ALLOCATIONS.get(), before);
     });
+}
+
+#[test]
+fn no_order_of_sends_and_receives_gives_a_buffer_two_owners() {
+    const FRAGMENT: usize = 128;
+    let memory = HostAllocation::new(Pair::bytes(FRAGMENT)).unwrap();
+    // SAFETY: the memory is new, and starts on a page.
+    let pairs = [false, true].map(|is_higher| unsafe { Pair::at(memory.as_ptr(), FRAGMENT, is_higher) });
+    let mut ends = [false, true].map(Ends::new);
+    let message = |sender: usize, nth: u64| vec![2 * nth + sender as u64; (nth % 17) as usize];
+    let (mut random, mut refusals) = (1u64, 0);
+    let (mut filled, mut emptied) = ([0; 2], [0; 2]);
+    for _ in 0..100_000 {
+        random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        let (side, sends) = ((random >> 63) as usize, random >> 62 & 1 == 1);
+        let (waiting, end) = (filled[side] - emptied[1 - side], &mut ends[side]);
+        if sends {
+            let sent = message(side, filled[side]);
+            // SAFETY: the message has that many bytes.
+            let pushed = unsafe { end.push(pairs[side], sent.as_ptr().cast(), (0, 8 * sent.len())) };
+            assert_eq!(pushed.is_none(), waiting == CELLS as u64);
+            refusals += usize::from(pushed.is_none());
+            filled[side] += u64::from(pushed.is_some());
+        } else if let Some(bytes) = end.peek(pairs[side]) {
+            let (expected, mut got) = (message(1 - side, emptied[side]), vec![0u64; bytes as usize / 8]);
+            // SAFETY: as above.
+            unsafe { end.pop(pairs[side], got.as_mut_ptr().cast(), (0, bytes as usize), Output::Cached) };
+            assert_eq!(got, expected);
+            emptied[side] += 1;
+        }
+    }
+    assert!(refusals > 0 && emptied.iter().all(|&count| count > 10_000));
 }

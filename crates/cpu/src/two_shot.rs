@@ -9,10 +9,9 @@
 //!
 //! Of S input bytes, (n-1)/n S cross between cores in each of stages 2 and 3, on every rank.
 
-use std::ptr;
-
 use oxccl_core::{Call, Collective, Result, Shards};
 use oxccl_node::Pace;
+use oxccl_node::sync::ptr;
 
 use crate::HostEngine;
 use crate::area::Area;

@@ -1,9 +1,9 @@
 //! Sleeping and waking across processes, with no system call unless someone sleeps.
 
-use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::time::Duration;
 
-use rustix::thread::futex;
+use crate::sync::atomic::{AtomicU32, Ordering, fence};
+use crate::sync::{sleep_on, wake_all};
 
 /// Where ranks that wait for the same event sleep. It lives in shared memory, and starts as zeros.
 #[derive(Debug, Default)]
@@ -28,7 +28,7 @@ impl Bell {
         if word & 1 == 1
             && self.word.compare_exchange(word, word.wrapping_add(1), Ordering::Relaxed, Ordering::Relaxed).is_ok()
         {
-            let _ = futex::wake(&self.word, futex::Flags::empty(), i32::MAX as u32);
+            wake_all(&self.word);
         }
     }
 
@@ -38,9 +38,8 @@ impl Bell {
         // Pairs with the fence in `ring`.
         fence(Ordering::SeqCst);
         if !done() {
-            let limit = futex::Timespec { tv_sec: limit.as_secs() as i64, tv_nsec: limit.subsec_nanos().into() };
             // A signal, the limit and a changed word all mean the same: look again.
-            let _ = futex::wait(&self.word, futex::Flags::empty(), word, Some(&limit));
+            sleep_on(&self.word, word, limit);
         }
     }
 }

@@ -8,6 +8,7 @@ mod memory;
 mod notice;
 mod rank_set;
 mod roster;
+pub mod sync;
 mod wait;
 
 pub use allocation::HostAllocation;

@@ -8,6 +8,7 @@ mod frame;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod reader;
+mod ring;
 pub mod shared;
 pub mod tcp;
 #[cfg(test)]

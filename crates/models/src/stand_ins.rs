@@ -1,0 +1,160 @@
+//! What the shipped files need around them: a rank's state, its waits, and a sum.
+
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::time::Duration;
+
+use oxccl_core::{Call, Error, Exchange, Result, SIGNALS, Transfer};
+
+use crate::area::Area;
+use crate::sync::ptr;
+use crate::transfer::Link;
+use crate::tuning::{CACHE_LINE, Tuning};
+use crate::{Bell, Pace, RankSet};
+
+/// The least that the layout allows.
+pub const FRAGMENT: usize = 128;
+
+/// How a rank waits. The real wait spins and then sleeps, as a clock says.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Waits {
+    /// So the bell's fences cannot make up for an order that the data lacks.
+    Spinning,
+    Sleeping,
+}
+
+pub struct HostEngine {
+    pub area: Rc<Area>,
+    pub roster: Roster,
+    pub tuning: Tuning,
+    pub step: u64,
+    pub calls: u64,
+    pub is_unnoted: bool,
+    pub lookout: Lookout,
+    pub links: Box<[Link]>,
+    pub signals_seen: Box<[[u64; SIGNALS]]>,
+}
+
+impl HostEngine {
+    /// Every rank's, with the smallest pieces, so that a few bytes take many rounds.
+    pub fn all(size: usize, waits: Waits) -> Vec<Self> {
+        let area = Rc::new(Area::open(&mut Roster { rank: 0, size, waits }, FRAGMENT).unwrap());
+        let engine = |rank| Self {
+            area: area.clone(),
+            roster: Roster { rank, size, waits },
+            tuning: Tuning { piece: CACHE_LINE, fragment: FRAGMENT, ..Tuning::new(size, false) },
+            step: 1,
+            calls: 0,
+            is_unnoted: false,
+            lookout: Lookout,
+            links: (0..size).map(|peer| Link::new(rank, peer)).collect(),
+            signals_seen: vec![[0; SIGNALS]; size].into(),
+        };
+        (0..size).map(engine).collect()
+    }
+
+    /// Sums words of 64 bits.
+    pub unsafe fn reduce(
+        &self,
+        _: &Call,
+        input: impl Fn(&Area, usize) -> *const u8,
+        outputs: &[*mut u8],
+        bytes: usize,
+    ) {
+        for offset in (0..bytes).step_by(size_of::<u64>()) {
+            // SAFETY: the promise that the real one asks for.
+            unsafe {
+                let word = |rank| ptr::read::<u64>(input(&self.area, rank).add(offset).cast());
+                let sum: u64 = (0..self.roster.size).map(word).sum();
+                outputs.iter().for_each(|output| ptr::write(output.add(offset).cast(), sum));
+            }
+        }
+    }
+}
+
+pub struct Roster {
+    rank: usize,
+    size: usize,
+    waits: Waits,
+}
+
+impl Roster {
+    pub fn peers(&self) -> RankSet {
+        (0..self.size).filter(|&peer| peer != self.rank).collect()
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub fn fail(&self, error: Error) -> Error {
+        error
+    }
+
+    pub async fn meet(
+        &self,
+        mut missing: RankSet,
+        bell: &Bell,
+        _: Pace<'_>,
+        arrived: impl Fn(usize) -> bool,
+        _: impl Fn() -> String,
+    ) -> Result<()> {
+        self.wait(bell, || {
+            missing = missing.such_that(|peer| !arrived(peer));
+            missing.is_empty()
+        });
+        if self.waits == Waits::Sleeping {
+            Bell::ring([bell]);
+        }
+        Ok(())
+    }
+
+    pub async fn wait_for_any(
+        &self,
+        peers: RankSet,
+        bell: &Bell,
+        _: Pace<'_>,
+        arrived: impl Fn(usize) -> bool,
+        _: impl Fn() -> String,
+    ) -> Result<()> {
+        self.wait(bell, || peers.into_iter().any(&arrived));
+        Ok(())
+    }
+
+    fn wait(&self, bell: &Bell, mut is_over: impl FnMut() -> bool) {
+        while !is_over() {
+            match self.waits {
+                Waits::Spinning => loom::thread::yield_now(),
+                Waits::Sleeping => bell.sleep_unless(Duration::MAX, &mut is_over),
+            }
+        }
+    }
+}
+
+/// The layout asks only for the number of ranks.
+impl Exchange for Roster {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn exchange(&mut self, _: Vec<u8>, _: Option<OwnedFd>) -> Result<(Vec<Vec<u8>>, Option<OwnedFd>)> {
+        unreachable!("the ranks have one mapping")
+    }
+}
+
+/// Nothing is recorded.
+pub struct Lookout;
+
+impl Lookout {
+    pub fn collective(&self, _: &Call, _: bool) {}
+
+    pub fn transfers(&self, _: &[Transfer]) {}
+}
