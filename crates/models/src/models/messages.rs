@@ -27,15 +27,17 @@ fn receive(engine: &mut HostEngine, nth: usize, bytes: usize) {
     assert_eq!(message, vec![nth as u8 + 1; bytes]);
 }
 
-/// Rank 0 has filled its ring, and sends `more` messages while rank 1 receives as many.
+/// Rank 0 has filled its ring, and sends `more` messages while rank 1 receives as many, and then the rest.
 fn past_a_full_ring(waits: Waits, more: usize, bytes: usize) {
     let mut engines = HostEngine::all(2, waits);
     (0..CELLS).for_each(|nth| send(&mut engines[0], nth, bytes));
-    on_each(engines, move |rank, mut engine| {
+    let mut engines = on_each(engines, move |rank, mut engine| {
         for nth in 0..more {
             if rank == 0 { send(&mut engine, CELLS + nth, bytes) } else { receive(&mut engine, nth, bytes) }
         }
+        engine
     });
+    (more..CELLS + more).for_each(|nth| receive(&mut engines[1], nth, bytes));
 }
 
 #[test]

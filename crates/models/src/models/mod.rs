@@ -5,12 +5,18 @@ mod messages;
 mod stream;
 
 /// Runs `body` with each of `ranks` on a thread of its own.
-fn on_each<T: 'static>(ranks: impl IntoIterator<Item = T>, body: impl Fn(usize, T) + Copy + 'static) {
+fn on_each<T: 'static, U: 'static>(
+    ranks: impl IntoIterator<Item = T>,
+    body: impl Fn(usize, T) -> U + Copy + 'static,
+) -> Vec<U> {
     let start = |(index, rank)| {
         let work = OnOneThread(move || body(index, rank));
-        loom::thread::Builder::new().stack_size(1 << 14).spawn(move || { work }.0())
+        loom::thread::Builder::new().stack_size(1 << 14).spawn(move || OnOneThread({ work }.0()))
     };
-    Vec::from_iter(ranks.into_iter().enumerate().map(start)).into_iter().for_each(|it| it.unwrap().join().unwrap());
+    Vec::from_iter(ranks.into_iter().enumerate().map(start))
+        .into_iter()
+        .map(|it| it.unwrap().join().unwrap().0)
+        .collect()
 }
 
 struct OnOneThread<T>(T);
