@@ -45,7 +45,7 @@ fn a_mailbox_is_written_again_only_once_it_has_been_read() {
 #[test]
 fn three_slots_hold_the_three_rounds_of_a_two_shot() {
     const THREE_ROUNDS: usize = 3 * 3 * CACHE_LINE / size_of::<u64>();
-    check(1, || all_reduces(3, Waits::Spinning, &[THREE_ROUNDS, IN_A_SLOT]));
+    check(0, || all_reduces(3, Waits::Spinning, &[THREE_ROUNDS, IN_A_SLOT]));
 }
 
 #[test]
