@@ -1,7 +1,8 @@
-//! The files that oxccl writes and reads back.
+//! What oxccl writes and reads back: cached kernels, dumps, and another process's recorder.
 
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     oxccl_gpu::fuzzing::run(bytes);
+    oxccl_recorder::fuzzing::run(bytes);
 });

@@ -17,10 +17,14 @@ mod bell;
 mod byte_ring;
 #[path = "../../cpu/src/copy.rs"]
 mod copy;
+#[path = "../../node/src/notice.rs"]
+mod notice;
 #[path = "../../cpu/src/one_shot.rs"]
 mod one_shot;
 #[path = "../../cpu/src/ring.rs"]
 mod ring;
+#[path = "../../node/src/seat.rs"]
+mod seat;
 #[path = "../../cpu/src/signal.rs"]
 mod signal;
 #[path = "../../cpu/src/step.rs"]
@@ -32,6 +36,7 @@ mod tuning;
 #[path = "../../cpu/src/two_shot.rs"]
 mod two_shot;
 
+mod life_lock;
 mod models;
 mod stand_ins;
 mod sync;

@@ -3,11 +3,13 @@
 mod allocation;
 mod bell;
 mod letterbox;
+mod life_lock;
 mod lifeline;
 mod memory;
 mod notice;
 mod rank_set;
 mod roster;
+mod seat;
 pub mod sync;
 mod wait;
 

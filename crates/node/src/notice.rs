@@ -1,6 +1,6 @@
 //! A few bytes that one rank posts, and that any other can read without its help.
 
-use std::sync::atomic::{AtomicU8, AtomicU32, Ordering, fence};
+use crate::sync::atomic::{AtomicU8, AtomicU32, Ordering, fence};
 
 /// The most bytes in a notice.
 const MAX_BYTES: usize = 2040;

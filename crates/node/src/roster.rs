@@ -1,18 +1,13 @@
 //! Which ranks are still there, and why the others are not.
 
-use std::cell::UnsafeCell;
 use std::collections::HashSet;
-use std::mem::MaybeUninit;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
-use oxccl_core::{
-    Error, ErrorKind, Exchange, Health, Result, Settings, error, name_ranks, quote_failure, usable_cores,
-};
+use oxccl_core::{Error, Exchange, Health, Result, Settings, error, name_ranks, quote_failure, usable_cores};
 use oxccl_watch::Lookout;
 
 use crate::letterbox::Letterboxes;
-use crate::notice::NoticeBoard;
+use crate::seat::{ABORTED, DEAD, LEFT, PRESENT, REVOKED, Seat};
 use crate::{Lifeline, RankSet, SharedMemory};
 
 /// One rank's view of its communicator's health.
@@ -153,8 +148,7 @@ impl Roster {
 
     /// The peers that are known to be gone. Unlike [`Self::is_gone`] it writes nothing, and may miss a death.
     pub fn departed(&self) -> RankSet {
-        // Acquire: pairs with the release in `Seat::depart`.
-        self.peers.such_that(|peer| self.seat(peer).state.load(Ordering::Acquire) != PRESENT)
+        self.peers.such_that(|peer| self.seat(peer).is_known_gone())
     }
 
     /// The error for a `call` that cannot finish without the ranks in `gone`.
@@ -199,102 +193,5 @@ impl Roster {
     }
 }
 
-const PRESENT: u32 = 0;
-const REVOKED: u32 = 1;
-const FAILED: u32 = 2;
-const LEFT: u32 = 3;
-const ABORTED: u32 = 4;
-const DEAD: u32 = 5;
-
 const HAS_DIED: &str = "whose process has ended";
 const HAS_LEFT: &str = "which has destroyed its communicator";
-
-/// One rank's entry in shared memory.
-///
-/// Its owner holds `life`, a robust mutex, which the kernel marks when the owner's process ends in any way. Unlike a
-/// socket it takes no descriptor and no forked child keeps it open; unlike a process id it works across namespaces.
-#[repr(C, align(128))]
-pub(crate) struct Seat {
-    life: UnsafeCell<libc::pthread_mutex_t>,
-    /// The first thing to have become of the owner, and the last: it may fail, and then die or leave.
-    state: AtomicU32,
-    end: AtomicU32,
-    /// The owner's failure, as UTF-8 up to the first zero.
-    cause: [AtomicU8; 1984],
-    notice: NoticeBoard,
-}
-
-impl Seat {
-    /// # Safety
-    /// `seats` has room for that of `rank`.
-    unsafe fn of(seats: &SharedMemory, rank: usize) -> &Self {
-        // SAFETY: the caller's promise. Zeros are a valid seat, and all its fields are cells or atomics.
-        unsafe { &*seats.as_ptr().cast::<Self>().add(rank) }
-    }
-
-    /// Called once, by the thread that will call [`Self::leave`], before any peer looks at the seat.
-    pub(crate) fn take(&self) -> std::io::Result<()> {
-        let check = |code| if code == 0 { Ok(()) } else { Err(std::io::Error::from_raw_os_error(code)) };
-        let mut attributes = MaybeUninit::uninit();
-        let attributes = attributes.as_mut_ptr();
-        // SAFETY: the first call initialises the attributes, and nobody else uses the mutex yet.
-        unsafe {
-            check(libc::pthread_mutexattr_init(attributes))?;
-            check(libc::pthread_mutexattr_setpshared(attributes, libc::PTHREAD_PROCESS_SHARED))?;
-            check(libc::pthread_mutexattr_setrobust(attributes, libc::PTHREAD_MUTEX_ROBUST))?;
-            check(libc::pthread_mutex_init(self.life.get(), attributes))?;
-            check(libc::pthread_mutex_lock(self.life.get()))
-        }
-    }
-
-    pub(crate) fn leave(&self) {
-        self.depart(LEFT);
-        // Release: pairs with the acquire loads in `end`.
-        self.end.store(LEFT, Ordering::Release);
-        // SAFETY: this thread locked it in `take`.
-        unsafe { libc::pthread_mutex_unlock(self.life.get()) };
-    }
-
-    fn depart(&self, state: u32) {
-        // Release: pairs with the acquire loads in `state`, for the cause and for all that the rank sent.
-        let _ = self.state.compare_exchange(PRESENT, state, Ordering::Release, Ordering::Relaxed);
-    }
-
-    fn post_failure(&self, error: &Error) {
-        for (slot, byte) in self.cause.iter().zip(error.message().bytes()) {
-            slot.store(byte, Ordering::Relaxed);
-        }
-        self.depart(match error.kind() {
-            ErrorKind::Aborted => ABORTED,
-            ErrorKind::Revoked => REVOKED,
-            _ => FAILED,
-        });
-    }
-
-    fn cause(&self) -> String {
-        let bytes = self.cause.iter().map(|byte| byte.load(Ordering::Relaxed)).take_while(|&byte| byte != 0);
-        String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
-    }
-
-    fn state(&self) -> u32 {
-        if self.state.load(Ordering::Acquire) == PRESENT {
-            self.end();
-        }
-        self.state.load(Ordering::Acquire)
-    }
-
-    fn end(&self) -> u32 {
-        if self.end.load(Ordering::Acquire) == PRESENT {
-            // SAFETY: the owner initialised the mutex before the barrier in `Roster::open`.
-            let outcome = unsafe { libc::pthread_mutex_trylock(self.life.get()) };
-            if outcome == 0 || outcome == libc::EOWNERDEAD {
-                // An owner that left in good order has already said so, and then this changes nothing.
-                self.depart(DEAD);
-                let _ = self.end.compare_exchange(PRESENT, DEAD, Ordering::Release, Ordering::Relaxed);
-                // SAFETY: both outcomes mean that this thread now holds the mutex.
-                unsafe { libc::pthread_mutex_unlock(self.life.get()) };
-            }
-        }
-        self.end.load(Ordering::Acquire)
-    }
-}

@@ -6,6 +6,8 @@
 mod clock;
 mod deed;
 mod dump;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod layout;
 mod read;
 mod record;

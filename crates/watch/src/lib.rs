@@ -11,6 +11,8 @@ mod answer;
 mod case;
 mod census;
 mod fact;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod letter;
 mod lookout;
 mod needs;

@@ -26,7 +26,10 @@ fn all_reduce(engine: &mut HostEngine, count: usize) -> Result<()> {
             _ => block_on(engine.two_shot(&call, Pace::Block))?,
         }
     }
-    assert!((0..count).all(|index| output[index] == (0..size).map(|rank| word(rank, index)).sum()), "{output:x?}");
+    assert!(
+        (0..count).all(|index| output[index] == (0..size).map(|rank| word(rank, index)).sum::<u64>()),
+        "{output:x?}"
+    );
     Ok(())
 }
 

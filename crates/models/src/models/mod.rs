@@ -2,6 +2,7 @@
 
 mod collectives;
 mod messages;
+mod seat;
 mod stream;
 
 /// Runs `body` with each of `ranks` on a thread of its own.
