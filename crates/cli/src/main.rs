@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod launch;
 mod plan;
+mod status;
 mod system;
 mod units;
 
@@ -36,6 +37,10 @@ enum Cli {
         #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
+    /// Show which call each rank of a job is in, who waits for whom, who is late, and what the links have carried
+    Status(status::StatusArgs),
+    /// Write the ranks' recent calls as a trace for Perfetto
+    Trace(status::TraceArgs),
 }
 
 fn main() -> ExitCode {
@@ -44,6 +49,8 @@ fn main() -> ExitCode {
         Cli::Doctor(args) => doctor::run(&args),
         Cli::Plan(args) => plan::run(&args),
         Cli::Run { ranks, command } => launch::run(ranks, &command[0], &command[1..], |_, _| {}),
+        Cli::Status(args) => status::status(&args),
+        Cli::Trace(args) => status::trace(&args),
     };
     outcome.unwrap_or_else(|error| {
         complain(format_args!("{error:#}"));

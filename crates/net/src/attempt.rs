@@ -33,6 +33,8 @@ type Progress<T> = Result<Result<T, Failure>>;
 pub struct Attempt {
     pub target: Target,
     pub was_accepted: bool,
+    /// Those that it has started since its owner took the count.
+    pub new_connections: u64,
     silence_timeout: Duration,
     state: State,
     /// How often the listener has hung up before the proofs were through, and when it first did.
@@ -48,7 +50,14 @@ enum State {
 
 impl Attempt {
     pub fn new(target: Target, silence_timeout: Duration) -> Self {
-        Self { target, was_accepted: false, silence_timeout, state: State::PausedUntil(Instant::now()), hang_ups: None }
+        Self {
+            target,
+            was_accepted: false,
+            new_connections: 0,
+            silence_timeout,
+            state: State::PausedUntil(Instant::now()),
+            hang_ups: None,
+        }
     }
 
     /// Whether something there has accepted a connection. If its host then goes silent, the kernel says so.
@@ -112,6 +121,7 @@ impl Attempt {
     }
 
     fn connect(&mut self) -> Progress<State> {
+        self.new_connections += 1;
         let socket = Socket::new(match self.target {
             Target::Unix(_) => AddressFamily::UNIX,
             Target::Tcp(SocketAddr::V4(_)) => AddressFamily::INET,

@@ -4,11 +4,11 @@
 //! a moment after the last and without giving that up, and the first at which the key is proven wins.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
+use std::{fmt, mem};
 
 use oxccl_core::settings::SocketSettings;
 use oxccl_core::{Breach, Error, ErrorKind, Result, Settings, ensure};
@@ -41,9 +41,26 @@ pub fn dial(
     settings: &Settings,
     cancel: &dyn Fn() -> Result<()>,
 ) -> Result<Socket> {
-    let mut dialling = Dialling::new(contact, key, label, local, &settings.socket)?;
+    dial_counting(contact, key, label, local, settings, cancel, &|_| ())
+}
+
+/// As [`dial`]. It tells `retried` of the connections that it has started after the first, as it goes.
+pub fn dial_counting(
+    contact: &Contact,
+    key: [u8; 32],
+    label: &[u8],
+    local: bool,
+    settings: &Settings,
+    cancel: &dyn Fn() -> Result<()>,
+    retried: &dyn Fn(u64),
+) -> Result<Socket> {
+    let (mut dialling, mut told) = (Dialling::new(contact, key, label, local, &settings.socket)?, 1);
     loop {
-        if let Some(socket) = dialling.advance(TICK)? {
+        let outcome = dialling.advance(TICK);
+        if dialling.connections > told {
+            retried(dialling.connections - mem::replace(&mut told, dialling.connections));
+        }
+        if let Some(socket) = outcome? {
             return Ok(socket);
         }
         cancel()?;
@@ -69,6 +86,8 @@ pub struct Dialling {
     start: Instant,
     latest_start: Instant,
     first_refusal: Option<Instant>,
+    /// How many it has started, to any address.
+    connections: u64,
 }
 
 impl Dialling {
@@ -107,6 +126,7 @@ impl Dialling {
             start: Instant::now(),
             latest_start: Instant::now(),
             first_refusal: None,
+            connections: 0,
         })
     }
 
@@ -185,7 +205,9 @@ impl Dialling {
         while index < self.attempts.len() {
             // The listener must not be given two connections, so only one at a time may answer its challenge.
             let may_answer = !self.attempts.iter().any(Attempt::has_answered);
-            match self.attempts[index].advance(&self.credentials, &self.label, may_answer)? {
+            let progress = self.attempts[index].advance(&self.credentials, &self.label, may_answer)?;
+            self.connections += mem::take(&mut self.attempts[index].new_connections);
+            match progress {
                 Ok(None) => index += 1,
                 Ok(Some(socket)) => {
                     if let (Target::Tcp(address), Ok(mut proven)) = (&self.attempts[index].target, PROVEN.try_lock()) {

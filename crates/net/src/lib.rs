@@ -37,7 +37,7 @@ mod uplink;
 mod wait;
 
 pub use contact::{Contact, digest, machine_identity};
-pub use dial::dial;
+pub use dial::{dial, dial_counting};
 pub use door::Door;
 pub use enquiry::Enquiry;
 pub use excuse::excuse;

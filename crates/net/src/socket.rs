@@ -69,18 +69,24 @@ impl Socket {
     /// Whether the other host has been asked, and has answered nothing for `limit`. Unlike
     /// [`Self::watch_for_silence`], this is right however much a stopped peer has left unread.
     pub fn is_silent(&self, limit: Duration) -> bool {
-        if self.is_local {
-            return false;
-        }
-        // SAFETY: all zeros are a `tcp_info`, and the kernel writes no more than its length.
-        let info = unsafe {
-            let (mut info, mut length) = (mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as u32);
-            libc::getsockopt(self.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut length);
-            info
-        };
+        let Some(info) = self.tcp_info() else { return false };
         // The latest probe's answer may still be on its way.
         let was_asked = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
         was_asked && Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into()) >= limit
+    }
+
+    /// How many segments the kernel has sent again.
+    pub fn retransmissions(&self) -> u64 {
+        self.tcp_info().map_or(0, |info| info.tcpi_total_retrans.into())
+    }
+
+    fn tcp_info(&self) -> Option<libc::tcp_info> {
+        // SAFETY: all zeros are a `tcp_info`, and the kernel writes no more than its length.
+        (!self.is_local).then(|| unsafe {
+            let (mut info, mut length) = (mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as u32);
+            libc::getsockopt(self.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut length);
+            info
+        })
     }
 
     /// Sends one message, and with it a `file` if the socket is local.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oxccl_core::{Error, Result, ensure, error};
-use oxccl_transport::{Channel, Key, Matched, Matcher, Memory, Sink, Sleep};
+use oxccl_transport::{Channel, Key, Matched, Matcher, Memory, Sink, Sleep, Troubles};
 use rustc_hash::FxHashMap;
 
 use crate::closing::Closer;
@@ -203,6 +203,14 @@ impl Channel for PluginChannel {
     fn has_more(&self) -> bool {
         let has_all_records = self.reader.sound.as_ref().is_none_or(Reader::has_heard_farewell);
         !(has_all_records && self.receiver.sound.as_ref().is_none_or(Mover::is_idle) || self.has_been_quiet())
+    }
+
+    /// A plugin keeps its retries to itself.
+    fn troubles(&self) -> Troubles {
+        let Self { sender, receiver, writer, reader, .. } = self;
+        let broken =
+            [sender.broken.is_some(), receiver.broken.is_some(), writer.broken.is_some(), reader.broken.is_some()];
+        Troubles { retries: 0, errors: broken.into_iter().map(u64::from).sum() }
     }
 
     /// A plugin has nothing to sleep on. Naps double with every fourth, so a wait is overslept by about a fifth.

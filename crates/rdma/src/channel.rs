@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use oxccl_core::{Error, ErrorKind, Result, ensure};
-use oxccl_transport::{Channel, Key, Memory, Sink, Sleep};
+use oxccl_transport::{Channel, Key, Memory, Sink, Sleep, Troubles};
 
 use crate::job::Purpose;
 use crate::rails::Rails;
@@ -143,6 +143,10 @@ impl Channel for RdmaChannel {
 
     fn has_more(&self) -> bool {
         self.error.is_none() && (self.has_events() || self.rails.stream.has_unread() || self.receiver.has_jobs())
+    }
+
+    fn troubles(&self) -> Troubles {
+        self.rails.troubles()
     }
 
     fn prepare_sleep(&mut self, sleep: &mut Sleep) -> Result<()> {

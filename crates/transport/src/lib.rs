@@ -122,9 +122,21 @@ pub trait Channel: Send {
         false
     }
 
+    /// What has gone wrong so far. It may cost system calls, so the owner asks seldom.
+    fn troubles(&self) -> Troubles;
+
     /// Called after a poll that found nothing to do: tells `sleep` when the next one is due. Whatever has arrived since
     /// that poll must end the sleep too.
     fn prepare_sleep(&mut self, sleep: &mut Sleep) -> Result<()>;
+}
+
+/// Counts for `oxccl status`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Troubles {
+    /// What was sent again.
+    pub retries: u64,
+    /// The parts of a channel that have failed, whether or not it goes on without them.
+    pub errors: u64,
 }
 
 /// Where a poll reports.

@@ -1,7 +1,7 @@
 //! The CUDA driver, the kernel compiler and each GPU.
 
+use std::env;
 use std::path::Path;
-use std::{env, fs, io};
 
 use anyhow::Result;
 use oxccl::Device;
@@ -9,8 +9,8 @@ use oxccl_core::{DeviceKind, Settings};
 use oxccl_gpu::{Abilities, Gpu, compiler_version, driver_version};
 
 use super::finding::{Check, Finding};
-use super::pci;
 use super::probe::{Message, Probe, doing, found};
+use super::{pci, try_to_write};
 use crate::system::System;
 use crate::units::bytes;
 
@@ -118,12 +118,7 @@ fn compiler(version: oxccl::Result<[i32; 2]>, [driver, _]: [i32; 2]) -> (Finding
 fn cache(folder: Option<&Path>) -> Finding {
     let (check, remedy) = (Check("gpus.cache"), "set OXCCL_CACHE_DIR to a folder that can be written");
     let Some(folder) = folder else { return check.warning("without HOME, every process compiles the kernels", remedy) };
-    let write = || -> io::Result<()> {
-        let path = folder.join(format!("doctor-{}", std::process::id()));
-        fs::create_dir_all(folder)?;
-        fs::write(&path, [0]).and(fs::remove_file(&path))
-    };
-    match write() {
+    match try_to_write(folder) {
         Ok(()) => check.ok(format_args!("compiled kernels are kept in {}", folder.display())),
         Err(cause) => {
             check.warning(format_args!("every process compiles the kernels, for {}: {cause}", folder.display()), remedy)

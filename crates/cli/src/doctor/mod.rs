@@ -17,8 +17,10 @@ mod trial;
 mod watch;
 
 use std::ffi::OsString;
-use std::process::ExitCode;
+use std::path::Path;
+use std::process::{self, ExitCode};
 use std::time::Duration;
+use std::{fs, io};
 
 use anyhow::Result;
 
@@ -96,7 +98,7 @@ impl Doctor {
             match message {
                 Message::Finding(finding) => self.report.add(finding)?,
                 Message::Setting(setting) => self.report.settings.push(setting),
-                Message::Unset(name) => self.variables.push((name.into(), "".into())),
+                Message::Set(name, value) => self.variables.push((name.into(), value.into())),
                 Message::Due(trial) => due.push(trial),
                 Message::Doing(_) | Message::Failed(_) | Message::Done => {}
             }
@@ -108,4 +110,11 @@ impl Doctor {
         }
         Ok(outcome.is_ok())
     }
+}
+
+/// Makes the folder, as a job would, and leaves nothing in it.
+fn try_to_write(folder: &Path) -> io::Result<()> {
+    let path = folder.join(format!("doctor-{}", process::id()));
+    fs::create_dir_all(folder)?;
+    fs::write(&path, [0]).and(fs::remove_file(&path))
 }

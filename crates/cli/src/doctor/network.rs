@@ -12,8 +12,11 @@ use oxccl_transport::Transport;
 
 use super::finding::{Check, Finding};
 use super::ports;
-use super::probe::{Message, Probe, doing, found};
+use super::probe::{Message, Probe, doing, found, set_for_later};
 use crate::system::System;
+
+/// A transport, with its name in `NCCL_NET`.
+type Network = (String, Arc<dyn Transport>);
 
 pub fn examine() -> Result<()> {
     let (settings, system) = (Settings::from_env()?, System::here());
@@ -34,15 +37,17 @@ pub fn examine() -> Result<()> {
         settings.net.as_ref().is_none_or(|net| ["IB", "IB-CAST"].iter().any(|it| it.eq_ignore_ascii_case(net)));
     let check = Check("network.choice");
     match (plugin.or(rdma.filter(|_| wants_rdma)), &settings.net) {
-        (Some(transport), _) => {
+        (Some((name, transport)), net) => {
             found(check.ok(format_args!("a first rank would reach other hosts over {}", transport.describe())));
             gpu.map(|gpu| gpu_direct(gpu, &*transport)).transpose()?.into_iter().for_each(found);
+            // So that no trial passes over TCP in its place.
+            set_for_later("NCCL_NET", net.as_ref().unwrap_or(&name));
             Message::Due(Probe::NetworkTrial).send();
         }
         (None, Some(net)) => {
             let remedy = "mend what is said above, or set NCCL_NET to Socket, IB, IB-CAST or a plugin's name";
             found(check.problem(format_args!("NCCL_NET={net} cannot be used"), remedy));
-            Message::Unset("NCCL_NET".into()).send();
+            set_for_later("NCCL_NET", "");
         }
         (None, None) => found(check.ok("ranks reach other hosts over TCP")),
     }
@@ -63,7 +68,7 @@ fn interfaces(system: &System, announced: oxccl::Result<Vec<(String, IpAddr)>>) 
     }
 }
 
-fn plugin(settings: &Settings, system: &System, site: &Site, gpu: Option<Gpu>) -> Option<Arc<dyn Transport>> {
+fn plugin(settings: &Settings, system: &System, site: &Site, gpu: Option<Gpu>) -> Option<Network> {
     doing("loading the network plugin");
     let on_gpu = gpu.map(|gpu| Arc::new(move |job: &mut dyn FnMut()| gpu.run_in_context(job)) as _);
     let outcome = oxccl_plugin::open(settings, &site.nic_paths, std::process::id().into(), on_gpu);
@@ -73,7 +78,7 @@ fn plugin(settings: &Settings, system: &System, site: &Site, gpu: Option<Gpu>) -
     found(match &outcome {
         Ok((_, transport)) => check.ok(format_args!("the plugin gives {}", transport.describe())),
         Err(error) if error.kind() == ErrorKind::InvalidUsage => {
-            Message::Unset("NCCL_NET_PLUGIN".into()).send();
+            set_for_later("NCCL_NET_PLUGIN", "");
             check.problem(error, remedy)
         }
         Err(error) if is_named => {
@@ -85,10 +90,10 @@ fn plugin(settings: &Settings, system: &System, site: &Site, gpu: Option<Gpu>) -
         ),
         Err(error) => check.ok(format_args!("no plugin is used: {error}")),
     });
-    outcome.ok().map(|(_, transport)| transport)
+    outcome.ok()
 }
 
-fn rdma(settings: &Settings, system: &System, site: &Site) -> Option<Arc<dyn Transport>> {
+fn rdma(settings: &Settings, system: &System, site: &Site) -> Option<Network> {
     let check = Check("network.rdma");
     if settings.rdma.is_disabled || site.nic_names.is_empty() {
         found(check.ok(if settings.rdma.is_disabled {
@@ -113,7 +118,7 @@ fn rdma(settings: &Settings, system: &System, site: &Site) -> Option<Arc<dyn Tra
             check.warning(format_args!("RDMA is not used: {error}"), remedy)
         }
     });
-    outcome.ok()
+    outcome.ok().map(|transport| ("IB".into(), transport))
 }
 
 fn gpu_direct(gpu: Gpu, transport: &dyn Transport) -> Result<Finding> {

@@ -35,8 +35,8 @@ pub enum Message {
     Doing(String),
     Finding(Finding),
     Setting(Setting),
-    /// Later probes are to do without this variable.
-    Unset(String),
+    /// Later probes are to have this variable and value. An empty one has its default, whatever `nccl.conf` says.
+    Set(String, String),
     /// The machine has what this trial needs.
     Due(Probe),
     Failed(String),
@@ -57,6 +57,10 @@ pub fn doing(step: impl Display) {
 
 pub fn found(finding: Finding) {
     Message::Finding(finding).send();
+}
+
+pub fn set_for_later(name: &str, value: &str) {
+    Message::Set(name.into(), value.into()).send();
 }
 
 pub fn conclude(outcome: anyhow::Result<()>) -> ExitCode {

@@ -4,14 +4,15 @@ use std::env;
 
 use anyhow::Result;
 use oxccl_core::Settings;
-use oxccl_core::settings::{self, Source};
+use oxccl_core::settings::{self, DumpWhen, Source};
 use oxccl_plan::Policy;
 use oxccl_reduce::Reducer;
 use strsim::osa_distance;
 
-use super::finding::Check;
-use super::probe::{Message, doing, found};
+use super::finding::{Check, Finding};
+use super::probe::{Message, doing, found, set_for_later};
 use super::report::Setting;
+use super::try_to_write;
 
 /// Must be called before the process has a second thread.
 pub fn examine() -> Result<()> {
@@ -31,6 +32,10 @@ pub fn examine() -> Result<()> {
     for remark in unread_files {
         found(Check("settings.file").warning(remark, "make it a readable text file, or remove it"));
     }
+    doing("writing to OXCCL_DUMP_DIR");
+    found(dumps(&Settings::from_env()?));
+    // Later probes may fail, and must leave no dumps among the job's.
+    set_for_later("OXCCL_DUMP", "never");
     // Values are left out: they might be keys.
     for (name, source) in &unused {
         let message = format_args!("{name} ({source}) has no effect");
@@ -79,11 +84,11 @@ fn without_bad_ones<T>(read: impl Fn() -> oxccl::Result<T>) -> Result<T> {
     }
 }
 
-/// Here and in later probes. An empty variable has its default, whatever `nccl.conf` says.
+/// Here and in later probes.
 fn unset(name: &str) {
     // SAFETY: no other thread exists to read the environment.
     unsafe { env::set_var(name, "") };
-    Message::Unset(name.into()).send();
+    set_for_later(name, "");
 }
 
 fn as_in_set_up() -> oxccl::Result<()> {
@@ -91,6 +96,21 @@ fn as_in_set_up() -> oxccl::Result<()> {
     Policy::of(&settings)?;
     Reducer::new(settings.simd)?;
     oxccl_topo::description(&settings).map(drop)
+}
+
+fn dumps(settings: &Settings) -> Finding {
+    let check = Check("settings.dumps");
+    let Some(folder) = settings.dump_dir.as_ref().filter(|_| settings.dump != DumpWhen::Never) else {
+        return check
+            .note("a rank that fails keeps no record for oxccl status; OXCCL_DUMP_DIR names a folder for that");
+    };
+    match try_to_write(folder) {
+        Ok(()) => check.ok(format_args!("ranks can write their records to {}", folder.display())),
+        Err(cause) => check.warning(
+            format_args!("ranks cannot write their records to {}: {cause}", folder.display()),
+            "set OXCCL_DUMP_DIR to a folder that can be written",
+        ),
+    }
 }
 
 /// The setting that one of NCCL's, RCCL's or our variables may be meant for.

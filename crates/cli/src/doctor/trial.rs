@@ -4,13 +4,13 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 use std::{env, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use oxccl::gpu::{DeviceBuffer, Gpu, Stream};
 use oxccl::{Communicator, Config, Device, Error, ReduceOp, UniqueId};
-use oxccl_core::{MAX_LOCAL_RANKS, Settings};
+use oxccl_core::{MAX_LOCAL_RANKS, Settings, spawn_scoped};
 
 use super::finding::Check;
-use super::probe::{Probe, doing, found};
+use super::probe::{Probe, conclude, doing, found};
 use crate::launch;
 use crate::units::counted;
 
@@ -94,12 +94,15 @@ fn in_threads(ordinals: &[usize]) -> Result<Option<Error>> {
         Ok(comm.staging_cause()?)
     };
     // The first error ends the probe, so that no rank waits for one that never joined.
-    let run = |rank| run(rank).map_err(|error| super::probe::conclude(Err(error))).ok().flatten();
+    let fail = |error| {
+        conclude(Err(error));
+        None
+    };
+    let run = |rank| run(rank).unwrap_or_else(fail);
     thread::scope(|scope| {
-        let start =
-            |rank| thread::Builder::new().spawn_scoped(scope, move || run(rank)).context("cannot start a thread");
-        let threads = (1..ordinals.len()).map(start).collect::<Result<Vec<_>>>();
-        threads.map(|_| run(0))
+        let start = |rank| spawn_scoped(scope, "oxccl-doctor", move || run(rank));
+        let threads = (1..ordinals.len()).map(start).collect::<oxccl::Result<Vec<_>>>();
+        Ok(threads.map_or_else(|error| fail(error.into()), |_| run(0)))
     })
 }
 

@@ -6,7 +6,6 @@ use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
 
@@ -74,6 +73,7 @@ fn every_bad_setting_is_named_and_the_rest_is_still_checked() {
     fs::write(&file, "NCCL_MAX_CTAS=many\nNCCL_IB_TC=106\nNCCL_PROTO: LL\nNCCL_IB_HCS=mlx5\n").unwrap();
     let mut command = doctor();
     command.env("NCCL_CONF_FILE", &file).env("NCCL_ALGO", "Spiral").env("NCCL_TOPO_FILE", folder.path().join("no.xml"));
+    command.env("OXCCL_DUMP_DIR", file.join("below a file"));
     command.envs([("NCCL_NVLS_ENABLE", "0"), ("nccl_debug", "info"), ("NCCL_NET_PLUGIN", "absent")]);
     let report = Report::of(command.env("NCCL_SOCKET_IFNAME", "nowhere").env("NCCL_NET", "IB"), 1);
     report
@@ -82,6 +82,7 @@ fn every_bad_setting_is_named_and_the_rest_is_still_checked() {
         .has("settings.value", "problem", "NCCL_ALGO=Spiral")
         .has("settings.value", "problem", "NCCL_TOPO_FILE=")
         .has("settings.value", "ok", &format!("NCCL_IB_TC=106 ({}:2)", file.display()))
+        .has("settings.dumps", "warning", "Not a directory")
         .has("settings.unused", "note", "NCCL_NVLS_ENABLE (environment) has no effect")
         .has("settings.spelling", "warning", "did you mean NCCL_IB_HCA?")
         .has("settings.spelling", "warning", "did you mean NCCL_DEBUG?")
@@ -98,12 +99,9 @@ fn every_bad_setting_is_named_and_the_rest_is_still_checked() {
 }
 
 #[test]
-fn a_file_that_never_opens_does_not_hang_it() {
-    let folder = tempfile::tempdir().unwrap();
-    let pipe = folder.path().join("nccl.conf");
-    mkfifoat(CWD, &pipe, Mode::RUSR).unwrap();
-    let report = Report::of(doctor().args(["--timeout", "0.5"]).env("NCCL_CONF_FILE", pipe), 1);
-    report.has("settings.probe", "problem", "has not ended after 0.5 s").has("limits.threads", "ok", "");
+fn without_the_settings_only_the_limits_are_checked() {
+    let report = Report::of(doctor().args(["--timeout", "0.000001"]), 1);
+    report.has("settings.probe", "problem", "has not ended after 0.000001 s").has("limits.rest", "note", "");
     Ended::run(&mut oxccl("doctor --timeout 0")).expect(2, "--timeout");
 }
 
@@ -145,6 +143,20 @@ fn peer_access_is_really_tested() {
         "warning",
         "no pair works",
     );
+}
+
+#[test]
+fn a_plugin_is_loaded_and_really_tried() {
+    let folder = tempfile::tempdir().unwrap();
+    let plugin = folder.path().join("libnccl-net-toy.so");
+    let mut compile = Command::new(std::env::var_os("CC").unwrap_or("cc".into()));
+    compile.args(["-shared", "-fPIC", "-DVERSION=12", "table.c", "connection.c", "-o"]).arg(&plugin);
+    assert!(compile.current_dir("../plugin/tests/plugin/c").status().unwrap().success());
+    Report::of(simulated(doctor()).arg("--timeout=300").env("NCCL_NET_PLUGIN", plugin), 0)
+        .has("network.choice", "ok", "over Toy (plugin v12")
+        .has("network.gpu_direct", "ok", "")
+        .has("collectives.network", "ok", "")
+        .has("collectives.peer_access", "ok", "ranks on the GPU");
 }
 
 #[test]

@@ -5,4 +5,5 @@ mod doctor;
 mod gpu;
 mod plan;
 mod run;
+mod status;
 mod support;

@@ -10,9 +10,10 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use oxccl_core::{Breach, Error, ErrorKind, Result, ensure, error};
-use oxccl_net::{Socket, dial};
+use oxccl_net::{Socket, dial_counting};
 use oxccl_node::{HostAllocation, SharedMemory};
 use oxccl_transport::{Channel, Wire};
+use oxccl_watch::Counter;
 use serde::{Deserialize, Serialize};
 
 use super::Home;
@@ -209,7 +210,8 @@ impl Maker {
         let Home { rank, key, directory, settings, .. } = &*self.home;
         let label = postcard::to_stdvec(&Label { rank: *rank, nth }).expect("a label is plain data");
         let (contact, is_local) = (&directory.cards()[self.peer].contact, self.route() == Route::Shared);
-        dial(contact, *key, &label, is_local, settings, &|| self.check())
+        let retried = |count| self.home.lookout.recorder.count(self.peer, Counter::Retries, count);
+        dial_counting(contact, *key, &label, is_local, settings, &|| self.check(), &retried)
     }
 
     fn send(&self, control: &Socket, bytes: &[u8], file: Option<&OwnedFd>) -> Result<()> {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use oxccl_core::{Result, log, refused};
 use oxccl_net::Socket;
+use oxccl_watch::Counter;
 use rustix::buffer::spare_capacity;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
@@ -16,6 +17,7 @@ use super::Mesh;
 use super::connect::{Answer, Attempt, Label, Outcome};
 use super::control::{Control, Message};
 use super::loss::{Fate, Loss};
+use super::metered::Metered;
 
 /// Other events are named by the peer's rank.
 pub const BELL: u64 = u64::MAX;
@@ -102,6 +104,7 @@ impl Mesh {
             match outcome {
                 Outcome::Open(socket, channel) => {
                     self.listen_to(socket.as_raw_fd(), peer as u64)?;
+                    let channel = Box::new(Metered::new(channel, self.home.lookout.clone(), peer)) as _;
                     let link = self.entry(peer);
                     (link.control, link.channel) = (Some(Control::new(socket)), Some(channel));
                     self.losses.all().to_vec().into_iter().for_each(|loss| self.tell(peer, &Message::News(loss)));
@@ -174,6 +177,10 @@ impl Mesh {
 
     /// Takes note of a peer's end.
     pub(super) fn witness(&mut self, peer: usize, fate: Fate) {
+        // A peer's end is no fault of the link.
+        if matches!(fate, Fate::Reset | Fate::Silent | Fate::Unreachable(_)) {
+            self.home.lookout.recorder.count(peer, Counter::Errors, 1);
+        }
         let link = self.activate(peer);
         link.part(fate.clone());
         if let Some(control) = link.control.take() {

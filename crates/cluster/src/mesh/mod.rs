@@ -11,6 +11,7 @@ mod ledger;
 mod link;
 mod loss;
 mod mailbox;
+mod metered;
 mod wait;
 
 use std::collections::VecDeque;

@@ -19,7 +19,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::time::{Duration, Instant};
 
 use oxccl_core::{Result, ensure, error};
-use oxccl_transport::{Channel, Key, Matched, Matcher, Memory, Sink, Sleep};
+use oxccl_transport::{Channel, Key, Matched, Matcher, Memory, Sink, Sleep, Troubles};
 use rustc_hash::FxHashMap;
 
 use self::frame::Header;
@@ -52,6 +52,11 @@ pub trait Pipe: Send {
     /// Whether what it has taken reaches the peer even if this process now ends.
     fn has_sent_all(&self) -> bool {
         true
+    }
+
+    /// How many packets it has sent again.
+    fn retries(&self) -> u64 {
+        0
     }
 
     fn prepare_sleep(&mut self, sleep: &mut Sleep, reads: bool, writes: bool);
@@ -218,6 +223,10 @@ impl<P: Pipe> Channel for StreamChannel<P> {
     fn has_more(&self) -> bool {
         // Nothing is on its way to an empty ring.
         self.scratches.is_none()
+    }
+
+    fn troubles(&self) -> Troubles {
+        Troubles { retries: self.streams.iter().map(|stream| stream.pipe.retries()).sum(), errors: 0 }
     }
 
     fn prepare_sleep(&mut self, sleep: &mut Sleep) -> Result<()> {

@@ -89,6 +89,10 @@ impl Pipe for Connection {
         true
     }
 
+    fn retries(&self) -> u64 {
+        self.socket.retransmissions()
+    }
+
     fn prepare_sleep(&mut self, sleep: &mut Sleep, reads: bool, writes: bool) {
         let socket = self.socket.as_fd().as_raw_fd();
         sleep.readable.extend(reads.then_some(socket));

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ use rustix::net::sockopt;
 use super::{LOOPBACK, settings};
 use crate::port::MAX_STRANGERS;
 use crate::socket::{TICK, ready};
-use crate::{Contact, Port, Socket, dial};
+use crate::{Contact, Port, Socket, dial, dial_counting};
 
 const KEY: [u8; 32] = [7; 32];
 
@@ -113,6 +113,19 @@ fn a_listener_that_is_late_is_waited_for_past_the_silence_timeout() {
         assert_eq!(dial(port.contact(), KEY, b"", local, &impatient, &cancel).unwrap_err().kind(), ErrorKind::Aborted);
         assert!(asked.get() < 100, "it spins");
     }
+}
+
+#[test]
+fn connections_that_are_started_again_are_counted() {
+    let (listener, retries) = (TcpListener::bind("127.0.0.1:0").unwrap(), Cell::new(0));
+    let mut contact = open().contact().clone();
+    (contact.port, contact.addresses) = (listener.local_addr().unwrap().port(), vec![[127, 0, 0, 1].into()]);
+    let hang_up = thread::spawn(move || listener.incoming().take(3).for_each(drop));
+    let count = |more| retries.set(retries.get() + more);
+    dial_counting(&contact, KEY, b"", false, &settings(&[LOOPBACK]), &|| Ok(()), &count).unwrap_err();
+    hang_up.join().unwrap();
+    // The next may still find the listener, before the last is refused.
+    assert!(retries.get() >= 3, "{retries:?}");
 }
 
 #[test]

@@ -37,6 +37,7 @@ fn lost_packets_change_no_bit() {
     let ranks = [0, 1, 2, 0].map(|host| hosts[host].start(""));
     join_and_sum(&ranks);
     assert!(ranks.iter().all(|rank| rank.tcp_counter("RetransSegs") > 0));
+    assert!(ranks.iter().any(|rank| rank.tell("links").answer() == "retries true, errors []"));
 }
 
 fn a_partition_is_named() {
@@ -48,6 +49,7 @@ fn a_partition_is_named() {
     ranks.iter().for_each(|rank| _ = rank.tell(&sum(&ranks, 300_007)));
     ranks[..2].iter().for_each(|rank| _ = rank.says(&["Remote", "rank 2", "silent"]));
     ranks[2].says(&["Remote", "silent"]);
+    assert!(ranks[..2].iter().any(|rank| rank.tell("links").answer().ends_with("errors [2]")));
     assert!(start.elapsed() < Duration::from_secs(20), "the setting has not replaced the default of 25 s");
 }
 

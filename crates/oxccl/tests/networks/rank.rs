@@ -21,6 +21,13 @@ fn carry_out(order: &[&str], comm: &mut Option<Communicator>) -> Result<String> 
     match *order {
         ["make"] => return UniqueId::new().map(|id| id.to_string()),
         ["threads"] => return Ok(fs::read_dir("/proc/self/task").unwrap().count().to_string()),
+        ["links"] => {
+            let records = oxccl_recorder::survey()?.records.into_iter().map(|(_, record)| record);
+            let own = records.filter(|record| record.identity.rank == comm.as_ref().unwrap().rank());
+            let links = Vec::from_iter(own.filter(|it| it.identity.pid == std::process::id()).flat_map(|it| it.links));
+            let (retries, errors) = (links.iter().any(|it| it.retries > 0), links.iter().filter(|it| it.errors > 0));
+            return Ok(format!("retries {retries}, errors {:?}", Vec::from_iter(errors.map(|link| link.peer))));
+        }
         ["seat"] => return Ok(comm.as_ref().map(|comm| format!("{} of {}", comm.rank(), comm.size())).unwrap()),
         ["join", id, rank, size] => {
             let id = if id == "own" { UniqueId::new()? } else { id.parse()? };

@@ -53,6 +53,8 @@ fn a_failure_later_is_an_error_that_names_the_call() {
         };
         assert!(error.message().starts_with(call) && error.message().contains("told to fail"), "{error}");
         assert_eq!(ends[1].take(), None);
+        // A refused registration breaks no connection.
+        assert!(call == "regMr" || ends.iter().any(|end| end.channel.troubles().errors > 0), "{call}");
     }
 }
 

@@ -8,6 +8,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use oxccl_core::{Error, Result, ensure, error, log};
+use oxccl_transport::Troubles;
 
 use super::{Rail, Rails};
 use crate::job::Purpose;
@@ -28,11 +29,21 @@ pub struct Failures {
     /// The rails whose loss is in the log, or is the peer's to put there.
     reported: u8,
     looked: Instant,
+    /// How often a job, or the end of the stream, has moved to another rail.
+    repeats: u64,
 }
 
 impl Failures {
     pub fn new(deadline: Duration) -> Self {
-        Self { deadline, causes: Default::default(), pending: 0, last: 0, reported: 0, looked: Instant::now() }
+        Self {
+            deadline,
+            causes: Default::default(),
+            pending: 0,
+            last: 0,
+            reported: 0,
+            looked: Instant::now(),
+            repeats: 0,
+        }
     }
 
     pub fn is_pending(&self, rail: usize) -> bool {
@@ -84,6 +95,11 @@ impl Failures {
 }
 
 impl Rails {
+    /// A rail's first error ends it, so each counts once. A NIC does not say how often it has sent a packet again.
+    pub fn troubles(&self) -> Troubles {
+        Troubles { retries: self.failures.repeats, errors: self.failures.causes.iter().flatten().count() as u64 }
+    }
+
     /// The next poll closes it.
     pub fn give_up(&mut self, rail: usize, cause: &Error) {
         self.failures.add(1 << rail, || cause.clone());
@@ -146,6 +162,7 @@ impl Rails {
         self.failures.pending &= !closing;
 
         let Some(spare) = self.first_open() else { return Ok(()) };
+        self.failures.repeats += 1 + jobs.len() as u64;
         for job in jobs {
             if let Purpose::Put { .. } = job.purpose {
                 let lane = self.scheduler.pick(job.len);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use oxccl_contract::Event;
 use oxccl_core::ErrorKind;
-use oxccl_transport::Key;
+use oxccl_transport::{Key, Troubles};
 
 use super::spy::{self, Fate};
 use super::support::*;
@@ -75,7 +75,13 @@ fn traffic_outlasts_a_port_that_goes_down() {
 fn traffic_outlasts_a_rail_that_goes_silent() {
     in_guest!();
     let link = Link::new();
-    exchange(&mut link.pair(IMPATIENT), |_| link.impair("loss 100%"));
+    let mut pair = link.pair(IMPATIENT);
+    exchange(&mut pair, |pair| {
+        assert_eq!(pair.ends[0].channel.troubles(), Troubles::default());
+        link.impair("loss 100%");
+    });
+    let troubles = pair.ends.each_ref().map(|end| end.channel.troubles());
+    assert!(troubles.iter().all(|it| it.errors == 1 && it.retries > 0), "{troubles:?}");
 }
 
 /// Everything is sent twice, and must be taken once.
