@@ -56,6 +56,9 @@ fn main() {
     if launch::run_as_ranks(&scenarios) {
         return;
     }
+    if std::env::var_os("CONFORMANCE_IS_APART").is_some() {
+        return eprintln!("skipping the conformance suite here: .ci/run runs it beside the other tests");
+    }
     let arguments = Arguments::from_args();
     let has_gpu = oxccl::gpu::Gpu::count().is_ok_and(|count| count > 0);
     if !has_gpu && !arguments.list {
