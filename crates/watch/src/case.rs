@@ -24,6 +24,7 @@ const MOST_HOPS: u8 = 64;
 const HEARSAY_LASTS: Duration = Duration::from_millis(600);
 /// A kernel's report that it lacks a peer may be a little old, so [`Of::Room`] takes this many after the answer.
 const SIGHTINGS: u32 = 5;
+const SHORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Case {
     pub serial: u64,
@@ -134,8 +135,9 @@ impl Case {
         let replies = self.inquiries.iter().filter(|(key, it)| is_ripe(key.1, it)).flat_map(|(_, it)| &it.reply);
         self.facts = fact::leading_from(call, replies.flat_map(|it| &it.0.facts)).into_iter().cloned().collect();
 
-        // Where timeouts differ, the program may count on the shortest to free its other calls.
-        let is_sure = |fact: &&Fact| fact.reason != Reason::SomeThreads && fact.timeout == timeout;
+        // A program may count on a short timeout, or on the shortest of several, to free its other calls.
+        let is_patient = timeout.is_none_or(|timeout| timeout >= SHORT_TIMEOUT);
+        let is_sure = |fact: &&Fact| fact.reason != Reason::SomeThreads && fact.timeout == timeout && is_patient;
         let proof = Cycle::holding(call, self.facts.iter().filter(is_sure));
         let suspicion = if proof.is_none() { Cycle::holding(call, self.facts.iter()) } else { None };
         self.suspicion = suspicion.map(|cycle| cycle.describe());

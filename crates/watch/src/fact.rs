@@ -104,7 +104,8 @@ impl<'a> Cycle<'a> {
             let why = match reason {
                 Reason::Call => "",
                 Reason::Stream => ", whose call is on a stream behind one",
-                _ if is_mixed => ", whose process is blocked",
+                _ if facts.len() == 1 => ", which no other thread can drive (one thread needs a group for several)",
+                _ if is_mixed || next.rank != *peer => ", whose process is blocked",
                 _ => "",
             };
             let _ = write!(text, "{separator}{on}rank {} waits in {label} for rank {peer}{why}", call.rank);

@@ -159,6 +159,9 @@ impl Lookout {
     /// The calls noted last will leave `ticket` on `stream`, which is unique in the process.
     #[inline]
     pub fn queued(&self, ticket: u32, stream: u64) {
+        if self.is_paused.load(Relaxed) {
+            return;
+        }
         static THREADS: AtomicU64 = AtomicU64::new(1);
         thread_local!(static TURN: Cell<u64> = Cell::new(THREADS.fetch_add(1, Relaxed) << 32));
         // A thread's count may run into the next one's numbers, which only hides an order.
@@ -175,7 +178,9 @@ impl Lookout {
     /// The calls noted last have returned with success.
     #[inline(always)]
     pub fn end(&self) {
-        self.recorder.end();
+        if !self.is_paused.load(Relaxed) {
+            self.recorder.end();
+        }
     }
 
     /// Until the result is dropped, a group has calls for this rank, which it may begin while its others wait.

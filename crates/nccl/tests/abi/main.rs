@@ -37,6 +37,7 @@ scenarios! {
     non_blocking: init in_a_group abort_init failed_init split abort_split other_waits mixed_group from_env;
     recovery: revoking in_a_group in_the_background refusals killed_ranks;
     hosts: order teams many_ranks;
+    deadlocks: both_receive_first opposite_order idle_threads late_thread opposite_groups no_group;
     cost: no_allocation;
     rccl: all_to_all bias routes;
     failures: mismatch killed_rank timeout abort_from_another_thread destroy_from_another_thread;
