@@ -18,6 +18,11 @@ impl Patience {
         Self { warn_after: settings.warn_after, timeout: settings.timeout, warned: false }
     }
 
+    /// Whether a wait of this length needs neither a report nor an end.
+    pub fn lasts(&self, waited: Duration) -> bool {
+        waited < self.warn_after && self.timeout.is_none_or(|timeout| waited < timeout)
+    }
+
     /// `awaited` says for whom and in what, as in "rank 2 in all_reduce #41".
     pub fn check(&mut self, rank: usize, waited: Duration, awaited: impl Fn() -> String) -> Result<()> {
         let story = || format!("rank {rank} has waited {:.1} s for {}", waited.as_secs_f64(), awaited());

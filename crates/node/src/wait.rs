@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{future, hint, thread};
 
 use oxccl_core::{Patience, Result};
-use oxccl_watch::{Medium, Needs, Sight, Stall, Waiter};
+use oxccl_watch::{Counter, Medium, Needs, Sight, Stall, Waiter};
 
 use crate::{Bell, RankSet, Roster};
 
@@ -17,6 +17,8 @@ const SPINS: u32 = 1000;
 const YIELD_FOR: Duration = Duration::from_micros(500);
 /// The longest that a death or an abort goes unnoticed.
 const CHECK_EVERY: Duration = Duration::from_millis(20);
+/// A shorter wait is not reported, and so allocates nothing.
+const REPORT_AFTER: Duration = Duration::from_millis(200);
 
 /// How an operation waits.
 #[derive(Clone, Copy, Debug)]
@@ -170,6 +172,8 @@ struct LongWait<'a> {
     start: Instant,
     next_check: Duration,
     patience: Patience,
+    /// Those that it lacked when it last looked for trouble.
+    late: RankSet,
     stall: Option<Stall>,
 }
 
@@ -177,7 +181,8 @@ impl<'a> LongWait<'a> {
     fn new(roster: &'a Roster, awaited: Awaited<&'a dyn Fn(usize) -> bool>, call: &'a dyn Fn() -> String) -> Self {
         roster.lookout().recorder.time_the_end();
         let patience = Patience::new(roster.settings());
-        Self { roster, awaited, call, start: Instant::now(), next_check: YIELD_FOR, patience, stall: None }
+        let (start, late) = (Instant::now(), RankSet::default());
+        Self { roster, awaited, call, start, next_check: YIELD_FOR, patience, late, stall: None }
     }
 
     async fn finish(mut self, bell: &Bell, pace: Pace<'_>) -> Result<()> {
@@ -221,8 +226,22 @@ impl<'a> LongWait<'a> {
         if !gone.is_empty() {
             return Err(self.roster.loss(gone, &(self.call)()));
         }
+        self.late = missing;
+        if waited < REPORT_AFTER && self.patience.lasts(waited) {
+            return Ok(());
+        }
         let stall = self.stall.get_or_insert_with(|| self.roster.lookout().stall(Waiter::Thread, Medium::SharedMemory));
         self.roster.report_wait(stall, (self.call)(), missing, (waited, &mut self.patience))
+    }
+}
+
+impl Drop for LongWait<'_> {
+    fn drop(&mut self) {
+        // A stall counts its own time.
+        for peer in self.late.filter(|_| self.stall.is_none()) {
+            let (recorder, waited) = (&self.roster.lookout().recorder, self.start.elapsed().as_nanos() as u64);
+            recorder.count(self.roster.number_of(peer), Counter::WaitedNanoseconds, waited);
+        }
     }
 }
 

@@ -38,7 +38,7 @@ fn measure(comm: &Communicator, name: &str, bytes: usize) -> Result<Vec<[f64; 3]
     let (count, peer, calls) = (bytes / size_of::<f32>(), 1 - comm.rank(), if stream.is_some() { 100 } else { 3000 });
     let mut on_host = [vec![comm.rank() as f32 + 1.0; count], vec![0.0; count]].concat();
     let on_gpu = stream.as_ref().map(|stream| DeviceBuffer::from_slice(stream, &on_host)).transpose()?;
-    let input: *mut u8 = on_gpu.as_ref().map_or(on_host.as_mut_ptr(), |buffer| buffer.as_ptr().cast_mut()).cast();
+    let input: *mut u8 = on_gpu.as_ref().map_or(on_host.as_mut_ptr(), DeviceBuffer::as_ptr).cast();
     let (output, raw) = (input.wrapping_add(bytes), stream.as_ref().map_or(std::ptr::null_mut(), Stream::as_raw));
     let sum = Call::new(Collective::AllReduce, input, output, count, DataType::F32).with_stream(raw);
     let messages =

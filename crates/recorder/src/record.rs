@@ -11,7 +11,7 @@ pub struct Record {
     pub taken_at_ns: u64,
     /// The communicator's first failure.
     pub failure: Option<String>,
-    /// Its waits that have lasted some milliseconds. After a failure, those that it had then.
+    /// Its waits that have lasted 0.2 s, and some shorter ones. After a failure, those that it had then.
     pub waits: Vec<Waiting>,
     /// How many calls it has made in all. Each send and receive of a group counts.
     pub calls_made: u64,

@@ -138,7 +138,7 @@ impl Recorder {
         self.add(layout::SHARED_BYTES + collective as usize, bytes as u64);
     }
 
-    /// Adds to a counter of the link to `peer`, which no other thread adds to meanwhile.
+    /// Adds to a counter of the link to `peer`. Of two threads that do so at once, one may not count.
     #[inline(always)]
     pub fn count(&self, peer: usize, counter: Counter, amount: u64) {
         let first = LINK_TABLE + peer % LINKS * LINK_WORDS;
