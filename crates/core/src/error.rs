@@ -129,10 +129,12 @@ pub fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
     ranks.into_iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(", ")
 }
 
-/// "which has failed: ...", for a rank with this `cause`. Of a chain of such quotations only the last is kept.
+/// "which has failed: ...", for a rank with this `cause`. Of a chain of such quotations only the last is kept, with the
+/// rank that it is about.
 pub fn quote_failure(cause: &str) -> String {
     const WORDS: &str = "which has failed: ";
-    format!("{WORDS}{}", cause.rsplit_once(WORDS).map_or(cause, |(_, first_cause)| first_cause))
+    let first = cause.rfind(WORDS).and_then(|words| cause[..words].rfind("rank "));
+    first.map_or_else(|| format!("{WORDS}{cause}"), |first| format!("which gave up on {}", &cause[first..]))
 }
 
 /// For `map_err`: the operating system refused to let us do `action`.

@@ -97,11 +97,17 @@ struct Turn(File);
 
 impl Turn {
     /// The holder may be stopped, or be the forked child of a process that has died. After this it is passed over.
-    const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 1 } else { 30 });
+    const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 1 } else { 180 });
 
     fn await_at(folder: File) -> Self {
         let start = Instant::now();
-        while matches!(folder.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < Self::PATIENCE {
+        while matches!(folder.try_lock(), Err(TryLockError::WouldBlock)) {
+            if start.elapsed() >= Self::PATIENCE {
+                log::warn(format_args!(
+                    "another process keeps the cache of kernels locked, so this one compiles its own"
+                ));
+                break;
+            }
             std::thread::sleep(Duration::from_millis(10));
         }
         Self(folder)

@@ -60,6 +60,10 @@ impl Missing {
         let (named, more) = ranks.split_at(ranks.len().min(MAX_NAMED));
         Self { named: named.to_vec(), more: more.len() }
     }
+
+    pub fn names(&self, rank: usize) -> bool {
+        self.named.contains(&rank)
+    }
 }
 
 impl std::fmt::Display for Missing {

@@ -94,6 +94,12 @@ impl Port {
         Ok(proven)
     }
 
+    /// Stops listening, for good.
+    pub fn shut(&mut self) {
+        self.listeners.drain(..).for_each(|listener| _ = epoll::delete(&self.poller, listener));
+        self.strangers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|number| drop(self.remove(number)));
+    }
+
     pub(crate) fn open_tcp(key: [u8; 32], settings: &SocketSettings) -> Result<Self> {
         let chosen = interfaces::choose(&Interface::all()?, settings)?;
         let is_everywhere = settings.interfaces.is_none();

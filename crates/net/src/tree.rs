@@ -163,8 +163,14 @@ impl Tree {
 
     fn check(&mut self, round: &mut Round, wait: &mut SetUpWait) -> Result<()> {
         self.parent.iter().chain(&self.children.links).try_for_each(Link::check_silence)?;
-        if self.parent.is_some() {
-            return wait.check(&[], &round.missing, None);
+        if let Some(parent) = &self.parent {
+            // This rank has done its part, so that is stuck above it.
+            let is_unheard = round.missing.names(self.seeker.greeting.rank);
+            return wait.check(
+                &[],
+                &if is_unheard { Missing::new(&[parent.rank]) } else { round.missing.clone() },
+                None,
+            );
         }
         let absent: Vec<_> = (0..self.seeker.greeting.size).filter(|rank| !round.parts.contains_key(rank)).collect();
         let missing = Missing::new(&absent);

@@ -22,6 +22,8 @@ use crate::wait::SetUpWait;
 const HEAD_START: Duration = Duration::from_millis(5);
 /// The longest pause between calls at an address where rank 0 does not listen yet.
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// For word of a failure to reach the matchmaker.
+const TIME_FOR_NEWS: Duration = Duration::from_millis(100);
 
 pub struct Uplink {
     seeker: Seeker,
@@ -29,6 +31,9 @@ pub struct Uplink {
     stage: Stage,
     pause: Duration,
     trouble: Option<String>,
+    /// Its parent was gone, so it asks once more, in case that one left for a cause that the matchmaker knows. The
+    /// first visit is kept open, since its end would count as this hub's.
+    doubt: Option<(Error, Stage)>,
 }
 
 enum Stage {
@@ -55,7 +60,7 @@ impl Uplink {
         let is_far = matches!(&venue, Venue::Maker(contact) if !contact.is_near());
         let stage = Stage::PausedUntil(Instant::now() + if is_far { Duration::ZERO } else { HEAD_START });
         let is_needed = !matches!(venue, Venue::Here { .. });
-        is_needed.then(|| Self { seeker: seeker.clone(), venue, stage, pause: HEAD_START, trouble: None })
+        is_needed.then(|| Self { seeker: seeker.clone(), venue, stage, pause: HEAD_START, trouble: None, doubt: None })
     }
 
     /// What to poll for.
@@ -102,10 +107,19 @@ impl Uplink {
                 }
             }
             Stage::Joining { matchmaker, parent, dialling } => {
-                let socket = dialling.advance(Duration::ZERO).map_err(|cause| match cause.kind() {
-                    ErrorKind::Remote => error!(Remote, "rank {parent} ended during set-up: {cause}"),
-                    kind => Error::new(kind, format!("rank {} cannot reach rank {parent}: {cause}", greeting.rank)),
-                })?;
+                let socket = match dialling.advance(Duration::ZERO) {
+                    Ok(socket) => socket,
+                    Err(cause) if cause.kind() == ErrorKind::Remote => {
+                        let error = error!(Remote, "rank {parent} ended during set-up: {cause}");
+                        let pause = Stage::PausedUntil(Instant::now() + TIME_FOR_NEWS);
+                        self.doubt = Some((error, mem::replace(&mut self.stage, pause)));
+                        return Ok(None);
+                    }
+                    Err(cause) => {
+                        let story = format!("rank {} cannot reach rank {parent}: {cause}", greeting.rank);
+                        return Err(Error::new(cause.kind(), story));
+                    }
+                };
                 let Some(socket) = socket else { return Ok(None) };
                 log!(Bootstrap, "rank {} joins the other hosts through rank {parent}", greeting.rank);
                 matchmaker.send(&Request::Leave)?;
@@ -168,6 +182,7 @@ impl Uplink {
     }
 
     fn lose_touch(&mut self, cause: Error) -> Result<()> {
+        self.check_doubt()?;
         let (rank, is_gone) = (self.seeker.greeting.rank, cause.kind() == ErrorKind::Remote);
         let was_on_top = matches!(mem::replace(&mut self.stage, Stage::Unaided), Stage::OnTop(_));
         let trouble = match &self.venue {
@@ -206,8 +221,9 @@ impl Uplink {
         let Seeker { greeting, settings, .. } = &self.seeker;
         match answer {
             Answer::OthersHaveCome => self.check_in(entrance)?,
-            Answer::First => self.restage(Stage::OnTop),
+            Answer::First => self.check_doubt().map(|()| self.restage(Stage::OnTop))?,
             Answer::Parent { rank, contact } => {
+                self.check_doubt()?;
                 let dialling = Dialling::new(&contact, self.seeker.key(), &greeting.to_bytes(), false, settings)?;
                 self.restage(|matchmaker| Stage::Joining { matchmaker, parent: rank, dialling: Box::new(dialling) });
             }
@@ -216,6 +232,10 @@ impl Uplink {
             Answer::Over => return Err(claimed_late(greeting.rank)),
         }
         Ok(())
+    }
+
+    fn check_doubt(&self) -> Result<()> {
+        self.doubt.as_ref().map_or(Ok(()), |(error, _)| Err(error.clone()))
     }
 
     /// Moves on, with the same link to the matchmaker.

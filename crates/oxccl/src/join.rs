@@ -37,7 +37,7 @@ impl Communicator {
         let mut comm = Self::new(*id, (rank, size), device, config);
         if size > 1 {
             let (observed, _stall) = comm.observed("set-up", watch.clone()).inspect_err(excuse)?;
-            let mut have_met = false;
+            let (observed, mut have_met) = (comm.minding_refusals(observed), false);
             let business = |session: &mut Session| {
                 let seats = comm.introduce(session, &settings).inspect(|_| have_met = true)?;
                 comm.connect(session, &seats, &settings, watch.clone())
@@ -48,7 +48,9 @@ impl Communicator {
             outcome.as_ref().err().filter(is_untold).into_iter().for_each(excuse);
             let (mut peers, door) = outcome?;
             if let Some(mut door) = door {
-                let lifeline = peers.lifeline.take().map_or_else(Lifeline::without_seat, Ok)?;
+                let lifeline = peers.lifeline.take().map_or_else(Lifeline::without_seat, Ok);
+                // The others are through with set-up, so they hear of it as of any failure.
+                let lifeline = lifeline.map_err(|error| comm.health.fail(error))?;
                 peers.lifeline.insert(lifeline).add_chore(move || door.turn_away_latecomers());
             }
             comm.peers = peers.into();
@@ -64,6 +66,15 @@ impl Communicator {
         let settings = self.config.settings()?;
         let session = Session::open(&UniqueId::local()?, 0, 1, &settings, self.config.watch(0))?;
         session.conduct(|session| self.connect_host(session, &settings)).map(|(peers, _)| peers)
+    }
+
+    /// Also ends a wait if the system has refused one of the rank's own threads something, such as a peer's link.
+    fn minding_refusals(&self, watch: Watch) -> Watch {
+        let health = self.health.clone();
+        Arc::new(move |missing| match health.check() {
+            Err(refusal) if refusal.kind() == ErrorKind::System => Err(refusal),
+            _ => watch(missing),
+        })
     }
 
     /// The first exchange. Gives every rank's seat.

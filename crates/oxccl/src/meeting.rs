@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 
 use oxccl_cluster::{Cluster, Route};
 use oxccl_core::settings::Terms;
-use oxccl_core::{Exchange, MemoryStats, Result, ensure, error};
+use oxccl_core::{Error, ErrorKind, Exchange, MemoryStats, Result, ensure, error};
 use oxccl_net::{Session, UniqueId, Watch};
 use oxccl_node::RankSet;
 
@@ -56,8 +56,10 @@ impl Communicator {
             return Ok(child);
         };
         let (size, parent) = (members.len(), self.watch("split", &config)?);
-        let watch = move |missing: &[usize]| parent(&missing.iter().map(|&new| members[new]).collect::<Vec<_>>());
-        Self::join_watched(&id.localized(), rank, size, &config, Arc::new(watch)).map(Some)
+        let old = members.clone();
+        let watch = move |missing: &[usize]| parent(&missing.iter().map(|&new| old[new]).collect::<Vec<_>>());
+        let child = Self::join_watched(&id.localized(), rank, size, &config, Arc::new(watch));
+        child.map(Some).map_err(|error| self.check().err().unwrap_or_else(|| among(error, &members)))
     }
 
     /// Makes the child of `members`, unless they are none or can meet on their own. Every rank calls it.
@@ -76,11 +78,22 @@ impl Communicator {
         let child = place.map(|rank| Self::new(*id, (rank, members.len()), self.device(), config));
         let candidate = child.as_ref().map(|child| child.candidate(&seats, &config.settings()?)).transpose()?;
         let cards = links.all_gather(&candidate.as_ref().map(|candidate| candidate.card().clone()))?;
-        let Some((mut child, candidate)) = child.zip(candidate) else { return Ok(None) };
-        let cards = members.iter().map(|&member| cards[member].clone()).collect::<Option<_>>();
-        let cards = cards.ok_or_else(|| error!(Internal, "ranks disagree on whether they need links"))?;
-        child.peers = child.connect_cluster(candidate, cards, self.watch("split", config)?)?.into();
-        Ok(Some(child))
+        let connect = |(mut child, candidate): (Self, _)| {
+            let cards = members.iter().map(|&member| cards[member].clone()).collect::<Option<_>>();
+            let cards = cards.ok_or_else(|| error!(Internal, "ranks disagree on whether they need links"))?;
+            child.peers = child.connect_cluster(candidate, cards, self.watch("split", config)?)?.into();
+            Ok(child)
+        };
+        let child: Result<_> = child.zip(candidate).map(connect).transpose();
+        // A new link says only that its other end has gone. The old ones say why, once all have tried theirs.
+        if child.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Remote) {
+            links.barrier()?;
+        }
+        let child = child.and_then(|child| child.iter().try_for_each(Self::check).map(|()| child));
+        if child.as_ref().is_err_and(|error| error.kind() == ErrorKind::Remote) {
+            links.barrier()?;
+        }
+        child.map_err(|error| self.check().err().unwrap_or_else(|| among(error, members)))
     }
 
     /// Gives most of the communicator's memory back, once every rank has called this and its queued calls are done.
@@ -168,6 +181,18 @@ impl Communicator {
             }
         }))
     }
+}
+
+/// For an error from the set-up of a split's child, which knows the `members` by their new numbers.
+fn among(error: Error, members: &[usize]) -> Error {
+    const MOST_LISTED: usize = 64;
+    let is_the_parents = error.message().contains("split on rank") || !error.message().contains("rank ");
+    if is_the_parents || error.kind() == ErrorKind::Aborted {
+        return error;
+    }
+    let listed = format!(", whose ranks are {members:?} of the old one");
+    let listed = if members.len() <= MOST_LISTED { &listed } else { "" };
+    Error::new(error.kind(), format!("{error} (in the new communicator{listed})"))
 }
 
 /// Whether these ranks' settings are good, and alike where they must be.

@@ -5,7 +5,7 @@ use clap::{Args, ValueEnum};
 use fastrand::Rng;
 
 use crate::rank::pick;
-use crate::trial::{Fault, Field, Flaw, Moment, Platform, SILENCE, Trial};
+use crate::trial::{Cycle, Fault, Field, Flaw, Moment, Platform, SILENCE, Trial};
 use crate::{lab, report, runner};
 
 const STEPS: u64 = 24;
@@ -42,7 +42,9 @@ pub struct Chaos {
 pub enum Kind {
     Kill,
     Abort,
+    Revoke,
     Mismatch,
+    Deadlock,
     Pause,
     Stop,
     Cut,
@@ -55,7 +57,9 @@ impl Kind {
         Some(match fault {
             Fault::Kill => Self::Kill,
             Fault::Abort => Self::Abort,
+            Fault::Revoke => Self::Revoke,
             Fault::Mismatch(_) => Self::Mismatch,
+            Fault::Deadlock(_) => Self::Deadlock,
             Fault::Pause(_) => Self::Pause,
             Fault::Stop => Self::Stop,
             Fault::Cut => Self::Cut,
@@ -69,9 +73,11 @@ impl Kind {
     fn weight(self, platform: Platform) -> usize {
         let has_tcp = matches!(platform, Platform::Hosts | Platform::SimHosts | Platform::CudaHosts);
         match self {
-            Self::Kill => 5,
-            Self::Abort | Self::Mismatch => 4,
+            Self::Kill => 6,
+            Self::Mismatch => 4,
+            Self::Abort => 3,
             Self::Pause | Self::Stop => 2,
+            Self::Revoke | Self::Deadlock => 1,
             Self::Cut if platform == Platform::Switch => 14,
             Self::Sever if platform == Platform::Switch => 5,
             Self::Reset if has_tcp && lab::obstacle().is_none() => 4,
@@ -88,6 +94,7 @@ impl Chaos {
         }
         let platforms: Vec<_> = self.platforms.iter().copied().filter(|&it| !self.kinds(it).is_empty()).collect();
         ensure!(!platforms.is_empty(), "none of the --platforms can have any of the --faults");
+        runner::warm_up(&platforms)?;
         let mut random = Rng::with_seed(self.seed);
         let trials = (0..self.trials).map(|index| self.draw(&mut random.fork(), platforms[index % platforms.len()]));
         let verdicts = runner::run_all(trials, self.jobs.into())?;
@@ -114,6 +121,8 @@ impl Chaos {
         let fault = match pick(random, &self.kinds(platform)) {
             Kind::Kill => Fault::Kill,
             Kind::Abort => Fault::Abort,
+            Kind::Revoke => Fault::Revoke,
+            Kind::Deadlock => Fault::Deadlock(pick(random, Cycle::value_variants())),
             Kind::Mismatch => Fault::Mismatch(pick(random, Field::value_variants())),
             // Some outlast the time after which a host would count as silent.
             Kind::Pause if platform == Platform::Switch => Fault::Pause(random.u64(..2000 * SILENCE)),
@@ -123,7 +132,8 @@ impl Chaos {
             Kind::Sever => Fault::Sever(pick(random, &afar)),
             Kind::Reset => Fault::Reset,
         };
-        let is_anywhere = !matches!(fault, Fault::Mismatch(_)) && self.flaw.is_none();
+        let is_anywhere =
+            !matches!(fault, Fault::Mismatch(_) | Fault::Deadlock(_) | Fault::Revoke) && self.flaw.is_none();
         // Delays of every order of magnitude, up to about the time that the phase takes.
         let (moment, most_bits) = match random.u8(..8) {
             0 | 1 if is_anywhere => (Moment::SetUp, if is_light { 17 } else { 14 }),
@@ -131,7 +141,13 @@ impl Chaos {
             _ => (Moment::Step(random.u64(..STEPS * 3 / 4)), 12),
         };
         let delay_bits = random.u32(most_bits - 6..=most_bits);
+        let is_fatal = !matches!(fault, Fault::Pause(_) | Fault::Sever(_) | Fault::Reset);
+        let recovers = is_fatal && matches!(moment, Moment::Step(_)) && self.flaw.is_none() && random.bool();
+        let second_victim = (victim + random.usize(1..size)) % size;
         Trial {
+            recovers,
+            second_victim: Some(second_victim)
+                .filter(|_| recovers && fault == Fault::Kill && size > 2 && random.bool()),
             maker: random.usize(..size),
             fault,
             victim,
@@ -139,9 +155,16 @@ impl Chaos {
             delay_us: random.u64(..1 << delay_bits),
             stagger_us: pick(random, &[0, 2000, 20_000]),
             lingers: random.bool(),
-            forks: !platform.has_gpu() && random.u8(..6) == 0,
+            forks: !platform.has_gpu() && fault != Fault::Deadlock(Cycle::Communicators) && random.u8(..6) == 0,
             unprivileged: !is_light && random.bool(),
-            timeout: if is_light { 4 } else { 2 },
+            // A host must be found silent before a wait for it times out.
+            timeout: if matches!(fault, Fault::Cut | Fault::Sever(_)) {
+                SILENCE + 3
+            } else if is_light {
+                4
+            } else {
+                2
+            },
             hang: self.hang,
             flaw: self.flaw,
             ..Trial::new(random.u64(..), platform, hosts, STEPS)

@@ -35,6 +35,7 @@ pub struct Record {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Story {
     pub outcome: Option<Outcome>,
+    pub recovery: Option<Result<Vec<usize>, String>>,
     pub censuses: Vec<Census>,
     pub leaving_took: Option<f64>,
     pub leftovers: Vec<String>,
@@ -155,6 +156,7 @@ impl Director<'_> {
             News::Line(line) => self.record.log.push(format!("rank {rank}: {line}")),
             News::End => story.has_ended = true,
             News::Event(Event::Progress(census)) => story.censuses.push(census),
+            News::Event(Event::Recovered(recovery)) => story.recovery = Some(recovery),
             News::Event(Event::Aborted(took)) => self.record.abort_took = Some(took),
             News::Event(Event::Outcome(_)) if matches!(story.outcome, Some(Outcome::Wrong(_))) => {}
             News::Event(Event::Outcome(outcome)) => story.outcome = Some(outcome),
@@ -230,7 +232,7 @@ impl Director<'_> {
         // Their orphans are now this process's children.
         let reap =
             || std::iter::repeat_with(|| system::wait(WaitOptions::NOHANG)).find(|it| !matches!(it, Ok(Some(_))));
-        if !within(deadline, || matches!(reap(), Some(Err(_)))) {
+        if !within(deadline.max(now() + 1.0), || matches!(reap(), Some(Err(_)))) {
             let children = fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
             for child in children.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
                 let _ = system::kill_process(child, Signal::KILL);

@@ -13,9 +13,11 @@ pub enum Event {
     Progress(Census),
     /// The director is to do its part of the fault now.
     Struck(Strike),
-    /// The seconds that an abort took to return.
+    /// The seconds that an abort or a revoke took to return.
     Aborted(f64),
     Outcome(Outcome),
+    /// The ranks with which it has gone on, or why it could not.
+    Recovered(Result<Vec<usize>, String>),
     /// It has destroyed its communicators in so many seconds, and still has these.
     Left(f64, Vec<String>),
 }

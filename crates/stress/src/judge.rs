@@ -7,6 +7,9 @@ use crate::event::{Failure, Outcome};
 use crate::rank::Disagreement;
 use crate::trial::{Fault, Moment, Resource, Trial};
 
+/// How an error of a split says that its numbers are those of the new communicator.
+const NEW_RANKS: &str = "whose ranks are ";
+
 /// How an error accounts for the fault.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Account {
@@ -28,7 +31,8 @@ pub fn breaches(trial: &Trial, record: &Record) -> Vec<String> {
     }
     let has_no_id = record.ranks.iter().any(|story| story.outcome.is_none()) && failure(record, trial.maker).is_some();
     for (rank, story) in record.ranks.iter().enumerate() {
-        let is_killed = trial.fault == Fault::Kill && rank == trial.victim && record.strike.is_some();
+        let is_killed = trial.fault == Fault::Kill && rank == trial.victim && record.strike.is_some()
+            || trial.second_victim == Some(rank);
         let mut blame = |breach: String| breaches.push(format!("rank {rank}: {breach}"));
         match &story.outcome {
             Some(Outcome::Wrong(what)) => blame(format!("a wrong success: {what}")),
@@ -41,6 +45,10 @@ pub fn breaches(trial: &Trial, record: &Record) -> Vec<String> {
         }
         if let Some(death) = story.death.as_ref().filter(|_| !is_killed && !record.has_hung) {
             blame(format!("a crash: {death}"));
+        }
+        let survivors = Vec::from_iter(trial.survivors(rank).into_iter().filter(|&it| Some(it) != trial.second_victim));
+        if trial.recovers && survivors.contains(&rank) && !record.has_hung && story.recovery != Some(Ok(survivors)) {
+            blame(format!("a wrong recovery: {:?}", story.recovery));
         }
         leftovers(trial, rank, story).for_each(|it| blame(format!("left behind: {it}")));
     }
@@ -68,7 +76,8 @@ pub fn failure(record: &Record, rank: usize) -> Option<&Failure> {
 
 /// The job ends with a barrier, which the victim enters only after the fault.
 fn must_fail(trial: &Trial, rank: usize) -> bool {
-    let is_fatal = matches!(trial.fault, Fault::Kill | Fault::Stop | Fault::Abort | Fault::Cut | Fault::Mismatch(_));
+    let is_fatal =
+        !matches!(trial.fault, Fault::None | Fault::Pause(_) | Fault::Sever(_) | Fault::Reset | Fault::Limit { .. });
     // A rank that was stopped finds that the others have entered that barrier.
     is_fatal && trial.moment != Moment::Teardown && !(trial.fault == Fault::Stop && rank == trial.victim)
 }
@@ -85,7 +94,7 @@ fn culprits(trial: &Trial, record: &Record, rank: usize) -> Vec<usize> {
         Fault::Cut => all.filter(|&other| (hosts[other] == hosts[victim]) != (hosts[rank] == hosts[victim])).collect(),
         Fault::Sever(peer) => all.filter(|&other| [hosts[victim], hosts[peer]].contains(&hosts[other])).collect(),
         Fault::Reset => record.other_end.map_or(Vec::new(), |other| vec![victim, other]),
-        Fault::Limit { on_all: true, .. } => all.collect(),
+        Fault::Deadlock(_) | Fault::Limit { on_all: true, .. } => all.collect(),
         _ => vec![victim],
     }
 }
@@ -94,9 +103,10 @@ fn culprits(trial: &Trial, record: &Record, rank: usize) -> Vec<usize> {
 pub fn account(trial: &Trial, record: &Record, rank: usize, error: &Failure) -> Option<Account> {
     let Failure { message, members, .. } = error;
     let culprits = Some(culprits(trial, record, rank)).filter(|culprits| !culprits.is_empty())?;
-    let named: BTreeSet<_> = named(message).filter_map(|named| members.get(named).copied()).collect();
+    let named = BTreeSet::from_iter(named(message).into_iter().filter_map(|named| members.get(named).copied()));
     // A message says whose it is, which names no culprit.
-    let is_own_fault = matches!(trial.fault, Fault::Abort | Fault::Mismatch(_) | Fault::Limit { .. } | Fault::Stop);
+    let is_own_fault =
+        matches!(trial.fault, Fault::Abort | Fault::Revoke | Fault::Mismatch(_) | Fault::Limit { .. } | Fault::Stop);
     let names_culprit = culprits.iter().any(|it| named.contains(it) && (*it != rank || is_own_fault));
     let is_in_set_up = error.moment == Moment::SetUp && trial.may_never_come();
     if message.contains("past its timeout") && trial.fault != Fault::Stop {
@@ -111,6 +121,7 @@ pub fn account(trial: &Trial, record: &Record, rank: usize, error: &Failure) -> 
         Fault::Limit { resource, .. } => {
             message.contains(remedy(resource)) && (names_culprit || culprits.contains(&rank))
         }
+        Fault::Deadlock(_) => message.contains("deadlock") && named.contains(&trial.victim) && named.len() > 1,
         _ => names_culprit,
     };
     let has_left_for_it = |&other: &usize| other != rank && failure(record, other).is_some_and(|it| it.is_aside);
@@ -125,8 +136,19 @@ pub fn account(trial: &Trial, record: &Record, rank: usize, error: &Failure) -> 
     .find_map(|(holds, account)| holds.then_some(account))
 }
 
-fn named(message: &str) -> impl Iterator<Item = usize> {
-    message.split("rank ").skip(1).filter_map(|rest| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok())
+/// The ranks in a message, by their numbers in the communicator that was called.
+fn named(message: &str) -> Vec<usize> {
+    let numbers = |text: &str| -> Vec<usize> {
+        let number = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+        text.split("rank ").skip(1).filter_map(number).collect()
+    };
+    let list = message.split_once(NEW_RANKS).and_then(|(_, rest)| rest.split_inclusive(']').next());
+    let Some(old) = list.and_then(|list| serde_json::from_str::<Vec<usize>>(list).ok()) else {
+        return numbers(message);
+    };
+    let (own, quoted) =
+        message.split_once("has failed: ").filter(|it| it.0.starts_with("split")).unwrap_or(("", message));
+    numbers(own).into_iter().chain(numbers(quoted).into_iter().filter_map(|new| old.get(new).copied())).collect()
 }
 
 fn remedy(resource: Resource) -> &'static str {
@@ -138,15 +160,15 @@ fn remedy(resource: Resource) -> &'static str {
     }
 }
 
+/// After a set-up that failed, the id's maker and a rank with an excuse go on telling those that have yet to come.
 fn leftovers<'a>(trial: &Trial, rank: usize, story: &'a Story) -> impl Iterator<Item = &'a String> {
-    // After a set-up that failed, the id's maker goes on listening, to tell the ranks that have yet to come.
-    let stays_listening = rank == trial.maker
-        && matches!(story.outcome, Some(Outcome::Failed(Failure { moment: Moment::SetUp, .. })))
-        && story.leftovers.iter().any(|it| it.starts_with("thread oxccl-match"));
-    story.leftovers.iter().filter(move |it| {
-        !(stays_listening
-            && ["thread oxccl-match", "descriptor of socket", "descriptor of anon_inode"]
-                .iter()
-                .any(|kind| it.starts_with(kind)))
-    })
+    let mut messengers = Vec::new();
+    if let Some(Outcome::Failed(failure)) = &story.outcome {
+        messengers.extend((rank == trial.maker && failure.moment == Moment::SetUp).then_some("thread oxccl-matcher"));
+        messengers.extend((failure.kind == "System").then_some("thread oxccl-excuse"));
+    }
+    if story.leftovers.iter().any(|held| messengers.contains(&held.as_str())) {
+        messengers.extend(["descriptor of socket", "descriptor of anon_inode"]);
+    }
+    story.leftovers.iter().filter(move |held| !messengers.iter().any(|kind| held.starts_with(kind)))
 }

@@ -36,6 +36,7 @@ pub struct Limits {
 
 impl Limits {
     pub fn run(self) -> Result<()> {
+        runner::warm_up(&self.platforms)?;
         let mut all = Vec::new();
         println!(
             "| Limit | Platform | Trials | Refused | The most to spare that was too little |\n|---|---|--:|--:|--:|"

@@ -74,6 +74,7 @@ fn run(command: Command) -> Result<()> {
         Command::Soak(soak) => soak.run(),
         Command::Limits(limits) => limits.run(),
         Command::Replay { trial, times } => {
+            runner::warm_up(&[trial.platform])?;
             let verdicts = runner::run_all(std::iter::repeat_n(trial, times), 4)?;
             verdicts.iter().find(|it| it.breaches.is_empty()).inspect(|it| println!("{}", it.describe()));
             runner::conclude(&verdicts)

@@ -10,6 +10,8 @@ use crate::trial::{Fault, Moment, SILENCE, name};
 
 /// What is promised of a death, an abort and a destroy, in seconds. A disagreement and a reset are held to it too.
 const PROMPT: f64 = 1.0;
+/// No time is promised for the proof of a deadlock, which counts threads twice.
+const PROOF: f64 = 5.0;
 /// A host is promised to count as silent within 30 s, under a setting of 25 s.
 const BEYOND_SILENCE: f64 = 5.0;
 
@@ -33,10 +35,11 @@ pub fn print(verdicts: &[Verdict]) -> Vec<String> {
                     Some((format!("{}, beyond the timeout", name(&kind)), took - trial.timeout as f64, PROMPT))
                 }
                 Kind::Cut | Kind::Sever => Some((name(&kind), took, SILENCE as f64 + BEYOND_SILENCE)),
+                Kind::Deadlock => Some((name(&kind), took, PROOF)),
                 _ => Some((name(&kind), took, PROMPT)),
             });
         }
-        times.extend(record.abort_took.map(|took| ("the abort call".into(), took, PROMPT)));
+        times.extend(record.abort_took.map(|took| ("the abort or revoke call".into(), took, PROMPT)));
         // A stopped rank's own destroy includes the stop.
         let is_running = |rank: &usize| *rank != trial.victim || !matches!(trial.fault, Fault::Stop | Fault::Pause(_));
         let destroys = (0..trial.size()).filter(is_running).filter_map(|rank| record.ranks[rank].leaving_took);
@@ -69,7 +72,7 @@ pub fn print(verdicts: &[Verdict]) -> Vec<String> {
 }
 
 fn print_counts(verdicts: &[Verdict]) {
-    let mut rows: BTreeMap<_, [usize; 5]> = BTreeMap::new();
+    let mut rows: BTreeMap<_, [usize; 6]> = BTreeMap::new();
     let mut platforms: BTreeMap<_, usize> = BTreeMap::new();
     for Verdict { trial, record, .. } in verdicts {
         let (Some(strike), Some(kind)) = (record.strike, Kind::of(trial.fault)) else { continue };
@@ -85,9 +88,12 @@ fn print_counts(verdicts: &[Verdict]) {
             Moment::Teardown => 3,
         }] += 1;
         row[4] += usize::from(record.ranks.iter().all(|story| matches!(story.outcome, None | Some(Outcome::Finished))));
+        row[5] += usize::from(record.ranks.iter().any(|story| story.recovery.is_some()));
         *platforms.entry(trial.platform).or_default() += 1;
     }
-    println!("| Fault | Trials | In set-up | In calls | In teardown | The job finished |\n|---|--:|--:|--:|--:|--:|");
+    println!(
+        "| Fault | Trials | In set-up | In calls | In teardown | Finished unharmed | Shrunk, and went on |\n|---|--:|--:|--:|--:|--:|--:|"
+    );
     for (kind, row) in &rows {
         println!("| {} | {} |", name(kind), row.map(|count| count.to_string()).join(" | "));
     }

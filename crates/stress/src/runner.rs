@@ -1,5 +1,6 @@
 //! Running trials side by side, each under a director of its own, and saying which have failed.
 
+use std::collections::BTreeSet;
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::{env, thread};
@@ -29,6 +30,15 @@ pub fn run_all(trials: impl Iterator<Item = Trial> + Send, jobs: usize) -> Resul
         let verdicts = workers.into_iter().map(|worker| worker.join().expect("judging does not panic"));
         Ok(verdicts.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
     })
+}
+
+/// Has the kernels of `platforms` compiled, by one job at a time and with time to spare.
+pub fn warm_up(platforms: &[Platform]) -> Result<()> {
+    for platform in BTreeSet::from_iter(platforms.iter().filter(|platform| platform.has_gpu())) {
+        let verdict = run(Trial { hang: 600, ..Trial::new(0, *platform, platform.deal(2), 0) })?;
+        ensure!(verdict.breaches.is_empty(), "a job with no fault has failed");
+    }
+    Ok(())
 }
 
 /// Prints a failure at once.
@@ -64,8 +74,11 @@ impl Verdict {
                 let after = record.strike.map_or(String::new(), |_| format!(" after {:.3} s", it.at - struck));
                 format!("rank {rank} of {:?}, in {:?}{after}: {}: {}", it.members, it.moment, it.kind, it.message)
             }
-            outcome => format!("rank {rank}: {outcome:?}, has left: {}", story.leaving_took.is_some()),
+            outcome => format!("rank {rank}: {outcome:?}"),
         });
+        let laggards = record.ranks.iter().enumerate().filter(|(_, story)| story.leaving_took.is_none());
+        let outcomes = outcomes
+            .chain(laggards.map(|(rank, story)| format!("rank {rank} has not left; recovery: {:?}", story.recovery)));
         let details: Vec<_> = outcomes.chain(record.log.iter().take(40).cloned()).collect();
         let program = env::args().next().unwrap_or_default();
         format!(

@@ -27,6 +27,10 @@ pub struct Trial {
     pub stagger_us: u64,
     /// Ranks keep their communicators until all have failed or finished, so that no error can owe itself to a destroy.
     pub lingers: bool,
+    /// The survivors shrink, and go on.
+    pub recovers: bool,
+    /// A rank that is killed while they do.
+    pub second_victim: Option<usize>,
     /// Each rank has a thread that keeps forking.
     pub forks: bool,
     /// The ranks give up being root, if they are.
@@ -71,6 +75,7 @@ pub enum Fault {
     Stop,
     /// From another thread.
     Abort,
+    Revoke,
     /// Its host is unplugged.
     Cut,
     /// Packets between its host and that of this rank are lost.
@@ -78,12 +83,22 @@ pub enum Fault {
     /// One of its TCP connections is reset.
     Reset,
     Mismatch(Field),
+    Deadlock(Cycle),
     /// The victim, or all ranks, can have only so much more than they have before set-up.
     Limit {
         resource: Resource,
         spare: u64,
         on_all: bool,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cycle {
+    /// All ranks of a ring receive first.
+    Receives,
+    /// The victim uses two communicators in the other order.
+    Communicators,
 }
 
 /// What the victim's call differs in.
@@ -156,6 +171,8 @@ impl Trial {
             delay_us: 0,
             stagger_us: 0,
             lingers: false,
+            recovers: false,
+            second_victim: None,
             forks: false,
             unprivileged: false,
             timeout: 2,
@@ -180,6 +197,17 @@ impl Trial {
 
     pub fn needs_timeout(&self) -> bool {
         self.fault == Fault::Stop || self.may_never_come()
+    }
+
+    /// The ranks that `rank` can go on with after the first fault. It is not among them if it is the one that is lost.
+    pub fn survivors(&self, rank: usize) -> Vec<usize> {
+        let is_cut_off = |rank: usize| self.hosts[rank] == self.hosts[self.victim];
+        let survives = |&other: &usize| match self.fault {
+            Fault::Kill | Fault::Stop | Fault::Abort => other != self.victim,
+            Fault::Cut => is_cut_off(other) == is_cut_off(rank),
+            _ => true,
+        };
+        (0..self.size()).filter(survives).collect()
     }
 
     pub fn has_flaw(&self, rank: usize, flaw: Flaw) -> bool {

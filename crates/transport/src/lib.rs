@@ -125,6 +125,9 @@ pub trait Channel: Send {
     /// What has gone wrong so far. It may cost system calls, so the owner asks seldom.
     fn troubles(&self) -> Troubles;
 
+    /// The peer seems to have gone, so nothing more is sent. If it lives after all, this should end its side too.
+    fn hang_up(&mut self) {}
+
     /// Called after a poll that found nothing to do: tells `sleep` when the next one is due. Whatever has arrived since
     /// that poll must end the sleep too.
     fn prepare_sleep(&mut self, sleep: &mut Sleep) -> Result<()>;

@@ -56,13 +56,22 @@ impl Mesh {
                     let _ = rustix::io::read(&self.home.bell, &mut [0; 8]);
                     self.finish_attempts()?
                 }
-                PORT => self.port.accept()?.into_iter().try_for_each(|it| self.admit(it)).map(|()| false)?,
+                PORT => self.accept()?.into_iter().try_for_each(|it| self.admit(it)).map(|()| false)?,
                 peer => self.hear(peer as usize)?,
             };
         }
         let links = &mut self.links;
         self.unsent_control.retain(|&peer| links[peer].iter_mut().flat_map(|it| &mut it.control).any(|it| !it.flush()));
         Ok(has_moved)
+    }
+
+    /// If it cannot even answer that it has failed, callers must be refused: they would wait in the kernel's queue.
+    fn accept(&mut self) -> Result<Vec<(Socket, Vec<u8>)>> {
+        let callers = self.port.accept();
+        if callers.is_err() && self.is_closed {
+            self.port.shut();
+        }
+        callers
     }
 
     fn admit(&mut self, (socket, label): (Socket, Vec<u8>)) -> Result<()> {

@@ -130,6 +130,7 @@ impl Link {
         if matches!(fate, Fate::Silent | Fate::Unreachable(_)) {
             self.channel = None;
         }
+        self.channel.iter_mut().filter(|_| fate == Fate::Reset).for_each(|channel| channel.hang_up());
         self.ending_since = self.channel.is_some().then(Instant::now);
         self.fate.get_or_insert(fate);
     }

@@ -115,6 +115,17 @@ impl Losses {
         likeliest(self.0.iter().filter(|loss| loss.from_turn <= turn && (loss.is_certain || needs_all)))
     }
 
+    /// A rank that went before it could say why has most likely heard the same news.
+    pub fn explain(&self, loss: Loss) -> Loss {
+        let cause = likeliest(self.0.iter()).filter(|it| it.rank != loss.rank && it.fate.blame() > Fate::Left.blame());
+        match cause.filter(|_| loss.fate == Fate::Vanished) {
+            Some(Loss { rank, fate, .. }) => {
+                Loss { fate: Fate::Unreachable(format!("it has gone, perhaps because of rank {rank}, {fate}")), ..loss }
+            }
+            None => loss,
+        }
+    }
+
     /// What is known of `rank`.
     pub fn of(&self, rank: usize) -> Option<&Loss> {
         likeliest(self.0.iter().filter(|loss| loss.rank == rank))

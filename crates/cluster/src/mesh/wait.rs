@@ -240,7 +240,7 @@ impl Mesh {
             }
             let fate = link.lost()?.clone();
             let seen = Loss { rank, fate, witness: self.home.rank, from_turn: 0, is_certain: true };
-            likeliest(self.losses.of(rank).into_iter().chain([&seen])).cloned()
+            likeliest(self.losses.of(rank).into_iter().chain([&seen])).cloned().map(|loss| self.losses.explain(loss))
         };
         likeliest(Vec::from_iter(ranks.iter().filter_map(lost)).iter()).cloned()
     }

@@ -27,7 +27,7 @@ use self::reader::{Arrival, Reader};
 use self::shared::Scratches;
 use self::writer::Writer;
 
-/// A peer that ends closes all its streams. If only some have closed for this long, the network has broken them.
+/// A peer closes all its streams when it ends, or finds one broken. The rest are waited for this long.
 const CLOSING_TIME: Duration = Duration::from_secs(10);
 
 /// Nothing ends a sleep when a pipe has sent all.
@@ -58,6 +58,9 @@ pub trait Pipe: Send {
     fn retries(&self) -> u64 {
         0
     }
+
+    /// Ends this direction alone.
+    fn hang_up(&mut self) {}
 
     fn prepare_sleep(&mut self, sleep: &mut Sleep, reads: bool, writes: bool);
 }
@@ -209,6 +212,7 @@ impl<P: Pipe> Channel for StreamChannel<P> {
         if has_moved {
             self.closing_since = None;
         } else if self.streams.iter().any(|stream| stream.pipe.is_broken()) {
+            self.hang_up();
             let is_recent = self.closing_since.get_or_insert_with(Instant::now).elapsed() < CLOSING_TIME;
             let is_open = is_recent && (0..self.streams.len()).any(|index| self.is_read(index));
             ensure!(is_open, Remote, "the connection was closed");
@@ -218,6 +222,10 @@ impl<P: Pipe> Channel for StreamChannel<P> {
 
     fn is_delivered(&self) -> bool {
         self.streams[0].writer.is_empty() && self.streams[0].pipe.has_sent_all()
+    }
+
+    fn hang_up(&mut self) {
+        self.streams.iter_mut().for_each(|stream| stream.pipe.hang_up());
     }
 
     fn has_more(&self) -> bool {

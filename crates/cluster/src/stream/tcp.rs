@@ -44,6 +44,9 @@ struct Connection {
 
 impl Pipe for Connection {
     fn write(&mut self, parts: &[IoSlice]) -> usize {
+        if self.is_broken {
+            return 0;
+        }
         match sendmsg(&self.socket, parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL) {
             Ok(bytes) => {
                 *self.unchecked.get_mut() += bytes;
@@ -91,6 +94,12 @@ impl Pipe for Connection {
 
     fn retries(&self) -> u64 {
         self.socket.retransmissions()
+    }
+
+    fn hang_up(&mut self) {
+        if !std::mem::replace(&mut self.is_broken, true) {
+            let _ = shutdown(&self.socket, Shutdown::Write);
+        }
     }
 
     fn prepare_sleep(&mut self, sleep: &mut Sleep, reads: bool, writes: bool) {

@@ -2,12 +2,13 @@
 
 mod arena;
 mod case;
+mod faults;
 mod hardships;
 mod striker;
 mod work;
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{io, process, thread};
 
@@ -18,9 +19,9 @@ use oxccl::{Config, Device, UniqueId};
 
 use self::arena::Arena;
 pub use self::case::pick;
+pub use self::faults::Disagreement;
 use self::hardships::{Forker, Limit};
 use self::striker::Striker;
-pub use self::work::Disagreement;
 use self::work::{Done, Halt, Work};
 use crate::census::{self, Census};
 use crate::event::{Event, Failure, Outcome, now};
@@ -29,6 +30,8 @@ use crate::trial::{Fault, Flaw, Moment, Trial};
 /// The director's orders, besides an id.
 pub const CONFIRMED: &str = "confirmed";
 pub const LEAVE: &str = "leave";
+
+type Orders = Box<dyn Iterator<Item = String>>;
 
 const NOBODY: u32 = 65534;
 /// How often a soak takes a census.
@@ -51,7 +54,7 @@ pub fn run(trial: &Trial, rank: usize) -> Result<()> {
     let device = Device::for_local_rank(rank)?;
     let stream = if let Device::Gpu(gpu) = device { Some(Stream::new(gpu)?) } else { None };
     let (stream, striker) = (stream.as_ref(), Striker::start(trial, rank));
-    let (orders, forker) = (listen(striker.clone()), trial.forks.then(|| Forker::start(trial.seed ^ rank as u64)));
+    let (mut orders, forker) = (listen(striker.clone()), trial.forks.then(|| Forker::start(trial.seed ^ rank as u64)));
     let (config, arenas) = (Config::new().device(device), [Arena::new(stream)?, Arena::new(stream)?]);
     let mut work = Work { trial, rank, config, striker: &striker, stream, arenas, teams: Vec::new() };
     if trial.is_soak() {
@@ -59,7 +62,7 @@ pub fn run(trial: &Trial, rank: usize) -> Result<()> {
     }
     if stream.is_some() {
         // The driver keeps what it opens for a first communicator, and kernels may have to be compiled.
-        let rehearsal = join(&mut work, &orders).and_then(|()| work.barrier());
+        let rehearsal = join(&mut work, &mut orders).and_then(|()| work.barrier());
         anyhow::ensure!(rehearsal.is_ok(), "the rehearsal failed: {:?}", outcome(&work, rehearsal));
         work.leave();
     }
@@ -76,14 +79,18 @@ pub fn run(trial: &Trial, rank: usize) -> Result<()> {
         _ => None,
     };
     forker.iter().for_each(|forker| forker.switch(true));
-    let done = job(&mut work, &orders);
+    let done = job(&mut work, &mut orders);
     drop(limit);
     let outcome = outcome(&work, done);
     let is_aside = matches!(outcome, Outcome::Failed(Failure { is_aside: true, .. }));
     let is_last_words = rank == trial.victim && trial.moment == Moment::Teardown;
+    let recovers = trial.recovers && matches!(outcome, Outcome::Failed(_)) && trial.survivors(rank).contains(&rank);
     Event::Outcome(outcome).tell();
     if trial.lingers && !is_aside && !is_last_words {
-        orders.iter().find(|order| order == LEAVE);
+        orders.find(|order| order == LEAVE);
+    }
+    if recovers {
+        recover(&mut work);
     }
 
     striker.reach(Moment::Teardown);
@@ -95,11 +102,11 @@ pub fn run(trial: &Trial, rank: usize) -> Result<()> {
     trial.flaw.into_iter().filter(|&flaw| trial.has_flaw(rank, flaw)).for_each(hardships::commit);
     Event::Left(took, leftovers(&before, trial)).tell();
     // Whatever it has left must not be hidden from the others by its exit.
-    orders.iter().for_each(drop);
+    orders.for_each(drop);
     Ok(())
 }
 
-fn job(work: &mut Work, orders: &Receiver<String>) -> Done {
+fn job(work: &mut Work, orders: &mut Orders) -> Done {
     let (trial, striker) = (work.trial, work.striker);
     let id = await_id(work, orders)?;
     thread::sleep(Duration::from_micros(Rng::with_seed(trial.seed ^ work.rank as u64).u64(..=trial.stagger_us)));
@@ -111,11 +118,13 @@ fn job(work: &mut Work, orders: &Receiver<String>) -> Done {
             striker.await_fault();
         }
         striker.reach(Moment::Step(step));
+        let is_due = trial.moment == Moment::Step(step);
+        if is_due && work.rank == trial.victim && matches!(trial.fault, Fault::Mismatch(_) | Fault::Deadlock(_)) {
+            striker.announce();
+        }
         match trial.fault {
-            Fault::Mismatch(field) if trial.moment == Moment::Step(step) => {
-                (work.rank == trial.victim).then(|| striker.announce());
-                work.disagree(field)?;
-            }
+            Fault::Mismatch(field) if is_due => work.disagree(field)?,
+            Fault::Deadlock(cycle) if is_due => work.deadlock(cycle)?,
             _ => work.step(step)?,
         }
         if trial.is_soak() && (step + 1) % (trial.steps / CENSUSES) == 0 {
@@ -128,16 +137,27 @@ fn job(work: &mut Work, orders: &Receiver<String>) -> Done {
     work.barrier()
 }
 
-fn join(work: &mut Work, orders: &Receiver<String>) -> Done {
+fn recover(work: &mut Work) {
+    work.striker.relent();
+    let (is_doomed, delay) = (work.trial.second_victim == Some(work.rank), 8 * work.trial.delay_us);
+    if is_doomed {
+        spawn_for_good(move || (thread::sleep(Duration::from_micros(delay)), striker::die()).0);
+    }
+    let await_death = || thread::sleep(if is_doomed { Duration::MAX } else { Duration::ZERO });
+    Event::Recovered(work.recover(await_death)).tell();
+    await_death();
+}
+
+fn join(work: &mut Work, orders: &mut Orders) -> Done {
     let id = await_id(work, orders)?;
     work.join(&id, (0..work.trial.size()).collect())
 }
 
-fn await_id(work: &Work, orders: &Receiver<String>) -> Result<UniqueId, Halt> {
+fn await_id(work: &Work, orders: &mut Orders) -> Result<UniqueId, Halt> {
     let made = (work.rank == work.trial.maker).then(UniqueId::new).transpose()?;
     Event::Ready(made.map(|id| id.to_string())).tell();
     // There is none if the maker has failed.
-    Ok(orders.recv().unwrap_or_else(|_| process::exit(0)).parse()?)
+    Ok(orders.next().unwrap_or_else(|| process::exit(0)).parse()?)
 }
 
 fn outcome(work: &Work, done: Done) -> Outcome {
@@ -177,14 +197,19 @@ fn leftovers(before: &[String], trial: &Trial) -> Vec<String> {
     }
 }
 
-fn listen(striker: Arc<Striker>) -> Receiver<String> {
+/// Only a victim reads on a thread of its own. Such a thread could end a deadlock, which could then not be proven.
+fn listen(striker: Arc<Striker>) -> Orders {
+    let lines = || io::stdin().lines().map_while(Result::ok);
+    if !striker.is_armed() {
+        return Box::new(lines().filter(|order| order != CONFIRMED));
+    }
     let (sender, orders) = mpsc::channel();
     spawn_for_good(move || {
-        for order in io::stdin().lines().map_while(Result::ok) {
+        for order in lines() {
             if order == CONFIRMED { striker.confirmed.call_once(|| {}) } else { drop(sender.send(order)) }
         }
     });
-    orders
+    Box::new(orders.into_iter())
 }
 
 /// The thread has begun by the time that this returns, and never ends, so a census always finds it.

@@ -11,6 +11,8 @@ use rustix::process::{Signal, getpid, kill_process};
 use crate::event::{Event, Strike, now};
 use crate::trial::{Fault, Moment, Trial};
 
+type Blow = fn(&Communicator);
+
 pub struct Striker {
     /// Where the rank is, and since when.
     moment: Mutex<(Moment, f64)>,
@@ -20,13 +22,14 @@ pub struct Striker {
     /// The director has seen the fault, and done its own part.
     pub confirmed: Once,
     pub abort_flag: Arc<AtomicBool>,
-    comms: Mutex<Vec<Weak<Communicator>>>,
+    /// The rank's communicators, and what has been done to all of them.
+    comms: Mutex<(Vec<Weak<Communicator>>, Option<Blow>)>,
 }
 
 impl Striker {
     pub fn start(trial: &Trial, rank: usize) -> Arc<Self> {
-        let strikes =
-            rank == trial.victim && !matches!(trial.fault, Fault::None | Fault::Mismatch(_) | Fault::Limit { .. });
+        let strikes = rank == trial.victim
+            && !matches!(trial.fault, Fault::None | Fault::Mismatch(_) | Fault::Deadlock(_) | Fault::Limit { .. });
         let striker = Arc::new(Self {
             moment: Mutex::new((Moment::SetUp, now())),
             trigger: strikes.then_some(trial.moment),
@@ -42,6 +45,10 @@ impl Striker {
             own.strike(fault);
         });
         striker
+    }
+
+    pub fn is_armed(&self) -> bool {
+        self.trigger.is_some()
     }
 
     /// Notes where the rank is.
@@ -63,14 +70,18 @@ impl Striker {
         }
     }
 
-    /// Makes `comm` a target of an abort, even one that has been.
+    /// Makes `comm` a target of an abort or a revoke, even one that has been.
     pub fn expose(&self, comm: &Arc<Communicator>) {
-        let mut comms = self.comms.lock().unwrap();
+        let (comms, blow) = &mut *self.comms.lock().unwrap();
         comms.retain(|comm| comm.strong_count() > 0);
         comms.push(Arc::downgrade(comm));
-        if self.abort_flag.load(Ordering::Relaxed) {
-            comm.abort();
-        }
+        blow.inspect(|blow| blow(comm));
+    }
+
+    /// Communicators that are made from now on are left alone.
+    pub fn relent(&self) {
+        self.await_fault();
+        self.comms.lock().unwrap().1 = None;
     }
 
     pub fn announce(&self) {
@@ -78,18 +89,24 @@ impl Striker {
     }
 
     fn strike(&self, fault: Fault) {
+        // Held from before the director can confirm.
+        let (comms, blow) = &mut *self.comms.lock().unwrap();
         self.announce();
         match fault {
-            Fault::Kill => kill_process(getpid(), Signal::KILL).expect("a process can kill itself"),
+            Fault::Kill => die(),
             Fault::Pause(_) | Fault::Stop => kill_process(getpid(), Signal::STOP).expect("a process can stop itself"),
-            Fault::Abort => {
-                let (start, comms) = (now(), self.comms.lock().unwrap());
-                self.abort_flag.store(true, Ordering::Relaxed);
-                let comms: Vec<_> = comms.iter().filter_map(Weak::upgrade).collect();
-                comms.iter().for_each(|comm| comm.abort());
+            Fault::Abort | Fault::Revoke => {
+                let (start, comms) = (now(), Vec::from_iter(comms.iter().filter_map(Weak::upgrade)));
+                let blow = blow.insert(if fault == Fault::Abort { Communicator::abort } else { Communicator::revoke });
+                self.abort_flag.store(fault == Fault::Abort, Ordering::Relaxed);
+                comms.iter().for_each(|comm| blow(comm));
                 Event::Aborted(now() - start).tell();
             }
             _ => {}
         }
     }
+}
+
+pub fn die() {
+    kill_process(getpid(), Signal::KILL).expect("a process can kill itself");
 }

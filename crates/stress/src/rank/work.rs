@@ -11,7 +11,7 @@ use super::arena::Arena;
 use super::case::{Case, Message};
 use super::striker::Striker;
 use crate::event::now;
-use crate::trial::{Field, Flaw, Trial};
+use crate::trial::{Flaw, Trial};
 
 /// Why a rank cannot go on.
 pub enum Halt {
@@ -57,13 +57,13 @@ impl Work<'_> {
         Ok(())
     }
 
-    fn enter(&mut self, comm: Communicator, members: Vec<usize>) {
+    pub fn enter(&mut self, comm: Communicator, members: Vec<usize>) {
         let (comm, hosts) = (Arc::new(comm), members.iter().map(|&member| self.trial.hosts[member]).collect());
         self.striker.expose(&comm);
         self.teams.push(Team { comm, members, hosts, window: None });
     }
 
-    fn team(&self) -> &Team {
+    pub fn team(&self) -> &Team {
         self.teams.last().expect("the rank has joined")
     }
 
@@ -86,36 +86,30 @@ impl Work<'_> {
         let (arena, message) =
             (usize::from(self.team().window.is_some() && random.bool()), Message { seed: random.u64(..), bytes });
         match (random.u8(..10), self.team().window) {
-            (0, _) if size > 1 => self.relay(arena, message, message),
+            (0, _) if size > 1 => self.relay(arena, [message; 2], 0),
             (1, _) => self.group(arena, &[], Some((message, random.usize(..size)))),
             (2, _) => {
                 let cases: Vec<_> = (0..random.u8(2..5)).map(|_| Case::draw(random, size, bytes / 4)).collect();
                 let message = Message { bytes: bytes / 4, ..message };
                 self.group(arena, &cases, random.bool().then(|| (message, random.usize(..size))))
             }
-            (3 | 4, Some(window)) => self.put(window, message, random.usize(1..size)),
+            (3 | 4, Some(window)) if size > 1 => self.put(window, message, random.usize(1..size)),
             _ => self.collective(arena, Case::draw(random, size, bytes)),
         }
     }
 
-    /// The step in which the victim differs from the rest.
-    pub fn disagree(&mut self, field: Field) -> Done {
-        let (is_victim, comm) = (self.rank == self.trial.victim, &self.team().comm);
-        match Disagreement::draw(self.trial, field) {
-            Disagreement::Calls(cases, _) => self.collective(0, cases[usize::from(is_victim)]),
-            Disagreement::Lengths(messages) => self.relay(0, messages[0], messages[usize::from(is_victim)]),
-            Disagreement::Meetings if is_victim => Ok(comm.split(Some(0), 0, None).map(drop)?),
-            Disagreement::Meetings => Ok(comm.suspend()?),
-        }
+    pub fn barrier(&self) -> Done {
+        self.barriers(&[&self.team().comm])
     }
 
-    pub fn barrier(&mut self) -> Done {
-        // SAFETY: the stream outlives the communicator.
-        unsafe { self.team().comm.submit(&Call::barrier().with_stream(self.raw_stream()))? };
-        self.settle()
+    /// One after another on the same stream.
+    pub fn barriers(&self, comms: &[&Communicator]) -> Done {
+        // SAFETY: the stream outlives the communicators.
+        comms.iter().try_for_each(|comm| unsafe { comm.submit(&Call::barrier().with_stream(self.raw_stream())) })?;
+        Ok(self.stream.map_or(Ok(()), |stream| comms.iter().try_for_each(|comm| comm.synchronize(stream)))?)
     }
 
-    fn collective(&mut self, arena: usize, case: Case) -> Done {
+    pub fn collective(&mut self, arena: usize, case: Case) -> Done {
         let team = self.teams.last().expect("the rank has joined");
         let call = case.prepare(&mut self.arenas[arena], team.comm.rank(), &team.hosts);
         self.arenas[arena].upload()?;
@@ -143,12 +137,12 @@ impl Work<'_> {
     }
 
     /// Messages go round the ranks one after another, so each rank waits for one that waits in turn.
-    fn relay(&mut self, arena: usize, sent: Message, received: Message) -> Done {
+    pub fn relay(&mut self, arena: usize, [received, sent]: [Message; 2], first_sender: usize) -> Done {
         let (comm, stream) = (self.team().comm.clone(), self.raw_stream());
         let (memory, rank, size) = (&mut self.arenas[arena], comm.rank(), comm.size());
         let mut ends =
             [received.recv(memory, rank, (rank + size - 1) % size), sent.send(memory, rank, (rank + 1) % size)];
-        if rank == 0 {
+        if rank == first_sender {
             ends.reverse();
         }
         memory.upload()?;
@@ -238,42 +232,8 @@ impl Work<'_> {
     }
 }
 
-/// In each pair, the victim's is the second.
-pub enum Disagreement {
-    Calls([Case; 2], [String; 2]),
-    Lengths([Message; 2]),
-    Meetings,
-}
-
-impl Disagreement {
-    pub fn draw(trial: &Trial, field: Field) -> Self {
-        let random = &mut Rng::with_seed(!trial.seed);
-        let bytes = draw_bytes(random, false).min(1 << 20);
-        match field {
-            Field::Meeting => Self::Meetings,
-            Field::Length => {
-                let other = if random.bool() { bytes + 1 } else { draw_bytes(random, false) };
-                Self::Lengths([bytes, other + usize::from(other == bytes)].map(|bytes| Message { seed: 0, bytes }))
-            }
-            _ => {
-                let (cases, words) = Case::draw_pair(random, trial.size(), bytes, field);
-                Self::Calls(cases, words)
-            }
-        }
-    }
-
-    /// What an error must say of the two sides.
-    pub fn words(self) -> [String; 2] {
-        match self {
-            Self::Calls(_, words) => words,
-            Self::Lengths(messages) => messages.map(|message| format!("count {} bytes", message.bytes)),
-            Self::Meetings => ["suspend".into(), "split".into()],
-        }
-    }
-}
-
 /// The largest are more than one piece of any algorithm, and three of them fit an arena.
-fn draw_bytes(random: &mut Rng, is_soak: bool) -> usize {
+pub fn draw_bytes(random: &mut Rng, is_soak: bool) -> usize {
     let most = match random.u32(..if is_soak { 10_000 } else { 100 }) {
         0 => return random.usize(2 << 20..super::arena::BYTES / 3 - 4096),
         1..15 => 512 << 10,
