@@ -3,12 +3,13 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::lab::{Host, Rank, all_do, hosts, join, join_and_sum, sum};
+use crate::lab::{Host, Rank, all_do, check_sums, hosts, join, join_and_sum, sum};
 
 crate::tests!(
     lost_packets_change_no_bit,
     a_partition_is_named,
     a_partition_during_set_up_is_named,
+    survivors_need_neither_the_ids_maker_nor_a_silent_host,
     a_stopped_process_is_late_and_not_lost,
     a_forked_child_does_not_hide_a_death,
     stray_connections_do_not_disturb_set_up,
@@ -65,6 +66,28 @@ fn a_partition_during_set_up_is_named() {
     }
     hosts[2].cut_off();
     ranks[..2].iter().for_each(|rank| _ = rank.says(&["Remote", "rank 2", "silent"]));
+}
+
+fn survivors_need_neither_the_ids_maker_nor_a_silent_host() {
+    let hosts = hosts(["10.0.0.1/24", "10.0.0.2/24", "10.0.0.3/24", "10.0.0.4/24"]);
+    // The last takes the place of those that are lost.
+    let ranks = [0, 1, 2, 3, 2, 0].map(|host| impatient(&hosts[host]));
+    join_and_sum(&ranks[..5]);
+    let threads = ranks[2].tell("threads").answer();
+    ranks[0].signal(libc::SIGKILL);
+    hosts[1].cut_off();
+    let (survivors, newcomer) = (&ranks[2..5], &ranks[5]);
+    survivors.iter().for_each(|rank| _ = rank.tell(&sum(&ranks[..5], 7)).tell("recover"));
+    survivors.iter().for_each(|rank| _ = (rank.says(&["Remote"]), rank.says(&["lost [0, 1]"])));
+    check_sums(survivors);
+    // The leader's matchmaker has ended.
+    wait_until(|| ranks[2].tell("threads").answer().parse::<usize>().unwrap() <= threads.parse().unwrap());
+
+    let id = survivors[1].tell("make").answer();
+    newcomer.tell(&format!("join {id} 3 4"));
+    all_do(survivors, |rank| format!("grow {} 4", if rank == 1 { &id } else { "none" }));
+    newcomer.says(&["done"]);
+    check_sums(&ranks[2..]);
 }
 
 fn a_stopped_process_is_late_and_not_lost() {

@@ -35,6 +35,14 @@ fn carry_out(order: &[&str], comm: &mut Option<Communicator>) -> Result<String> 
         }
         ["launch"] => *comm = Some(Communicator::from_env(&Config::new())?),
         ["split", color] => *comm = comm.as_ref().unwrap().split(color.parse().ok(), 0, None)?,
+        ["recover"] => {
+            let lost = comm.as_ref().unwrap().lost_ranks()?;
+            *comm = Some(comm.as_ref().unwrap().shrink(&lost, None)?);
+            return Ok(format!("lost {lost:?}"));
+        }
+        ["grow", id, size] => {
+            *comm = Some(comm.as_ref().unwrap().grow(id.parse().ok().as_ref(), number(size), None)?)
+        }
         ["leave"] => *comm = None,
         ["sum", count, ref hosts @ ..] => {
             let hosts: Vec<_> = hosts.iter().map(|host| number(host)).collect();

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use libloading::Library;
@@ -178,6 +178,36 @@ fn a_fault_of_the_plugin_fails_the_call_on_all() {
     assert_ne!(error.kind(), ErrorKind::Timeout);
     let words = if comm.rank() == 1 { "isend was told to fail" } else { "rank 1" };
     assert!(error.message().contains(words), "{error:?}");
+}
+
+/// Rank 0 has offered its buffer to the network, and the message never comes.
+#[test]
+fn an_abort_waits_a_while_for_the_network_and_the_others_go_on() {
+    let Some(toy) = own_toy() else {
+        let named = [("NCCL_NET_PLUGIN", "toy")];
+        return drop(launch(&Toy::new(NEWEST), &[&named, &named, &named]));
+    };
+    let comm = join().unwrap();
+    sum(&comm, COUNT).unwrap();
+    if comm.rank() > 0 {
+        let (lost, earlier) = (comm.lost_ranks().unwrap(), count(&toy, "bytes_sent"));
+        assert_eq!(lost, [0]);
+        sum(&comm.shrink(&lost, None).unwrap(), COUNT).unwrap();
+        return assert!(count(&toy, "bytes_sent") - earlier >= 4 * COUNT / 2);
+    }
+    variable(&toy, "stalls").store(1, Ordering::SeqCst);
+    thread::scope(|scope| {
+        let receive = scope.spawn(|| comm.recv(&mut vec![0u32; COUNT], 1));
+        thread::sleep(PATIENCE / 40);
+        let began = Instant::now();
+        comm.abort();
+        let (waited, has_buffer) = (began.elapsed(), !receive.is_finished());
+        variable(&toy, "stalls").store(0, Ordering::SeqCst);
+        assert!(waited >= Duration::from_millis(300), "the abort did not wait for the connections to close");
+        assert!(has_buffer, "the receive gave its buffer back while the network had it");
+        assert_eq!(receive.join().unwrap().unwrap_err().kind(), ErrorKind::Aborted);
+    });
+    assert_eq!(count(&toy, "misuses"), 0);
 }
 
 #[test]

@@ -212,6 +212,7 @@ int toy_test(void *raw, int *is_done, int *len) {
 
 int toy_close(struct connection *connection, int is_sender) {
     REQUIRE(connection->is_sender == is_sender && connection->regions == NULL && !connection->is_busy && toy_has_gpu());
+    while (toy.stalls) usleep(1000);
     for (int index = 0; index < MAX_REQUESTS; index++) toy.abandoned += connection->requests[index].state != FREE;
     close(connection->socket);
     free(connection);

@@ -20,6 +20,7 @@ enum { MAX_REQUESTS = VERSION < 7 ? 8 : 32 };
     X(balks, 0)        /* Every third send and receive is put off. */                                                  \
     X(needs_gpu, 0)    /* Calls that may use the driver need `toy_enter_gpu` on their thread. */                       \
     X(deaf, 0)         /* No connection is ever accepted. */                                                           \
+    X(stalls, 0)       /* Closing a connection does not return. */                                                     \
     X(device_shift, 0) /* From a device address, which nothing may touch, to the memory behind it. */                  \
     /* So many calls succeed, and all later ones fail. -1 is for ever. */                                              \
     X(init, -1) X(getProperties, -1) X(listen, -1) X(connect, -1) X(accept, -1) X(regMr, -1) X(regMrDmaBuf, -1)        \
