@@ -51,6 +51,12 @@ struct Call {
     return !__syncthreads_or(halt);
   }
 
+  // The same for a put or a signal. If a call of the copy engines was given up, no kernel has seen that.
+  DEVICE bool may_start_one_sided() const {
+    if (launch.extras[0] != 0 && __syncthreads_or(threadIdx.x == 0 && is_released())) return false;
+    return may_start();
+  }
+
   // The device's one wait for a peer. False if the host has given up on the call, and then nothing more may be sent.
   template <class Ready>
   DEVICE bool wait(u32 peer, Ready ready) const {

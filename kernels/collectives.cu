@@ -58,7 +58,7 @@ KERNEL(oxccl_confirm, Launch, launch) {
 
 // The data of a put. Unlike a copy, it does nothing once an earlier call has been given up.
 KERNEL(oxccl_put, Launch, launch) {
-  if (!Call(launch).may_start()) return;
+  if (!Call(launch).may_start_one_sided()) return;
   const u64 first = blockIdx.x * blockDim.x + threadIdx.x, stride = gridDim.x * blockDim.x, bytes = launch.total_bytes;
   const u64 vectors = (launch.send | launch.recv) % sizeof(Vector) == 0 ? bytes / sizeof(Vector) : 0;
   const auto load = [&](u32, u64 v) { return load_streaming((const Vector*)launch.send + v); };
@@ -77,7 +77,7 @@ KERNEL(oxccl_upload, Upload, upload) {
 // Raises a signal to the launch's root, or with a count waits for that many from it. Each counter has one writer.
 KERNEL(oxccl_signal, Launch, launch) {
   const Call call(launch);
-  if (call.may_start() && threadIdx.x == 0) {
+  if (call.may_start_one_sided() && threadIdx.x == 0) {
     call.claim_communicator();
     Control& own = call.control(launch.rank);
     const u32 peer = launch.root, index = peer * kSignals + launch.signal;

@@ -77,7 +77,8 @@ impl GpuEngine {
         let resources = Resources::open(exchange, gpu, kernels, &topology, &boards, settings, first_count)?;
         lifeline.add_chore(watch_siblings(boards.clone(), roster.clone(), topology.siblings));
         let switchboard = Switchboard::open(exchange, topology.siblings)?;
-        let order = Order::new(gpu, resources.launch.state, first_count as u32, roster.lookout().clone())?;
+        let (state, lookout) = (resources.launch.state, roster.lookout().clone());
+        let order = Order::new(gpu, state, first_count as u32, lookout, topology.zero_ctas)?;
         let planner = Planner::new(resources.launch, &topology, kernels.threads_per_block);
 
         let mut monitor = Monitor::new(boards.clone(), roster.clone());

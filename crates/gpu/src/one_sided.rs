@@ -22,18 +22,27 @@ impl GpuEngine {
         let queue = unsafe {
             let (_context, queue) = (gpu.enter()?, Queue::of(gpu, put.stream)?);
             self.order.before_call(queue, put.stream)?;
+            // A copy cannot be stopped, so behind a wait that is given up it would write what the peer still uses.
+            let is_copy = self.topology.zero_ctas && !self.order.may_hold_a_wait(queue)?;
+            // An abort also ends a wait.
+            self.roster.check()?;
             // The copy engines take any memory.
-            let needs_reach = put.count > 0 && !self.topology.zero_ctas;
+            let needs_reach = put.count > 0 && !is_copy;
             let is_pageable = needs_reach && gpu.is_pageable("put_signal", "localbuff", put.source, put.stream)?;
             let stand_in = is_pageable.then(|| StandIn::copy_of(gpu, put.source, put.bytes(), put.stream));
             let (stand_in, mut put) = (stand_in.transpose()?, *put);
             put.source = stand_in.as_ref().map_or(put.source, |stand_in| stand_in.address as _);
             match self.reached_peer(put.peer) {
                 Some(peer) => {
-                    if put.count > 0 {
+                    if is_copy {
+                        gpu.copy(destination as Address, put.source as Address, put.bytes(), put.stream)?;
+                    } else if put.count > 0 {
                         self.write(&put, destination as Address, queue)?;
                     }
                     self.launch_signal((peer, put.signal), 0, queue, put.stream)?;
+                    if is_copy {
+                        self.order.note_free_call();
+                    }
                 }
                 None => self.relay_put(&put, queue)?,
             }
@@ -80,18 +89,15 @@ impl GpuEngine {
     /// # Safety
     /// As for [`Self::put`]. The context is current, the put's stream has `queue`, and its source is within reach.
     unsafe fn write(&self, put: &Put, destination: Address, queue: Queue) -> Result<()> {
-        let (gpu, stream, bytes, threads) = (self.gpu, put.stream, put.bytes(), self.kernels.threads_per_block);
+        let (send, bytes, threads) = (put.source as Address, put.bytes(), self.kernels.threads_per_block);
+        let launch = Launch { send, recv: destination, total_bytes: bytes as u64, ..self.one_sided_call(queue) };
+        let blocks = bytes.div_ceil(threads * VECTOR_BYTES).min(self.topology.channels);
         // SAFETY: the caller's promise.
-        unsafe {
-            if self.topology.zero_ctas {
-                return gpu.copy(destination, put.source as Address, bytes, stream);
-            }
-            let send = put.source as Address;
-            let launch =
-                Launch { send, recv: destination, total_bytes: bytes as u64, ..self.other_call(SIGNAL_SHAPE, queue) };
-            let blocks = bytes.div_ceil(threads * VECTOR_BYTES).min(self.topology.channels);
-            self.kernels.launch(Kernel::Put, (blocks, threads), &launch, stream)
-        }
+        unsafe { self.kernels.launch(Kernel::Put, (blocks, threads), &launch, put.stream) }
+    }
+
+    fn one_sided_call(&self, queue: Queue) -> Launch {
+        Launch { extras: [self.copied_calls, 0], ..self.other_call(SIGNAL_SHAPE, queue) }
     }
 
     /// Waits for `count` signals, or raises one if that is 0.
@@ -106,7 +112,7 @@ impl GpuEngine {
         stream: StreamHandle,
     ) -> Result<()> {
         let (root, signal) = (peer as u32, signal as u32);
-        let launch = Launch { root, signal, count: count.into(), ..self.other_call(SIGNAL_SHAPE, queue) };
+        let launch = Launch { root, signal, count: count.into(), ..self.one_sided_call(queue) };
         // SAFETY: the caller's promise.
         unsafe { self.launch_whole(Kernel::Signal, 1, &launch, queue, stream) }
     }

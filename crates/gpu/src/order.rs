@@ -58,21 +58,44 @@ pub struct Order {
     last_capture: Option<u64>,
     last_captured_call: Event,
     lookout: Arc<Lookout>,
+    /// The end of the last eager call, where [`Self::may_hold_a_wait`] is asked.
+    last_eager_call: Option<Event>,
+    /// The ticket of the last put that was behind no wait.
+    free_ticket: Option<u32>,
 }
 
 impl Order {
-    pub fn new(gpu: Gpu, state: Address, last_ticket: u32, lookout: Arc<Lookout>) -> Result<Self> {
+    pub fn new(gpu: Gpu, state: Address, last_ticket: u32, lookout: Arc<Lookout>, follows_waits: bool) -> Result<Self> {
         let ticket_address = state + offset_of!(State, ticket) as u64;
         let last_captured_call = Event::new(gpu)?;
+        let last_eager_call = follows_waits.then(|| Event::untimed(gpu)).transpose()?;
+        let (last_stream, last_capture, free_ticket) = (None, None, None);
         Ok(Self {
             gpu,
             ticket_address,
-            last_stream: None,
+            last_stream,
             last_ticket,
-            last_capture: None,
+            last_capture,
             last_captured_call,
             lookout,
+            last_eager_call,
+            free_ticket,
         })
+    }
+
+    /// Whether a call that is queued now may be behind one that has yet to hear from a peer.
+    pub fn may_hold_a_wait(&self, queue: Queue) -> Result<bool> {
+        match (&self.last_eager_call, queue) {
+            (Some(last), Queue::Eager(_)) if !self.has_captured() => {
+                Ok(self.free_ticket != Some(self.last_ticket) && !last.is_reached()?)
+            }
+            _ => Ok(true),
+        }
+    }
+
+    /// Notes that the last call waits for no peer, and is behind none that does.
+    pub fn note_free_call(&mut self) {
+        self.free_ticket = Some(self.last_ticket);
     }
 
     /// Whether graphs may run calls that the host does not know of.
@@ -138,6 +161,10 @@ impl Order {
                 // Each context has its own default stream.
                 self.lookout
                     .queued(self.last_ticket, if id == LEGACY_STREAM { !(self.gpu.context as u64) } else { id });
+                if let Some(event) = &self.last_eager_call {
+                    // SAFETY: the caller's promise.
+                    unsafe { cuda!(self.gpu.driver, cuEventRecord(event.as_raw(), stream))? };
+                }
             }
             Queue::Capture(id) => {
                 self.lookout.captured();

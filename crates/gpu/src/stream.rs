@@ -153,7 +153,7 @@ impl Event {
 
     /// The present end of `stream`, which must be a live stream of `gpu`.
     pub(crate) unsafe fn at_end_of(gpu: Gpu, stream: StreamHandle) -> Result<Self> {
-        let (_context, event) = (gpu.enter()?, Self::with_flags(gpu, table::EVENT_DISABLE_TIMING)?);
+        let (_context, event) = (gpu.enter()?, Self::untimed(gpu)?);
         // SAFETY: the caller's promise.
         unsafe { cuda!(gpu.driver, cuEventRecord(event.as_raw(), stream)) }.map(|()| event)
     }
@@ -184,6 +184,22 @@ impl Event {
         let _context = self.gpu.enter()?;
         // SAFETY: the caller's promise.
         unsafe { cuda!(self.gpu.driver, cuStreamWaitEvent(stream, self.as_raw(), 0)) }
+    }
+
+    /// One that costs less, since it does not note the time.
+    pub(crate) fn untimed(gpu: Gpu) -> Result<Self> {
+        Self::with_flags(gpu, table::EVENT_DISABLE_TIMING)
+    }
+
+    /// Whether the marked point has been reached, or none is marked.
+    pub(crate) fn is_reached(&self) -> Result<bool> {
+        let _context = self.gpu.enter_relaxed()?;
+        // SAFETY: the event is alive.
+        match unsafe { (self.gpu.driver.cuEventQuery)(self.as_raw()) } {
+            0 => Ok(true),
+            table::ERROR_NOT_READY => Ok(false),
+            status => Err(self.gpu.driver.error("cuEventQuery", status)),
+        }
     }
 
     /// The time from `start` to this event. Both must have been reached.

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::abi::{Error, Handle, Out, Result, new_handle};
 use crate::device::{self, Gpu, Machine};
@@ -10,6 +11,8 @@ use crate::queue::Mark;
 use crate::stream::Streams;
 
 const FIRST_CONTEXT: Handle = 0x100;
+
+static HAS_FAULTED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     // Never dropped, since exit handlers call the driver too.
@@ -21,6 +24,17 @@ thread_local! {
 pub fn current() -> Result<Gpu> {
     Machine::get()?;
     STACK.with_borrow(|stack| stack.last().copied()).ok_or(Error::INVALID_CONTEXT)
+}
+
+/// As [`current`], for a call that queues work or waits for it.
+pub fn working() -> Result<Gpu> {
+    if HAS_FAULTED.load(Ordering::Relaxed) { Err(Error::LAUNCH_FAILED) } else { current() }
+}
+
+/// For tests: from now on this process's GPUs behave as if a kernel had trapped. None may be running.
+#[unsafe(no_mangle)]
+extern "C" fn oxccl_sim_fault() {
+    HAS_FAULTED.store(true, Ordering::Relaxed);
 }
 
 pub fn this_thread() -> Handle {
@@ -67,7 +81,7 @@ extern "C" fn cuCtxPopCurrent_v2(context: Out<Handle>) -> Result {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSynchronize() -> Result {
-    let gpu = current()?;
+    let gpu = working()?;
     Streams::lock().forbid_captures(Error::STREAM_CAPTURE_UNSUPPORTED, |stream| stream.gpu == gpu)?;
     synchronize(gpu);
     Ok(())

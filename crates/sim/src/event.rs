@@ -76,6 +76,15 @@ extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint) ->
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuEventQuery(event: Handle) -> Result {
+    match &lock(&EVENTS).get(&event).ok_or(Error::INVALID_HANDLE)?.record {
+        Some(Record::Issued { mark, .. }) if !mark.reached() => Err(Error::NOT_READY),
+        Some(Record::Captured(_)) => Err(Error::CAPTURED_EVENT),
+        _ => Ok(()),
+    }
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuEventElapsedTime(milliseconds: Out<f32>, start: Handle, end: Handle) -> Result {
     let events = lock(&EVENTS);
     let time = |event| match events.get(&event).filter(|event| event.timed).and_then(|event| event.record.as_ref()) {

@@ -58,7 +58,7 @@ impl Streams {
 
     /// Checks a caller's handle against the current context, and gives the one that the other methods take.
     pub fn resolve(&mut self, handle: Handle) -> Result<Handle> {
-        let gpu = context::current()?;
+        let gpu = context::working()?;
         let (kind, thread) = match handle {
             NULL | LEGACY => (Kind::Legacy, None),
             PER_THREAD => (Kind::Blocking, Some(context::this_thread())),

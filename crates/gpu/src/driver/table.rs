@@ -167,6 +167,7 @@ function_table!(Cuda {
     cuEventCreate(*mut Handle, c_uint);
     cuEventDestroy_v2(Handle);
     cuEventRecord(Handle, Handle);
+    cuEventQuery(Handle);
     cuEventElapsedTime(*mut f32, Handle, Handle);
 
     cuThreadExchangeStreamCaptureMode(*mut c_int);

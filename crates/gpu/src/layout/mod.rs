@@ -71,7 +71,8 @@ shared_structs! {
         recv: u64,
         /// Zero if there is none.
         bias: u64,
-        /// The scalar or its address, as `scale` says; or the places of the input and the output.
+        /// The scalar or its address, as `scale` says; or the places of the input and the output. For a put or a
+        /// signal, the first is not zero if the copy engines have run a collective.
         extras: [u64; 2],
         /// This rank's [`State`].
         state: u64,

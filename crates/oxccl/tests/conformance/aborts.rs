@@ -1,14 +1,17 @@
 //! What a GPU rank's stream does after an abort, and what its peers make of that.
 
-use std::thread;
+use std::ffi::{CStr, c_char, c_void};
+use std::{env, ptr, thread};
 
+use oxccl::gpu::Stream;
 use oxccl::raw::Collective::AllReduce;
 use oxccl::raw::{Call, Put, Wait};
-use oxccl::{DataType, ErrorKind};
+use oxccl::{Config, DataType, ErrorKind};
 use oxccl_gpu::Graph;
 
 use crate::buffer::Buffer;
-use crate::failures::{A_WHILE, assert_says};
+use crate::case::Case;
+use crate::failures::{A_WHILE, SMALL, assert_says};
 use crate::platform::Platform;
 use crate::rank::Rank;
 use crate::scenario::{Scenario, scenario};
@@ -19,8 +22,12 @@ pub fn all() -> Vec<Scenario> {
     let reach = |platform: &Platform| platform.has_gpu() && platform.reaches_peers();
     // Siblings' waits are on the host, and their frees wait for each other's kernels.
     let apart = |platform: &Platform| platform.has_gpu() && platform.reaches_peers() && platform.has_processes();
-    // None suits a cluster, where no rank maps another's memory and an abort may overtake the calls before it.
+    // Most do not suit a cluster, where no rank maps another's memory and an abort may overtake the calls before it.
     vec![
+        scenario!(
+            a_rank_whose_gpu_has_faulted_can_leave, [3],
+            applies: |it| it.has_gpu() && matches!(it.name.split_once('_').unwrap().1, "processes" | "hosts")
+        ),
         scenario!(windows_outlast_the_work_of_an_aborted_rank, [2], cluster_sizes: &[], applies: apart),
         scenario!(puts_behind_an_aborted_wait_write_nothing, [2], cluster_sizes: &[], applies: apart),
         scenario!(a_late_rank_leaves_an_aborted_ranks_window_alone, [2], cluster_sizes: &[], applies: reach),
@@ -30,7 +37,7 @@ pub fn all() -> Vec<Scenario> {
 
 /// The put is a copy, which runs whatever has happened, behind another communicator's wait.
 fn windows_outlast_the_work_of_an_aborted_rank(rank: &Rank) {
-    let (comm, other, stream) = (rank.join_with(oxccl::Config::new().zero_ctas()), rank.join(), rank.gpu_stream());
+    let (comm, other, stream) = (rank.join_with(Config::new().zero_ctas()), rank.join(), rank.gpu_stream());
     let buffer = Buffer::shareable(Some(stream), &[rank.rank as u8; 64], 0);
     let (window, start) = buffer.register(&comm);
     if rank.rank == 0 {
@@ -48,23 +55,81 @@ fn windows_outlast_the_work_of_an_aborted_rank(rank: &Rank) {
     assert_eq!(buffer.read(), [0; 64]);
 }
 
+/// The wait is a kernel's, or under the zero CTA policy that of a stream in a barrier.
 fn puts_behind_an_aborted_wait_write_nothing(rank: &Rank) {
-    let (comm, stream) = (rank.join(), rank.gpu_stream());
-    let (target, sources) = (Buffer::shareable(Some(stream), &[0; 8], 0), [1, 2].map(|it| rank.buffer(&[it; 8], 0)));
-    let (window, start) = target.register(&comm);
+    for (zero_ctas, is_barrier) in [(false, false), (true, false), (true, true)] {
+        let (comm, stream) =
+            (rank.join_with(if zero_ctas { Config::new().zero_ctas() } else { Config::new() }), rank.gpu_stream());
+        let (target, sources) =
+            (Buffer::shareable(Some(stream), &[0; 8], 0), [1, 2].map(|it| rank.buffer(&[it; 8], 0)));
+        let (window, start) = target.register(&comm);
+        if rank.rank == 0 {
+            let puts = sources.each_ref().map(|source| Put::new(source.as_ptr(), 8, DataType::U8, 1, window, start));
+            // With nothing ahead of it, the policy leaves only the signal to a kernel.
+            let launches = rank.count_launches(|| put(rank, &comm, puts[0]).and_then(|()| rank.settle(&comm)).unwrap());
+            assert!(launches.is_none_or(|launches| launches == 2 - u64::from(zero_ctas)));
+            if is_barrier { comm.on(stream).barrier() } else { comm.on(stream).wait_signal(1, 0, 1) }.unwrap();
+            put(rank, &comm, puts[1]).unwrap();
+            comm.abort();
+            stream.synchronize().unwrap();
+        }
+        rank.meet();
+        if rank.rank == 1 {
+            wait(rank, &comm, Wait::new(0, 1)).unwrap();
+            assert_eq!(target.read(), [1; 8]);
+            let error = wait(rank, &comm, Wait::new(0, 1)).unwrap_err();
+            comm.abort();
+            assert_says(&error, ErrorKind::Remote, &["rank 0, which aborted"]);
+        }
+        rank.meet();
+    }
+}
+
+/// After a kernel has trapped, the driver refuses all of its process's work.
+fn a_rank_whose_gpu_has_faulted_can_leave(rank: &Rank) {
+    let comms = [rank.join(), rank.join()];
+    let (stream, buffer) = (rank.gpu_stream(), Buffer::shareable(rank.stream.as_ref(), &[0; 8], 0));
+    buffer.register(&comms[0]);
+    comms.iter().for_each(|comm| rank.verify(comm, Case::new(AllReduce, SMALL)));
+    rank.meet();
     if rank.rank == 0 {
-        let puts = sources.each_ref().map(|source| Put::new(source.as_ptr(), 8, DataType::U8, 1, window, start));
-        put(rank, &comm, puts[0]).unwrap();
-        comm.on(stream).wait_signal(1, 0, 1).unwrap();
-        put(rank, &comm, puts[1]).unwrap();
-        comm.abort();
-        stream.synchronize().unwrap();
+        trap(stream);
+        assert_says(&stream.synchronize().unwrap_err(), ErrorKind::Device, &["CUDA_ERROR_"]);
+        comms[1].abort();
+        drop(comms);
+    } else {
+        for (comm, fate) in comms.iter().zip(["CUDA_ERROR_", "which aborted"]) {
+            assert_says(&rank.complete(comm, Call::barrier()).unwrap_err(), ErrorKind::Remote, &["rank 0", fate]);
+            let shrunk = comm.shrink(&comm.lost_ranks().unwrap(), None).unwrap();
+            assert_eq!(shrunk.size(), 2);
+            rank.verify(&shrunk, Case::new(AllReduce, SMALL));
+        }
     }
     rank.meet();
-    if rank.rank == 1 {
-        wait(rank, &comm, Wait::new(0, 1)).unwrap();
-        assert_eq!(target.read(), [1; 8]);
-    }
+}
+
+fn trap(stream: &Stream) {
+    const SOURCE: &CStr = c".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry fall() { trap; }";
+    type Handle = *mut c_void;
+    type Launch = extern "C" fn(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, Handle, Handle) -> i32;
+    let simulator = env::var_os("OXCCL_CUDA_LIBRARY");
+    // SAFETY: the library is loaded already, and the functions have these types.
+    stream.gpu().run_in_context(&mut || unsafe {
+        let driver = libloading::Library::new(simulator.clone().unwrap_or("libcuda.so.1".into())).unwrap();
+        if let Ok(fault) = driver.get::<extern "C" fn()>("oxccl_sim_fault") {
+            return fault();
+        }
+        let [mut module, mut kernel, null] = [ptr::null_mut(); 3];
+        let load = driver.get::<extern "C" fn(&mut Handle, *const c_char) -> i32>("cuModuleLoadData").unwrap();
+        let find =
+            driver.get::<extern "C" fn(&mut Handle, Handle, *const c_char) -> i32>("cuModuleGetFunction").unwrap();
+        assert_eq!(load(&mut module, SOURCE.as_ptr()), 0);
+        assert_eq!(find(&mut kernel, module, c"fall".as_ptr()), 0);
+        assert_eq!(
+            driver.get::<Launch>("cuLaunchKernel").unwrap()(kernel, 1, 1, 1, 1, 1, 1, 0, stream.as_raw(), null, null),
+            0
+        );
+    });
 }
 
 /// A graph, so that siblings do not meet on the host.
