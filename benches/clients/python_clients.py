@@ -82,6 +82,7 @@ JAX_SETTINGS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_CLIENT_MEM_FRACTI
 CLIENTS = [
     Client("torch/blocking", "torch", "torch_nccl.py"),
     Client("torch/non-blocking", "torch", "torch_nccl.py", 2, ("ddp", "all_to_all", "p2p", "groups"), NON_BLOCKING),
+    Client("torch/shrink", "torch", "torch_shrink.py", 4),
     Client("torch/segments", "torch", "torch_segments.py", settings=EXPANDABLE),
     Client("cupy/binding", "cupy", "cupy_binding.py", 1, settings={"CUDA_DEVICE_MAX_CONNECTIONS": "32"}),
     Client("cupy/distributed", "cupy", "cupy_distributed.py"),

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use oxccl_core::{Patience, Result, Settings};
 
-use super::lookout::Sighting;
 use super::notice::Stage;
 use super::roll::Roll;
+use super::scout::Sighting;
 
 /// Beyond twice the timeout, for a leader that has come: it waits for the timeout itself, and may have come late.
 const LEADERS_GRACE: Duration = Duration::from_secs(1);
@@ -33,7 +33,7 @@ pub fn take(roll: &mut Roll, settings: &Settings) -> Result<BTreeSet<usize>> {
     let patience = Patience::new(&Settings { timeout: None, ..settings.clone() });
     let lost = census.reach_verdict(patience)?;
     census.roll.post(|notice| (notice.censuses, notice.lost, notice.stage) = (number + 1, lost.clone(), Stage::Past));
-    if census.roll.leader() == census.roll.rank && census.roll.lookout.needs_peers() {
+    if census.roll.leader() == census.roll.rank && census.roll.scout.needs_peers() {
         census.roll.peers.retain(|peer| !lost.contains(peer));
         census.see_verdict_taken(patience)?;
     }
@@ -61,8 +61,8 @@ impl Census<'_> {
             let limit = self.timeout.map(|it| if has_leader { it.saturating_add(it + LEADERS_GRACE) } else { it });
             let is_overdue = limit.is_some_and(|limit| reign.1.elapsed() >= limit);
 
-            self.roll.lookout.pause()?;
-            let sightings = self.roll.lookout.look(&self.roll.peers, &awaited)?;
+            self.roll.scout.pause()?;
+            let sightings = self.roll.scout.look(&self.roll.peers, &awaited)?;
             let has_answered = |peer: &usize| sightings.iter().any(|sighting| sighting.peer == *peer);
             for sighting in &sightings {
                 if let Some(verdict) = self.weigh(sighting, leader)? {
@@ -74,7 +74,7 @@ impl Census<'_> {
                 let is_new = |peer: &usize| has_answered(peer) && self.followers.contains(peer);
                 self.suspects.extend(awaited.iter().filter(|peer| !is_new(peer)));
             }
-            patience.check(rank, self.roll.start.elapsed(), || self.roll.awaited())?;
+            self.roll.report_wait(&mut patience)?;
         }
     }
 
@@ -102,12 +102,12 @@ impl Census<'_> {
         let start = Instant::now();
         self.roll.present.clear();
         while !self.roll.peers.is_empty() && self.timeout.is_none_or(|timeout| start.elapsed() < timeout) {
-            self.roll.check().and_then(|()| self.roll.lookout.pause())?;
-            for Sighting { peer, notice, fate } in self.roll.lookout.look(&self.roll.peers, &self.roll.peers)? {
+            self.roll.check().and_then(|()| self.roll.scout.pause())?;
+            for Sighting { peer, notice, fate } in self.roll.scout.look(&self.roll.peers, &self.roll.peers)? {
                 let is_waiting = notice.is_some_and(|it| it.censuses == self.number && it.stage == Stage::Waiting);
                 self.roll.peers.retain(|&other| other != peer || is_waiting && fate.is_none());
             }
-            patience.check(self.roll.rank, start.elapsed(), || self.roll.awaited())?;
+            self.roll.report_wait(&mut patience)?;
         }
         Ok(())
     }

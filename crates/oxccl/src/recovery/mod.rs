@@ -4,10 +4,10 @@
 //! in, and reads those of the others, who need not do anything for that.
 
 mod census;
-mod lookout;
 mod notice;
 mod regroup;
 mod roll;
+mod scout;
 mod standing;
 
 use std::collections::BTreeSet;
@@ -17,6 +17,7 @@ use std::sync::{Arc, MutexGuard, PoisonError};
 use oxccl_cluster::MAX_RANKS;
 use oxccl_core::{Result, ensure, error};
 use oxccl_net::{UniqueId, Watch};
+use oxccl_watch::{Medium, Waiter};
 
 use self::notice::Request;
 use self::roll::Roll;
@@ -121,7 +122,8 @@ impl Communicator {
     fn change(&self, request: Request, id: Option<&UniqueId>, config: Option<&Config>) -> Result<Self> {
         let (_turn, config) = (self.take_turn()?, config.unwrap_or(&self.config).clone().device(self.device()));
         // A kernel that waits can hold up the driver calls of a set-up.
-        if if self.device() == Device::Cpu { self.check() } else { self.flush() }.is_err() {
+        let health = if self.device() == Device::Cpu { self.check() } else { self.flush() };
+        if health.is_err() {
             self.revoke();
         }
         let watch = self.watch_recovery(&config);
@@ -148,7 +150,8 @@ impl Communicator {
 
     fn open_roll(&self, request: Request, id: Option<&UniqueId>, watch: Watch) -> Result<Roll> {
         let (company, id) = (self.peers()?.company.clone(), id.map(|id| self.id.wrap(id)).transpose()?);
-        Ok(Roll::open((self.standing.clone(), company), (self.rank(), self.size()), (request, id), watch))
+        let watchers = (watch, self.lookout()?.stall(Waiter::Meeting, Medium::Links));
+        Ok(Roll::open((self.standing.clone(), company), (self.rank(), self.size()), (request, id), watchers))
     }
 
     /// Unlike the watch of a meeting, it does not mind that the communicator has failed.

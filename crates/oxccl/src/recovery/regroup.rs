@@ -80,7 +80,7 @@ impl Communicator {
                 return Ok(id);
             }
             let mut summons = None;
-            for sighting in roll.lookout.look(&roll.peers, &awaited)? {
+            for sighting in roll.scout.look(&roll.peers, &awaited)? {
                 let live = sighting.notice.as_ref().filter(|_| sighting.fate.is_none());
                 let Some(theirs) = live else {
                     roll.check_progress(&sighting)?;
@@ -96,9 +96,8 @@ impl Communicator {
                 roll.post(|notice| notice.stage = Stage::Past);
                 return Ok(id);
             }
-            patience.check(self.rank(), roll.start.elapsed(), || roll.awaited())?;
             if leader != self.rank() || !roll.absent().is_empty() {
-                roll.lookout.pause()?;
+                roll.report_wait(&mut patience).and_then(|()| roll.scout.pause())?;
             }
         }
     }
@@ -134,10 +133,11 @@ impl Communicator {
 
 /// Ends a set-up's wait for one of `members` that will never come.
 fn watch_members(roll: Arc<SharedRoll>, members: Vec<usize>) -> Watch {
+    roll.get().stall = None;
     Arc::new(move |missing| {
         let roll = &mut *roll.get();
         let missing = Vec::from_iter(missing.iter().filter_map(|&new| members.get(new).copied()));
-        let outcome = roll.check().and_then(|()| roll.lookout.look(&missing, &[]));
+        let outcome = roll.check().and_then(|()| roll.scout.look(&missing, &[]));
         let outcome = outcome.and_then(|sightings| sightings.iter().try_for_each(|it| roll.check_progress(it)));
         outcome.inspect_err(|error| roll.give_up(error))
     })

@@ -9,11 +9,12 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use oxccl_core::{Error, ErrorKind, Result, ensure, error};
+use oxccl_core::{Error, ErrorKind, Patience, Result, ensure, error};
 use oxccl_net::Watch;
+use oxccl_watch::{Needs, Sight, Stall};
 
-use super::lookout::{Lookout, Sighting};
 use super::notice::{Notice, Request, Stage, name_some};
+use super::scout::{Scout, Sighting};
 use super::standing::Standing;
 use crate::communicator::Company;
 
@@ -30,15 +31,17 @@ pub struct Roll {
     /// Those of them that have been seen in it.
     pub present: BTreeSet<usize>,
     pub request: Request,
-    pub lookout: Lookout,
+    pub scout: Scout,
     pub standing: Arc<Standing>,
-    pub start: Instant,
     /// A peer whose latest shrink is without this rank.
     shunned_by: Option<usize>,
     /// The count of a peer from which this call's failure comes.
     failures: Option<u64>,
     company: Company,
     watch: Watch,
+    start: Instant,
+    /// Shows the wait to `oxccl status`, until all have come.
+    pub stall: Option<Stall>,
 }
 
 impl Roll {
@@ -47,7 +50,7 @@ impl Roll {
         (standing, company): (Arc<Standing>, Company),
         (rank, size): (usize, usize),
         (request, id): (Request, Option<Vec<u8>>),
-        watch: Watch,
+        (watch, stall): (Watch, Stall),
     ) -> Self {
         let is_final = standing.is_revoked.load(Ordering::Relaxed);
         standing.post(Some(&company), |notice| {
@@ -60,13 +63,14 @@ impl Roll {
             peers: (0..size).filter(|&peer| peer != rank && !request.excludes(peer)).collect(),
             present: BTreeSet::new(),
             request,
-            lookout: Lookout::new(company.clone(), rank),
+            scout: Scout::new(company.clone(), rank),
             standing,
             start: Instant::now(),
             shunned_by: None,
             failures: None,
             company,
             watch,
+            stall: Some(stall),
         }
     }
 
@@ -88,12 +92,18 @@ impl Roll {
         self.peers.iter().copied().filter(|peer| !self.present.contains(peer)).collect()
     }
 
-    /// As in "rank 2 in shrink".
-    pub fn awaited(&self) -> String {
-        let absent = Some(self.absent()).filter(|it| !it.is_empty()).unwrap_or_else(|| vec![self.leader()]);
-        let hint = self.shunned_by.filter(|peer| absent.contains(peer));
-        let hint = hint.map(|peer| format!(" (the latest shrink of rank {peer} excluded rank {})", self.rank));
-        format!("{} in {}{}", name_some(absent), self.request.name(), hint.unwrap_or_default())
+    /// Says for whom the call waits, and fails past the timeout.
+    pub fn report_wait(&self, patience: &mut Patience) -> Result<()> {
+        let missing = Some(self.absent()).filter(|it| !it.is_empty()).unwrap_or_else(|| vec![self.leader()]);
+        let (name, waited) = (self.request.name(), self.start.elapsed());
+        // These calls are not counted, so no deadlock can be proved of them.
+        let sight = Sight { call: name.into(), missing: &missing, waited, needs: Needs::Nobody, receives: None };
+        self.stall.as_ref().map_or(Ok(()), |stall| stall.look(sight))?;
+        patience.check(self.rank, waited, || {
+            let hint = self.shunned_by.filter(|peer| missing.contains(peer));
+            let hint = hint.map(|peer| format!(" (the latest shrink of rank {peer} excluded rank {})", self.rank));
+            format!("{} in {name}{}", name_some(missing.iter().copied()), hint.unwrap_or_default())
+        })
     }
 
     /// Returns whether `peer` is in this call. The error is why the call cannot succeed.
@@ -146,7 +156,7 @@ impl Roll {
 
     /// The first cause of a failure, if a look at all peers shows one. A rank that has gone may have failed first.
     pub fn inquest(&mut self) -> Result<Option<Error>> {
-        let sightings = self.lookout.survey(&self.peers, INQUEST)?;
+        let sightings = self.scout.survey(&self.peers, INQUEST)?;
         let notices = sightings.iter().filter_map(|sighting| Some((sighting.peer, sighting.notice.as_ref()?)));
         if let Some((peer, notice)) = { notices }.find(|(_, notice)| self.has_given_up(notice)) {
             return Ok(Some(self.adopt_failure(peer, notice)));
@@ -176,7 +186,7 @@ impl Roll {
 
     /// A program often exits after a failure, and peers that had yet to ask for the cause would then blame this rank.
     pub fn linger(&self) {
-        if self.lookout.needs_peers() && self.check().is_ok() {
+        if self.scout.needs_peers() && self.check().is_ok() {
             thread::sleep(INQUEST);
         }
     }

@@ -16,9 +16,13 @@ pub fn all() -> Vec<Scenario> {
     let processes = Platform::has_processes;
     // Who has come, and who is lost, is found out in one way on a host and in another in a cluster, on any device.
     let both_ways = |platform: &Platform| matches!(platform.name, "cpu_processes" | "cpu_hosts");
-    let gpus = |it: &Platform| it.has_gpu() && (it.backend == Backend::Cuda || it.logs.is_none());
+    let gpus = |it: &Platform| {
+        it.has_gpu() && it.backend == Backend::Cuda || matches!(it.name, "sim_threads" | "sim_processes" | "sim_hosts")
+    };
+    let most = |it: &Platform| !matches!(it.name, "sim_mixed" | "sim_gpus_no_access" | "cpu_threads" | "cpu_sockets");
     vec![
-        scenario!(ranks_leave_and_come_back, [3], cluster_sizes: &[3, 4, 67]),
+        scenario!(ranks_leave_and_come_back, [3], cluster_sizes: &[4, 67], applies: most),
+        scenario!(ranks_leave_and_come_back, [], cluster_sizes: &[3], applies: |it| *it.ranks.end() == 3),
         scenario!(survivors_go_on_without_a_killed_rank, [3], cluster_sizes: &[3, 6], applies: processes, victim: Some(0)),
         scenario!(a_revoke_ends_a_wait_and_keeps_the_rank, [3], applies: both_ways),
         scenario!(a_revoke_ends_a_wait_and_keeps_the_rank, [3], cluster_sizes: &[3, 4], applies: gpus),

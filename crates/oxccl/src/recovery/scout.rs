@@ -30,7 +30,7 @@ pub struct Sighting {
     pub fate: Option<String>,
 }
 
-pub struct Lookout {
+pub struct Scout {
     company: Company,
     start: Instant,
     enquiries: BTreeMap<usize, (Enquiry, Instant)>,
@@ -40,7 +40,7 @@ pub struct Lookout {
     round: (usize, Instant),
 }
 
-impl Lookout {
+impl Scout {
     pub fn new(company: Company, rank: usize) -> Self {
         let (start, enquiries, asked) = (Instant::now(), BTreeMap::new(), BTreeMap::new());
         Self { company, start, enquiries, asked, round: (rank, start + ROUND_STEP) }
