@@ -57,6 +57,17 @@ pub enum Stage {
     Failed,
 }
 
+impl Notice {
+    /// What a peer has posted in a communicator of `size` ranks, unless it is garbled.
+    pub fn read(bytes: &[u8], size: usize) -> Option<Self> {
+        let notice = if bytes.is_empty() { Self::default() } else { postcard::from_bytes::<Self>(bytes).ok()? };
+        let excluded = if let Request::Shrink(excluded) = &notice.request { excluded.last() } else { None };
+        let highest = [notice.lost.last(), notice.suspects.last(), notice.behind.last().map(|it| &it.0), excluded];
+        let fits = highest.into_iter().flatten().all(|&rank| rank < size) && notice.failures < u64::MAX;
+        fits.then_some(notice)
+    }
+}
+
 impl Request {
     pub fn name(&self) -> &'static str {
         match self {
@@ -89,5 +100,25 @@ pub fn name_some(ranks: impl IntoIterator<Item = usize>) -> String {
     match (name_ranks(ranks.by_ref().take(MAX_NAMED)), ranks.count()) {
         (named, 0) => named,
         (named, more) => format!("{named} and {more} more"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_notice_that_names_a_stranger_is_garbled() {
+        let naming_4 = [
+            Notice { lost: [4].into(), ..Notice::default() },
+            Notice { suspects: [0, 4].into(), ..Notice::default() },
+            Notice { behind: [(4, 1)].into(), ..Notice::default() },
+            Notice { request: Request::Shrink([4].into()), ..Notice::default() },
+        ];
+        for notice in naming_4 {
+            let bytes = postcard::to_stdvec(&notice).unwrap();
+            assert!(Notice::read(&bytes, 5) == Some(notice));
+            assert!(Notice::read(&bytes, 4).is_none() && Notice::read(&bytes[..bytes.len() - 1], 5).is_none());
+        }
     }
 }

@@ -63,7 +63,7 @@ impl Roll {
             peers: (0..size).filter(|&peer| peer != rank && !request.excludes(peer)).collect(),
             present: BTreeSet::new(),
             request,
-            scout: Scout::new(company.clone(), rank),
+            scout: Scout::new(company.clone(), (rank, size)),
             standing,
             start: Instant::now(),
             shunned_by: None,

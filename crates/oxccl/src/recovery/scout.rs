@@ -32,6 +32,7 @@ pub struct Sighting {
 
 pub struct Scout {
     company: Company,
+    size: usize,
     start: Instant,
     enquiries: BTreeMap<usize, (Enquiry, Instant)>,
     /// When each peer was last asked.
@@ -41,9 +42,9 @@ pub struct Scout {
 }
 
 impl Scout {
-    pub fn new(company: Company, rank: usize) -> Self {
+    pub fn new(company: Company, (rank, size): (usize, usize)) -> Self {
         let (start, enquiries, asked) = (Instant::now(), BTreeMap::new(), BTreeMap::new());
-        Self { company, start, enquiries, asked, round: (rank, start + ROUND_STEP) }
+        Self { company, size, start, enquiries, asked, round: (rank, start + ROUND_STEP) }
     }
 
     /// Whether a peer's notice can be read only while the peer lives.
@@ -59,7 +60,7 @@ impl Scout {
                 let see = |&peer: &usize| {
                     // In this order: what a rank posted before its end counts.
                     let fate = roster.end_of(peer).map(str::to_owned);
-                    sighting(peer, Some(&roster.notice_of(peer)), fate)
+                    sighting((peer, self.size), Some(&roster.notice_of(peer)), fate)
                 };
                 peers.iter().map(see).collect()
             }
@@ -118,8 +119,8 @@ impl Scout {
         let mut sightings = Vec::new();
         for (&peer, (enquiry, _)) in &mut self.enquiries {
             match cluster.advance(enquiry)? {
-                Some(Reply::Notice(bytes)) => sightings.push(sighting(peer, Some(&bytes), None)?),
-                Some(Reply::Gone(fate)) => sightings.push(sighting(peer, None, Some(fate))?),
+                Some(Reply::Notice(bytes)) => sightings.push(sighting((peer, self.size), Some(&bytes), None)?),
+                Some(Reply::Gone(fate)) => sightings.push(sighting((peer, self.size), None, Some(fate))?),
                 None => {}
             }
         }
@@ -128,9 +129,9 @@ impl Scout {
     }
 }
 
-fn sighting(peer: usize, notice: Option<&[u8]>, fate: Option<String>) -> Result<Sighting> {
-    let read = |bytes: &[u8]| if bytes.is_empty() { Ok(Notice::default()) } else { postcard::from_bytes(bytes) };
-    let notice = notice.map(read).transpose().map_err(|_| error!(Remote, "rank {peer} posted a garbled notice"))?;
+fn sighting((peer, size): (usize, usize), notice: Option<&[u8]>, fate: Option<String>) -> Result<Sighting> {
+    let read = |bytes| Notice::read(bytes, size).ok_or_else(|| error!(Remote, "rank {peer} posted a garbled notice"));
+    let notice = notice.map(read).transpose()?;
     let has_aborted = notice.as_ref().is_some_and(|notice| notice.has_aborted);
     Ok(Sighting { peer, notice, fate: has_aborted.then(|| "which aborted its communicator".to_owned()).or(fate) })
 }

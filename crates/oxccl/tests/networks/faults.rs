@@ -73,15 +73,14 @@ fn survivors_need_neither_the_ids_maker_nor_a_silent_host() {
     // The last takes the place of those that are lost.
     let ranks = [0, 1, 2, 3, 2, 0].map(|host| impatient(&hosts[host]));
     join_and_sum(&ranks[..5]);
-    let threads = ranks[2].tell("threads").answer();
     ranks[0].signal(libc::SIGKILL);
     hosts[1].cut_off();
     let (survivors, newcomer) = (&ranks[2..5], &ranks[5]);
     survivors.iter().for_each(|rank| _ = rank.tell(&sum(&ranks[..5], 7)).tell("recover"));
     survivors.iter().for_each(|rank| _ = (rank.says(&["Remote"]), rank.says(&["lost [0, 1]"])));
     check_sums(survivors);
-    // The leader's matchmaker has ended.
-    wait_until(|| ranks[2].tell("threads").answer().parse::<usize>().unwrap() <= threads.parse().unwrap());
+    // No matchmaker is left. A hub has a thread more than the attendant.
+    wait_until(|| ranks[2].tell("threads").answer().parse::<usize>().unwrap() <= 3);
 
     let id = survivors[1].tell("make").answer();
     newcomer.tell(&format!("join {id} 3 4"));

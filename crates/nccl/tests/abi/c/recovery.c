@@ -47,6 +47,8 @@ static void revoking(void) {
   usleep(50000);
   OK(ncclCommRevoke(comms[0], NCCL_REVOKE_DEFAULT));
   pthread_join(thread, NULL);
+  /* Rank 0 may have done its part of one. */
+  oxcclBarrier(comms[1], NULL);
   FAILS(oxcclBarrier(comms[1], NULL), ncclRemoteError, "rank 0, which revoked");
   TOGETHER(1, ncclCommRevoke(comms[1], NCCL_REVOKE_DEFAULT));
   for (int rank = 0; rank < 2; rank++) {
@@ -104,7 +106,9 @@ static void in_the_background(void) {
     FAILS(outcome(comms[rank]), ncclInvalidUsage, "ranks disagree");
     CHECK(outcome(children[rank]) == ncclInvalidUsage);
   }
-  destroy_all(children, 2);
+  STARTS(ncclCommShrink(comms[2], (int[]){3}, 1, &children[2], NULL, NCCL_SHRINK_ABORT));
+  FAILS(outcome(children[2]), ncclInvalidUsage, "ranks disagree");
+  destroy_all(children, 3);
   for (int rank = 0; rank < 3; rank++) STARTS(ncclCommShrink(comms[rank], (int[]){3}, 1, &children[rank], NULL, 1));
   for (int rank = 0; rank < 3; rank++) OK(outcome(comms[rank]));
   destroy_all(comms, 3);
