@@ -183,8 +183,8 @@ impl Communicator {
     }
 }
 
-/// For an error from the set-up of a split's child, which knows the `members` by their new numbers.
-fn among(error: Error, members: &[usize]) -> Error {
+/// For an error from the set-up of a child, which knows the `members` by their new numbers.
+pub(crate) fn among(error: Error, members: &[usize]) -> Error {
     const MOST_LISTED: usize = 64;
     let is_the_parents = error.message().contains("split on rank") || !error.message().contains("rank ");
     if is_the_parents || error.kind() == ErrorKind::Aborted {

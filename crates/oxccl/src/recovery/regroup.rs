@@ -10,6 +10,7 @@ use oxccl_net::{Session, UniqueId, Watch};
 
 use super::notice::{Request, Stage};
 use super::roll::Roll;
+use crate::meeting::among;
 use crate::{Communicator, Config};
 
 /// The set-up's watch needs it too.
@@ -63,8 +64,8 @@ impl Communicator {
         }
         let id = self.call_roll(&mut roll, settings)?;
         drop(roll);
-        let outcome = Self::join_watched(&id, rank, size, config, watch_members(shared.clone(), members));
-        outcome.map_err(|error| explain(&mut shared.get(), error))
+        let outcome = Self::join_watched(&id, rank, size, config, watch_members(shared.clone(), members.clone()));
+        outcome.map_err(|error| explain(&mut shared.get(), error, &members))
     }
 
     /// Waits until all have come, and gives the new id.
@@ -144,11 +145,10 @@ fn watch_members(roll: Arc<SharedRoll>, members: Vec<usize>) -> Watch {
 }
 
 /// A set-up knows ranks by their new numbers, and the caller by their old ones.
-fn explain(roll: &mut Roll, error: Error) -> Error {
-    let name = roll.request.name();
+fn explain(roll: &mut Roll, error: Error, members: &[usize]) -> Error {
     if roll.standing.notice().stage == Stage::Failed {
         return error;
     }
     let cause = (error.kind() == ErrorKind::Remote).then(|| roll.inquest().ok().flatten()).flatten();
-    cause.unwrap_or_else(|| Error::new(error.kind(), format!("in {name}, where ranks have their new numbers: {error}")))
+    cause.unwrap_or_else(|| among(error, members))
 }
