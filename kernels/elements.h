@@ -20,6 +20,25 @@ struct Integer {
   }
 };
 
+// Bits never meet their neighbours, so a word stands for any integers. It does for eight truth values too, once each is
+// 0 or 1. Such calls have no average, scale or bias.
+template <bool kAreTruths>
+struct Bitwise {
+  typedef u64 Stored;
+  typedef u64 Wide;
+  static DEVICE u64 widen(u64 word) {
+    // The add carries into the top bit of each byte that has a lower one set.
+    constexpr u64 kLow = 0x7f7f7f7f7f7f7f7f;
+    return kAreTruths ? ((((word & kLow) + kLow) | word) & ~kLow) >> 7 : word;
+  }
+  static DEVICE u64 narrow(u64 word) { return word; }
+  static DEVICE u64 divide(u64 total, u32) { return total; }
+  static DEVICE u64 combine(u32 op, u64 a, u64 b) {
+    if (op == kAnd || op == kProd || op == kMin) return a & b;
+    return op == kXor ? a ^ b : a | b;
+  }
+};
+
 template <class Real, class Bits>
 struct Float {
   typedef Real Stored;
@@ -103,12 +122,16 @@ struct Bf16 : F32 {
   }
 };
 
-// Calls `use` with a value of the type that `dtype` names. The branch is the same in every thread.
+// Calls `use` with a value of the type in which `op` combines `dtype`. The branch is the same in every thread.
 template <class Use>
-DEVICE void with_element_type(u32 dtype, Use use) {
+DEVICE void with_element_type(u32 dtype, u32 op, Use use) {
+  if (dtype == kBool) return use(Bitwise<true>());
+  if (op == kAnd || op == kOr || op == kXor) return use(Bitwise<false>());
   switch (dtype) {
     case kI8: return use(Integer<i8, u32>());
     case kU8: return use(Integer<u8, u32>());
+    case kI16: return use(Integer<i16, u32>());
+    case kU16: return use(Integer<u16, u32>());
     case kI32: return use(Integer<i32, u32>());
     case kU32: return use(Integer<u32, u32>());
     case kI64: return use(Integer<i64, u64>());

@@ -98,7 +98,7 @@ template <class Element, int kBytes, class Input>
 DEVICE Chunk<kBytes> reduce(const Launch& launch, const Extras* scalars, u64 offset, u64 available, Input input) {
   if constexpr (kIsAny<Element>) {
     Chunk<kBytes> result = launch.bias ? load_input<kBytes>(launch.bias + offset, available) : Chunk<kBytes>{};
-    with_element_type(launch.dtype, [&](auto element) {
+    with_element_type(launch.dtype, launch.op, [&](auto element) {
       auto total = reduce_in_turn<decltype(element), kBytes>(launch.op, launch.size, scalars, input);
       result = total.finish(launch.op, launch.size, launch.bias != 0, result);
     });

@@ -182,7 +182,12 @@ impl Call {
     #[doc(hidden)]
     #[inline]
     pub fn validate_counts(&self, size: usize) -> Result<()> {
-        let Self { collective, count, dtype, root, .. } = *self;
+        let Self { collective, count, dtype, op, root, .. } = *self;
+        ensure!(
+            op.takes(dtype) || !collective.reduces(),
+            InvalidArgument,
+            "{collective}: operator {op} is not defined for {dtype}"
+        );
         ensure!(
             !collective.has_root() || root < size,
             InvalidArgument,
@@ -237,7 +242,12 @@ impl Call {
     }
 
     fn validate_scale_and_bias(&self) -> Result<()> {
-        let Self { collective, op, .. } = *self;
+        let Self { collective, dtype, op, .. } = *self;
+        ensure!(
+            op.is_arithmetic(dtype),
+            InvalidArgument,
+            "{collective}: operator {op} of {dtype} takes no scale or bias"
+        );
         if let Some(scale) = self.scale {
             let sums = collective.reduces() && op == ReduceOp::Sum;
             ensure!(sums, InvalidArgument, "{collective}: only a sum can be pre-multiplied");
@@ -299,7 +309,12 @@ mod tests {
 
     #[test]
     fn bad_arguments_are_named() {
+        let typed = |dtype| Call { dtype, ..call(Collective::AllReduce, 64, 64, 2) };
         for (call, expected) in [
+            (typed(DataType::F32).with_op(ReduceOp::Xor), "operator xor is not defined for f32"),
+            (typed(DataType::Bool).with_op(ReduceOp::Avg), "operator avg is not defined for bool"),
+            (typed(DataType::Bool).with_scale(Scalar::of(1u8)), "sum of bool takes no scale"),
+            (typed(DataType::I16).with_op(ReduceOp::Or).with_bias(ptr::without_provenance(128)), "or of i16 takes no"),
             (call(Collective::AllReduce, 0, 64, 1), "sendbuff is null"),
             (call(Collective::AllGather, 64, 0, 1), "recvbuff is null"),
             (call(Collective::Broadcast, 64, 64, 0).with_root(4), "root 4 is out of range"),

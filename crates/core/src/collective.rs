@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::DataType;
+
 /// The operations in which every rank takes part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
@@ -73,7 +75,7 @@ impl fmt::Display for Collective {
     }
 }
 
-/// How the ranks' elements are combined. The discriminants are NCCL's.
+/// How the ranks' elements are combined. Those that NCCL has come first, with its codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
 #[non_exhaustive]
@@ -88,15 +90,42 @@ pub enum ReduceOp {
     Min,
     /// The sum divided by the number of ranks; integers round toward zero.
     Avg,
+    /// Bitwise *and*, of integers or truth values.
+    And,
+    /// Bitwise *or*, of integers or truth values.
+    Or,
+    /// Bitwise *exclusive or*, of integers or truth values.
+    Xor,
 }
 
 impl ReduceOp {
-    /// Every operator, in the order of NCCL's codes.
-    pub const ALL: &[Self] = &[Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg];
+    /// Every operator, in the order of the discriminants.
+    pub const ALL: &[Self] = &[Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg, Self::And, Self::Or, Self::Xor];
+
+    /// The operators that NCCL has.
+    #[doc(hidden)]
+    pub const NCCL: &[Self] = Self::ALL.split_at(Self::And as usize).0;
+
+    /// Whether it is defined for `dtype`. Floats have no bitwise operators, and truth values no average.
+    #[inline]
+    pub const fn takes(self, dtype: DataType) -> bool {
+        match self {
+            Self::And | Self::Or | Self::Xor => !dtype.is_float(),
+            Self::Avg => !matches!(dtype, DataType::Bool),
+            _ => true,
+        }
+    }
+
+    /// Whether it treats `dtype` as numbers, as a scale or a bias needs.
+    #[doc(hidden)]
+    #[inline]
+    pub const fn is_arithmetic(self, dtype: DataType) -> bool {
+        !matches!(self, Self::And | Self::Or | Self::Xor) && !matches!(dtype, DataType::Bool)
+    }
 
     /// The name used in messages, such as `sum`.
     pub const fn name(self) -> &'static str {
-        ["sum", "prod", "max", "min", "avg"][self as usize]
+        ["sum", "prod", "max", "min", "avg", "and", "or", "xor"][self as usize]
     }
 }
 

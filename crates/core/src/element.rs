@@ -7,7 +7,7 @@ use half::{bf16, f16};
 
 use crate::{Result, error};
 
-/// The type of a buffer's elements. The discriminants are NCCL's.
+/// The type of a buffer's elements. Those that NCCL has come first, with its codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
 #[non_exhaustive]
@@ -36,23 +36,38 @@ pub enum DataType {
     F8E4M3,
     /// OCP 8-bit float with 5 exponent bits.
     F8E5M2,
+    /// `i16`.
+    I16,
+    /// `u16`.
+    U16,
+    /// A [`Bool`].
+    Bool,
 }
 
 impl DataType {
-    /// Every type, in the order of NCCL's codes.
+    /// Every type, in the order of the discriminants.
     pub const ALL: &[Self] = {
         use DataType::*;
-        &[I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2]
+        &[I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2, I16, U16, Bool]
     };
+
+    /// The types that NCCL has.
+    #[doc(hidden)]
+    pub const NCCL: &[Self] = Self::ALL.split_at(Self::I16 as usize).0;
 
     /// Bytes in one element.
     pub const fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
-            Self::F16 | Self::Bf16 => 2,
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 | Self::Bool => 1,
+            Self::F16 | Self::Bf16 | Self::I16 | Self::U16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
         }
+    }
+
+    /// Whether it is a floating-point type.
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::F32 | Self::F64 | Self::Bf16 | Self::F8E4M3 | Self::F8E5M2)
     }
 
     /// The bytes in a buffer of `len` elements, if there can be one.
@@ -64,7 +79,11 @@ impl DataType {
 
     /// The name used in messages, such as `bf16`.
     pub const fn name(self) -> &'static str {
-        ["i8", "u8", "i32", "u32", "i64", "u64", "f16", "f32", "f64", "bf16", "f8e4m3", "f8e5m2"][self as usize]
+        const NAMES: &[&str] = &[
+            "i8", "u8", "i32", "u32", "i64", "u64", "f16", "f32", "f64", "bf16", "f8e4m3", "f8e5m2", "i16", "u16",
+            "bool",
+        ];
+        NAMES[self as usize]
     }
 }
 
@@ -83,6 +102,13 @@ pub struct F8E4M3(pub u8);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct F8E5M2(pub u8);
+
+/// A truth value: any byte but 0 is true. Rust's `bool` cannot serve, since a peer may send any byte.
+///
+/// A sum or maximum is *or*, and a product or minimum is *and*. Two or more ranks reduce to 0 or 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Bool(pub u8);
 
 /// A Rust type that collectives can carry. Sealed, because the safe calls rely on its size matching [`Self::TYPE`].
 pub trait Element: Pod + Send + Sync + sealed::Sealed {
@@ -105,6 +131,6 @@ macro_rules! elements {
 }
 
 elements!(
-    i8 => I8, u8 => U8, i32 => I32, u32 => U32, i64 => I64, u64 => U64,
+    Bool => Bool, i8 => I8, u8 => U8, i16 => I16, u16 => U16, i32 => I32, u32 => U32, i64 => I64, u64 => U64,
     f16 => F16, f32 => F32, f64 => F64, bf16 => Bf16, F8E4M3 => F8E4M3, F8E5M2 => F8E5M2
 );

@@ -24,7 +24,7 @@ mod window;
 pub use call::{Call, Scalar, StreamHandle};
 pub use collective::{Collective, ReduceOp};
 pub use cores::usable_cores;
-pub use element::{DataType, Element, F8E4M3, F8E5M2};
+pub use element::{Bool, DataType, Element, F8E4M3, F8E5M2};
 pub use error::{Breach, Error, ErrorKind, Result, name_ranks, quote_failure, refused};
 pub use exchange::Exchange;
 pub use file::read_file;

@@ -16,6 +16,7 @@ pub struct Signature {
 
 /// In the operator's place.
 const PRE_MULTIPLIED_SUM: u64 = ReduceOp::ALL.len() as u64;
+const _: () = assert!(DataType::ALL.len() <= 16 && PRE_MULTIPLIED_SUM < 16, "each has 4 bits");
 const HAS_BIAS: u64 = 1 << 40;
 const ON_WINDOWS: u64 = 1 << 41;
 const ZERO_CTAS: u64 = 1 << 42;

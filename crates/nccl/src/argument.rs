@@ -8,12 +8,12 @@ use oxccl_core::{ensure, error};
 
 #[inline]
 pub fn datatype(code: c_int) -> Result<DataType> {
-    by_code(DataType::ALL, code).ok_or_else(|| error!(InvalidArgument, "datatype {code} is not a type"))
+    by_code(DataType::NCCL, code).ok_or_else(|| error!(InvalidArgument, "datatype {code} is not a type"))
 }
 
 #[inline]
 pub fn built_in_op(code: c_int) -> Option<ReduceOp> {
-    by_code(ReduceOp::ALL, code)
+    by_code(ReduceOp::NCCL, code)
 }
 
 #[inline]

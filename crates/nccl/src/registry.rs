@@ -25,7 +25,7 @@ impl<T: Clone> Registry<T> {
         loop {
             // The series starts again after 2^31 keys, which a program that makes an operator for each call can reach.
             let key = DRAWN.fetch_add(1, Ordering::Relaxed) as Key & Key::MAX;
-            if key as usize >= ReduceOp::ALL.len() && !values.contains_key(&key) {
+            if key as usize >= ReduceOp::NCCL.len() && !values.contains_key(&key) {
                 values.insert(key, value);
                 return key;
             }

@@ -59,7 +59,9 @@ pub use memory::HostBuffer;
 pub use operator::{Operator, PreMulSum};
 #[doc(hidden)]
 pub use oxccl_cluster::MAX_RANKS;
-pub use oxccl_core::{DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, MemoryStats, ReduceOp, Result, Window};
+pub use oxccl_core::{
+    Bool, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, MemoryStats, ReduceOp, Result, Window,
+};
 pub use oxccl_net::UniqueId;
 pub use targets::{Group, InGroup, InGroupOnStream, OnStream};
 

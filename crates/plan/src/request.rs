@@ -70,9 +70,7 @@ impl Request {
 
     /// Whether the order of combining can change the result.
     pub(crate) fn is_inexact(&self) -> bool {
-        use DataType::*;
-        let is_float = matches!(self.dtype, F16 | F32 | F64 | Bf16 | F8E4M3 | F8E5M2);
-        self.collective.reduces() && is_float && !matches!(self.op, ReduceOp::Min | ReduceOp::Max)
+        self.collective.reduces() && self.dtype.is_float() && !matches!(self.op, ReduceOp::Min | ReduceOp::Max)
     }
 }
 

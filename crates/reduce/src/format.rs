@@ -51,6 +51,23 @@ impl<N: Number> Format<1> for Plain<N> {
     }
 }
 
+/// Truth values, which are combined as 0 and 1.
+pub struct Truth;
+
+impl Format<1> for Truth {
+    type Number = u8;
+
+    #[inline(always)]
+    fn widen<V: Vector>(bytes: V) -> [V; 1] {
+        [bytes.min_u8(bytes.splat(1u8))]
+    }
+
+    #[inline(always)]
+    fn narrow<V: Vector>([total]: [V; 1]) -> V {
+        total
+    }
+}
+
 pub struct F16;
 
 impl Format<2> for F16 {

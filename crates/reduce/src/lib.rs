@@ -84,7 +84,7 @@ impl Reducer {
     /// As for [`Self::reduce`], with a bias counting as an input.
     ///
     /// # Panics
-    /// Unless there are 1 to 64 inputs, a scale for each or for none, and 1 or 2 outputs.
+    /// Unless there are 1 to 64 inputs, a scale for each or for none, and 1 or 2 outputs, and the operator is arithmetic.
     pub unsafe fn reduce_adjusted(
         self,
         (dtype, op): (DataType, ReduceOp),
@@ -94,6 +94,7 @@ impl Reducer {
         count: usize,
     ) {
         assert!((1..=MAX_LOCAL_RANKS).contains(&inputs.len()), "a reduction takes 1 to 64 inputs");
+        assert!(op.is_arithmetic(dtype), "{op} of {dtype} takes no adjustments");
         assert!(adjustments.scales.is_none_or(|scales| scales.len() == inputs.len()), "each input needs one scale");
         assert!((1..=2).contains(&outputs.len()), "a reduction takes 1 or 2 outputs");
         let job = Job { inputs, output: outputs[0], copy: outputs.get(1).copied(), bytes: count * dtype.size() };

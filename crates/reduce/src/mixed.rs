@@ -77,6 +77,7 @@ impl Reducer {
         let op = if op == ReduceOp::Avg { ReduceOp::Sum } else { op };
         let averages = op == ReduceOp::Sum && divisor == n;
         let is_plain = scale.is_none() && exponent == 0 && bias.is_null() && (divisor == 1 || averages);
+        assert!(is_plain || op.is_arithmetic(dtype), "{op} of {dtype} takes no finish");
         if is_plain && n > 1 && (all_narrow || all_wide) {
             let (dtype, op) = (if all_wide { F32 } else { dtype }, if averages { ReduceOp::Avg } else { op });
             // SAFETY: all operands have this one type, and the caller vouches for them.

@@ -70,6 +70,8 @@ macro_rules! quotient {
 
 integer!(i8: add_u8, mul_u8, min_i8, max_i8, divide in f32);
 integer!(u8: add_u8, mul_u8, min_u8, max_u8, divide in f32);
+integer!(i16: add_u16, mul_u16, min_i16, max_i16, divide in f32);
+integer!(u16: add_u16, mul_u16, min_u16, max_u16, divide in f32);
 integer!(i32: add_u32, mul_u32, min_i32, max_i32, divide in f64);
 integer!(u32: add_u32, mul_u32, min_u32, max_u32, divide in f64);
 integer!(i64: add_u64, mul_u64, min_i64, max_i64);

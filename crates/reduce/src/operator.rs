@@ -41,3 +41,20 @@ operator!(Prod, mul, hot: false);
 operator!(Max, max, hot: false);
 operator!(Min, min, hot: false);
 operator!(Avg, add, hot: true, finish: divide);
+
+macro_rules! bitwise {
+    ($($name:ident = $combine:ident),*) => {$(
+        pub struct $name;
+
+        impl Operator for $name {
+            const HOT: bool = false;
+
+            #[inline(always)]
+            fn combine<V: Vector, N: Number>(a: V, b: V) -> V {
+                a.$combine(b)
+            }
+        }
+    )*};
+}
+
+bitwise!(And = and, Or = or, Xor = xor);

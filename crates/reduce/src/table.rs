@@ -3,17 +3,19 @@
 use oxccl_core::{DataType, ReduceOp, Simd};
 
 use crate::adjusted::Recipe;
-use crate::format::{Bf16, E4M3, E5M2, F16, Format, Plain};
+use crate::format::{Bf16, E4M3, E5M2, F16, Format, Plain, Truth};
 use crate::kernel::Job;
-use crate::operator::{Avg, Max, Min, Prod, Sum};
+use crate::operator::{And, Avg, Max, Min, Or, Prod, Sum, Xor};
 use crate::vector::{self, Vector};
 
 /// Indexed by element type.
 pub type Table = [Row; DataType::ALL.len()];
 
+type Kernel = unsafe fn(&Job);
+
 pub struct Row {
     /// In the order of [`ReduceOp::ALL`].
-    pub plain: [unsafe fn(&Job); ReduceOp::ALL.len()],
+    pub plain: [Kernel; ReduceOp::ALL.len()],
     pub adjusted: unsafe fn(&Job, &Recipe),
 }
 
@@ -48,18 +50,32 @@ const fn table<V: Vector>() -> Table {
         row::<V, Bf16, 2>(),
         row::<V, E4M3, 4>(),
         row::<V, E5M2, 4>(),
+        signed_row::<V, Plain<i16>, Plain<u16>>(),
+        row::<V, Plain<u16>, 1>(),
+        truth_row::<V>(),
     ]
 }
 
 const fn row<V: Vector, F: Format<K>, const K: usize>() -> Row {
     let plain =
         [V::run::<F, Sum, K>, V::run::<F, Prod, K>, V::run::<F, Max, K>, V::run::<F, Min, K>, V::run::<F, Avg, K>];
-    Row { plain, adjusted: V::run_adjusted::<F, K> }
+    Row { plain: with_bitwise::<V>(plain), adjusted: V::run_adjusted::<F, K> }
 }
 
 /// Wrapping sums and products do not depend on the sign, so they share the unsigned kernels.
 const fn signed_row<V: Vector, S: Format<1>, U: Format<1>>() -> Row {
     let plain =
         [V::run::<U, Sum, 1>, V::run::<U, Prod, 1>, V::run::<S, Max, 1>, V::run::<S, Min, 1>, V::run::<S, Avg, 1>];
-    Row { plain, adjusted: V::run_adjusted::<S, 1> }
+    Row { plain: with_bitwise::<V>(plain), adjusted: V::run_adjusted::<S, 1> }
+}
+
+/// The bitwise operators see only bytes, so all numbers share their kernels.
+const fn with_bitwise<V: Vector>([sum, prod, max, min, avg]: [Kernel; 5]) -> [Kernel; ReduceOp::ALL.len()] {
+    [sum, prod, max, min, avg, V::run::<Plain<u8>, And, 1>, V::run::<Plain<u8>, Or, 1>, V::run::<Plain<u8>, Xor, 1>]
+}
+
+/// No call asks for an average, a scale or a bias of these. So `adjusted` only ever gets one input.
+const fn truth_row<V: Vector>() -> Row {
+    let (and, or): (Kernel, Kernel) = (V::run::<Truth, And, 1>, V::run::<Truth, Or, 1>);
+    Row { plain: [or, and, or, and, or, and, or, V::run::<Truth, Xor, 1>], adjusted: V::run_adjusted::<Truth, 1> }
 }

@@ -12,6 +12,7 @@ pub fn encode(dtype: DataType, value: f64, out: &mut [u8]) {
     let width = 8 * dtype.size();
     let bits = match kind(dtype) {
         Kind::Signed => (value as i128).clamp(-1 << (width - 1), (1 << (width - 1)) - 1) as u64,
+        Kind::Bool => u64::from(value != 0.0),
         Kind::Unsigned => (value as i128).clamp(0, (1 << width) - 1) as u64,
         Kind::Float(_) if dtype == DataType::F64 => value.to_bits(),
         Kind::Float(format) => format.round(value),
@@ -27,6 +28,7 @@ pub fn decode(dtype: DataType, bytes: &[u8]) -> f64 {
     let bits = read(dtype, bytes, 0);
     match kind(dtype) {
         Kind::Signed | Kind::Unsigned => integer(dtype, bits) as f64,
+        Kind::Bool => f64::from(bits != 0),
         Kind::Float(_) if dtype == DataType::F64 => f64::from_bits(bits),
         Kind::Float(format) => format.value(bits),
     }
@@ -35,13 +37,15 @@ pub fn decode(dtype: DataType, bytes: &[u8]) -> f64 {
 pub enum Kind {
     Signed,
     Unsigned,
+    Bool,
     Float(Float),
 }
 
 pub fn kind(dtype: DataType) -> Kind {
     match dtype {
-        DataType::I8 | DataType::I32 | DataType::I64 => Kind::Signed,
-        DataType::U8 | DataType::U32 | DataType::U64 => Kind::Unsigned,
+        DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64 => Kind::Signed,
+        DataType::U8 | DataType::U16 | DataType::U32 | DataType::U64 => Kind::Unsigned,
+        DataType::Bool => Kind::Bool,
         DataType::F64 => Kind::Float(Float::F64),
         DataType::F32 => Kind::Float(Float::F32),
         DataType::F16 => Kind::Float(Float::F16),

@@ -10,7 +10,7 @@ use crate::float::Float;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Data {
     /// Finite, never zero, of both signs. Integers span their range. Floats have magnitudes in [0.5, 2) and full
-    /// mantissas, so that the order of adds shows in the bits.
+    /// mantissas, so that the order of adds shows in the bits. Truth values are 0 or 1.
     Ordinary,
     /// Ordinary values mixed with both zeros, subnormals, infinities, NaNs, all-ones bits, the largest and smallest
     /// values, and arbitrary bit patterns.
@@ -27,6 +27,8 @@ pub fn fill(dtype: DataType, data: Data, seed: u64, out: &mut [u8]) {
         let bits = match (kind(dtype), data) {
             (Kind::Float(format), Data::Ordinary) => ordinary_float(format, bits),
             (Kind::Float(format), Data::Hostile) => hostile_float(format, bits, random.bits()),
+            (Kind::Bool, Data::Ordinary) => bits & 1,
+            (Kind::Bool, Data::Hostile) => bits * (random.bits() & 1),
             (_, Data::Ordinary) => bits.max(1),
             (_, Data::Hostile) => hostile_integer(all_ones, bits, random.bits()),
         };

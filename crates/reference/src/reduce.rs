@@ -65,6 +65,7 @@ pub fn reduce_across(
         let bias = bias.map(|bias| read(dtype, bias, index));
         let bits = match kind(dtype) {
             Kind::Signed | Kind::Unsigned => integers(dtype, op, &terms).wrapping_add(bias.unwrap_or(0)),
+            Kind::Bool => truths(op, &terms).into(),
             Kind::Float(_) if dtype == DataType::F64 => order.floats(&terms, bias, f64::from_bits, |x| x).to_bits(),
             Kind::Float(_) if dtype == DataType::F32 => {
                 order.floats(&terms, bias, |bits| f32::from_bits(bits as u32), |x| x).to_bits().into()
@@ -106,7 +107,20 @@ fn integers(dtype: DataType, op: ReduceOp, terms: &[Term]) -> u64 {
         ReduceOp::Max => all.max_by_key(|&bits| integer(dtype, bits)).unwrap(),
         ReduceOp::Min => all.min_by_key(|&bits| integer(dtype, bits)).unwrap(),
         ReduceOp::Avg => (integer(dtype, all.fold(0, u64::wrapping_add)) / terms.len() as i128) as u64,
+        ReduceOp::And => all.fold(u64::MAX, |a, b| a & b),
+        ReduceOp::Or => all.fold(0, |a, b| a | b),
+        ReduceOp::Xor => all.fold(0, |a, b| a ^ b),
         _ => unimplemented!("the reference lacks {op}"),
+    }
+}
+
+fn truths(op: ReduceOp, terms: &[Term]) -> bool {
+    let trues = terms.iter().filter(|term| term.bits != 0).count();
+    match op {
+        ReduceOp::Sum | ReduceOp::Max | ReduceOp::Or => trues > 0,
+        ReduceOp::Prod | ReduceOp::Min | ReduceOp::And => trues == terms.len(),
+        ReduceOp::Xor => trues % 2 == 1,
+        _ => unimplemented!("truth values have no {op}"),
     }
 }
 

@@ -146,7 +146,7 @@ fn fp8_saturates_and_ties_go_to_even() {
     check(F8E4M3, Avg, &[-1.0 / 512.0, 0.0], -0.0);
     check(F8E4M3, Avg, &[3.0 / 512.0, 0.0], 2.0 / 512.0);
     check(F8E4M3, Sum, &[NAN, 1.0], NAN);
-    for &op in ReduceOp::ALL {
+    for &op in ReduceOp::NCCL {
         assert_eq!(reduce(F8E5M2, op, &[&[0x7c], &[0x7c]]), [0x7b], "{op} of infinities");
     }
     assert_eq!(reduce(F8E5M2, Sum, &[&[0x7c, 0xfd]]), [0x7c, 0xfd], "one input is not rounded");
@@ -259,7 +259,7 @@ fn data_is_as_described() {
         fill(dtype, data, seed, &mut out);
         out.chunks(dtype.size()).map(|element| decode(dtype, element)).collect::<Vec<_>>()
     };
-    for &dtype in DataType::ALL {
+    for &dtype in DataType::NCCL {
         let values = draw(dtype, Data::Ordinary, 1);
         assert_eq!(values, draw(dtype, Data::Ordinary, 1));
         assert_ne!(values, draw(dtype, Data::Ordinary, 2));
@@ -272,5 +272,20 @@ fn data_is_as_described() {
         assert!(values.iter().any(|value| value.is_nan()));
         assert!(values.iter().any(|value| *value == 0.0 && value.is_sign_negative()));
         assert_eq!(values.contains(&-INF), dtype != F8E4M3);
+    }
+}
+
+#[test]
+fn what_nccl_lacks() {
+    check(I16, Sum, &[32767.0, 1.0], -32768.0);
+    check(I16, Avg, &[-4.0, 1.0], -1.0);
+    check(I16, Min, &[-1.0, 1.0], -1.0);
+    check(U16, Max, &[65535.0, 1.0], 65535.0);
+    check(I32, And, &[-1.0, 12.0, 10.0], 8.0);
+    check(U8, Or, &[12.0, 10.0], 14.0);
+    check(I64, Xor, &[-1.0, 12.0, 10.0], -7.0);
+    let (any, all, odd) = ([0, 1, 1, 1], [0, 0, 0, 1], [0, 1, 1, 0]);
+    for (op, expected) in [(Sum, any), (Max, any), (Or, any), (Prod, all), (Min, all), (And, all), (Xor, odd)] {
+        assert_eq!(reduce(DataType::Bool, op, &[&[0, 0, 1, 2], &[0, 255, 0, 4]]), expected, "{op}");
     }
 }

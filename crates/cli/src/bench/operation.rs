@@ -72,7 +72,7 @@ pub enum Operator {
 
 impl Operator {
     pub fn all() -> Vec<Self> {
-        ReduceOp::ALL.iter().copied().map(Self::Plain).chain([Self::MulSum]).collect()
+        ReduceOp::NCCL.iter().copied().map(Self::Plain).chain([Self::MulSum]).collect()
     }
 
     pub fn name(self) -> &'static str {

@@ -88,7 +88,7 @@ mod tests {
     #[test]
     fn poison_one_bit_and_a_shift_are_all_noticed() {
         let count = 2 * PERIOD + 5;
-        for &dtype in DataType::ALL {
+        for &dtype in DataType::NCCL {
             let pattern = Patterns::new(dtype, Operator::MulSum, true, (1, &[0, 1, 0])).reduced;
             let mut buffer = vec![0; count * dtype.size()];
             pattern.poison(7, &mut buffer);

@@ -30,7 +30,7 @@ impl Sweep {
         Ok(Self {
             operation,
             ranks,
-            dtypes: if has_data { args.datatype.among(DataType::ALL) } else { vec![DataType::U8] },
+            dtypes: if has_data { args.datatype.among(DataType::NCCL) } else { vec![DataType::U8] },
             ops: if operation.reduces() {
                 args.op.among(&Operator::all())
             } else {

@@ -35,7 +35,7 @@ pub fn op(text: &str) -> Result<Choice<Operator>, String> {
 }
 
 pub fn dtype(text: &str) -> Result<Choice<DataType>, String> {
-    choose(text, DataType::ALL, &[type_name, DataType::name])
+    choose(text, DataType::NCCL, &[type_name, DataType::name])
 }
 
 /// The name in nccl-tests, whose output scripts read.

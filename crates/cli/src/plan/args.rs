@@ -142,7 +142,7 @@ fn collective(text: &str) -> Result<Operation, String> {
 }
 
 fn dtype(text: &str) -> Result<DataType, String> {
-    only(words::dtype(text)).ok_or_else(|| one_of(DataType::ALL.iter().copied().map(words::type_name)))
+    only(words::dtype(text)).ok_or_else(|| one_of(DataType::NCCL.iter().copied().map(words::type_name)))
 }
 
 fn operator(text: &str) -> Result<Operator, String> {

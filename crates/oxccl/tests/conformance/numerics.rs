@@ -20,6 +20,7 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(every_size_and_alignment, [1, 2, 3], cluster_sizes: &[2, 4]),
         scenario!(every_type_and_operator, [2, 6], cluster_sizes: &[6], applies: each_kind),
+        scenario!(types_and_operators_that_nccl_lacks, [3], cluster_sizes: &[4], applies: each_kind),
         scenario!(scales_and_biases_of_every_type, [1, 3], cluster_sizes: &[4], applies: |it| each_kind(it) || it.is_cluster),
         scenario!(
             scales_and_biases_of_every_size, [2],
@@ -64,8 +65,8 @@ fn every_size_and_alignment(rank: &Rank) {
 
 fn every_type_and_operator(rank: &Rank) {
     let comm = rank.join();
-    for &dtype in DataType::ALL {
-        for &op in ReduceOp::ALL {
+    for &dtype in DataType::NCCL {
+        for &op in ReduceOp::NCCL {
             // Large enough to be past the small-message algorithm of every back end.
             let large = 1_100_000 / (rank.size - 1) / dtype.size() + 1;
             for (collective, count, data) in [
@@ -80,15 +81,37 @@ fn every_type_and_operator(rank: &Rank) {
     }
 }
 
+fn types_and_operators_that_nccl_lacks(rank: &Rank) {
+    let comm = rank.join();
+    for (&dtype, &op) in DataType::ALL.iter().flat_map(|dtype| ReduceOp::ALL.iter().map(move |op| (dtype, op))) {
+        if !op.takes(dtype) || DataType::NCCL.contains(&dtype) && ReduceOp::NCCL.contains(&op) {
+            continue;
+        }
+        let case = Case { dtype, op, data: Data::Hostile, root: 1, misaligned: true, ..Case::new(AllReduce, 1021) };
+        rank.verify(&comm, case);
+        if op.is_arithmetic(dtype) {
+            rank.verify(
+                &comm,
+                Case { bias: true, scale: if op == ReduceOp::Sum { Scale::Value } else { case.scale }, ..case },
+            );
+        }
+        if matches!((dtype, op), (DataType::I16, ReduceOp::Avg | ReduceOp::Xor) | (DataType::Bool, ReduceOp::Sum)) {
+            for collective in [AllReduce, ReduceScatter, Reduce] {
+                rank.verify(&comm, Case { collective, count: 1_100_000 / (rank.size - 1) / dtype.size() + 1, ..case });
+            }
+        }
+    }
+}
+
 fn scales_and_biases_of_every_type(rank: &Rank) {
     let comm = rank.join();
-    for &dtype in DataType::ALL {
+    for &dtype in DataType::NCCL {
         let case = Case { dtype, data: Data::Hostile, misaligned: true, ..Case::new(AllReduce, 1021) };
         for scale in [Scale::Value, Scale::InMemory] {
             rank.verify(&comm, Case { scale, ..case });
         }
         rank.verify(&comm, Case { scale: Scale::Value, bias: true, count: 500_003 / dtype.size(), ..case });
-        for &op in ReduceOp::ALL {
+        for &op in ReduceOp::NCCL {
             rank.verify(&comm, Case { op, bias: true, ..case });
         }
     }
@@ -151,7 +174,7 @@ fn known_values(rank: &Rank) {
         (F32, Sum, [1, 2, 3].map(|code| bits(F32, code))),
         (Bf16, Sum, [1, 2, 3].map(|code| bits(Bf16, code))),
     ];
-    cases.extend(DataType::ALL.iter().map(|&dtype| (dtype, Avg, [4.0, 8.0, 6.0].map(|value| number(dtype, value)))));
+    cases.extend(DataType::NCCL.iter().map(|&dtype| (dtype, Avg, [4.0, 8.0, 6.0].map(|value| number(dtype, value)))));
     cases.extend([U8, U32, U64].map(|dtype| (dtype, Min, [u64::MAX, 5, 5].map(|code| bits(dtype, code)))));
     cases.extend([U8, U32, U64].map(|dtype| (dtype, Min, [u64::MAX; 3].map(|code| bits(dtype, code)))));
 

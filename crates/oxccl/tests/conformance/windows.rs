@@ -81,7 +81,7 @@ fn collectives_take_windows_in_a_cluster(rank: &Rank) {
 
 fn windows_take_every_type_and_many_ranks(rank: &Rank) {
     let comm = rank.join();
-    for (&dtype, &op) in DataType::ALL.iter().zip(ReduceOp::ALL.iter().cycle()) {
+    for (&dtype, &op) in DataType::NCCL.iter().zip(ReduceOp::NCCL.iter().cycle()) {
         let case = Case { dtype, op, in_place: true, data: Data::Hostile, ..Case::new(AllReduce, large(rank, dtype)) };
         assert_eq!(verify_on_windows(rank, &comm, case), Algorithm::Direct);
     }

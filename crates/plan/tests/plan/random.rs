@@ -51,10 +51,10 @@ impl Random {
 
     pub fn request(&mut self, collective: Collective, ranks: usize, most_count: usize) -> Request {
         let count = if collective == Collective::Barrier { 0 } else { 1 + self.below(most_count) };
-        let mut request = Request::new(collective, count, self.pick(DataType::ALL));
+        let mut request = Request::new(collective, count, self.pick(DataType::NCCL));
         request.root = self.below(ranks);
         if collective.reduces() {
-            request.op = self.pick(&[ReduceOp::ALL, &[ReduceOp::Sum, ReduceOp::Avg]].concat());
+            request.op = self.pick(&[ReduceOp::NCCL, &[ReduceOp::Sum, ReduceOp::Avg]].concat());
             request.premultiplied = request.op == ReduceOp::Sum && self.one_in(2);
             request.biased = collective == Collective::AllReduce && self.one_in(3);
         }

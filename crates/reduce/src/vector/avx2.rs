@@ -61,6 +61,13 @@ unsafe impl Vector for Avx2 {
     instructions! {
         and = _mm256_and_si256,
         or = _mm256_or_si256,
+        xor = _mm256_xor_si256,
+        add_u16 = _mm256_add_epi16,
+        mul_u16 = _mm256_mullo_epi16,
+        min_i16 = _mm256_min_epi16,
+        min_u16 = _mm256_min_epu16,
+        max_i16 = _mm256_max_epi16,
+        max_u16 = _mm256_max_epu16,
         add_u8 = _mm256_add_epi8,
         add_u32 = _mm256_add_epi32,
         add_u64 = _mm256_add_epi64,

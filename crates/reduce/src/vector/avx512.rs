@@ -62,6 +62,13 @@ unsafe impl Vector for Avx512 {
     instructions! {
         and = _mm512_and_si512,
         or = _mm512_or_si512,
+        xor = _mm512_xor_si512,
+        add_u16 = _mm512_add_epi16,
+        mul_u16 = _mm512_mullo_epi16,
+        min_i16 = _mm512_min_epi16,
+        min_u16 = _mm512_min_epu16,
+        max_i16 = _mm512_max_epi16,
+        max_u16 = _mm512_max_epu16,
         add_u8 = _mm512_add_epi8,
         add_u32 = _mm512_add_epi32,
         add_u64 = _mm512_add_epi64,

@@ -27,7 +27,7 @@ mod portable;
 mod short;
 
 use std::mem::transmute_copy;
-use std::ops::{Add, BitAnd, BitOr, Div, Mul};
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul};
 
 use bytemuck::Pod;
 use half::f16;
@@ -94,11 +94,14 @@ pub unsafe trait Vector: Copy {
     lanewise! {
         and = u32::bitand,
         or = u32::bitor,
+        xor = u32::bitxor,
         add_u8 = u8::wrapping_add,
+        add_u16 = u16::wrapping_add,
         add_u32 = u32::wrapping_add,
         add_u64 = u64::wrapping_add,
         add_f32 = f32::add,
         add_f64 = f64::add,
+        mul_u16 = u16::wrapping_mul,
         mul_u32 = u32::wrapping_mul,
         mul_u64 = u64::wrapping_mul,
         mul_u8 = u8::wrapping_mul,
@@ -108,12 +111,16 @@ pub unsafe trait Vector: Copy {
         div_f64 = f64::div,
         min_i8 = i8::min,
         min_u8 = u8::min,
+        min_i16 = i16::min,
+        min_u16 = u16::min,
         min_i32 = i32::min,
         min_u32 = u32::min,
         min_i64 = i64::min,
         min_u64 = u64::min,
         max_i8 = i8::max,
         max_u8 = u8::max,
+        max_i16 = i16::max,
+        max_u16 = u16::max,
         max_i32 = i32::max,
         max_u32 = u32::max,
         max_i64 = i64::max,

@@ -40,6 +40,13 @@ unsafe impl Vector for Neon {
     instructions! {
         and = vandq_u32,
         or = vorrq_u32,
+        xor = veorq_u32,
+        add_u16 = vaddq_u16,
+        mul_u16 = vmulq_u16,
+        min_i16 = vminq_s16,
+        min_u16 = vminq_u16,
+        max_i16 = vmaxq_s16,
+        max_u16 = vmaxq_u16,
         add_u8 = vaddq_u8,
         add_u32 = vaddq_u32,
         add_u64 = vaddq_u64,

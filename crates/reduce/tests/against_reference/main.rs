@@ -90,7 +90,10 @@ impl Case {
 }
 
 fn kernels() -> impl Iterator<Item = (DataType, ReduceOp)> {
-    DataType::ALL.iter().flat_map(|&dtype| ReduceOp::ALL.iter().map(move |&op| (dtype, op)))
+    let pairs = DataType::ALL.iter().flat_map(|&dtype| ReduceOp::ALL.iter().map(move |&op| (dtype, op)));
+    // All integers share the bitwise kernels.
+    let stands_for_all = |dtype| matches!(dtype, DataType::I16 | DataType::Bool);
+    pairs.filter(move |&(dtype, op)| op.takes(dtype) && (op.is_arithmetic(dtype) || stands_for_all(dtype)))
 }
 
 #[test]
@@ -141,7 +144,8 @@ fn every_alignment_and_aliasing() {
 
 #[test]
 fn scales_and_biases() {
-    for ((dtype, op), n) in kernels().flat_map(|kernel| [1, 2, 3, 6, 64].map(|n| (kernel, n))) {
+    let kernels = kernels().filter(|&(dtype, op)| op.is_arithmetic(dtype));
+    for ((dtype, op), n) in kernels.flat_map(|kernel| [1, 2, 3, 6, 64].map(|n| (kernel, n))) {
         for (data, count) in [(Data::Ordinary, 131), (Data::Hostile, 197), (Data::Hostile, 1)] {
             let draw = |count: usize, seed: usize| {
                 let mut bytes = vec![0; count * dtype.size()];
@@ -200,7 +204,7 @@ fn every_pair_of_bytes() {
 #[test]
 fn integer_averages_are_exact_at_the_ends_of_the_range() {
     use DataType::*;
-    for dtype in [I8, U8, I32, U32, I64, U64] {
+    for dtype in [I8, U8, I16, U16, I32, U32, I64, U64] {
         let middle = 1u64 << (8 * dtype.size() - 1);
         let totals = (0..256).flat_map(|i| [0, middle].map(|end| end.wrapping_add(i).wrapping_sub(128)));
         let totals: Vec<_> = totals.flat_map(|total| total.to_le_bytes().into_iter().take(dtype.size())).collect();

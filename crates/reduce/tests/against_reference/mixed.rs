@@ -106,7 +106,7 @@ fn rounded_partials_give_the_bits_of_several_hosts() {
             let partials: Vec<_> =
                 inputs.chunks(width).map(|host| steps.run(host, steps.finish(-k, 1), true)).collect();
             let bias = steps.draw(data, n).bytes;
-            for bias in [None, Some(&bias[..])] {
+            for bias in [None, Some(&bias[..]).filter(|_| steps.op.is_arithmetic(steps.dtype))] {
                 let finish = Finish { bias: bias.map_or(std::ptr::null(), <[u8]>::as_ptr), ..steps.finish(k, n) };
                 let expected = reference::reduce_across(steps.dtype, steps.op, &slices(&inputs), &hosts, None, bias);
                 steps.assert_eq(&steps.run(&partials, finish, true), &expected, &format!("{n} ranks by {width}"));
@@ -117,7 +117,7 @@ fn rounded_partials_give_the_bits_of_several_hosts() {
 
 #[test]
 fn a_scale_multiplies_every_input() {
-    for steps in Steps::all(131) {
+    for steps in Steps::all(131).filter(|steps| steps.op.is_arithmetic(steps.dtype)) {
         let inputs: Vec<_> = (0..3).map(|rank| steps.draw(Data::Hostile, rank)).collect();
         let scalar = &steps.draw(Data::Ordinary, 3).bytes[..steps.dtype.size()];
         let scale = Some(std::array::from_fn(|index| scalar.get(index).copied().unwrap_or(0)));
@@ -160,9 +160,9 @@ fn a_lone_fp8_infinity_saturates() {
 #[test]
 fn integers_divide_exactly_by_any_divisor() {
     use DataType::*;
-    let integers = |steps: &Steps| steps.op == ReduceOp::Avg && matches!(steps.dtype, I8 | U8 | I32 | U32 | I64 | U64);
+    let integers = |steps: &Steps| steps.op == ReduceOp::Avg && !steps.dtype.is_float();
     for steps in Steps::all(300).filter(integers) {
-        let (size, is_signed) = (steps.dtype.size(), matches!(steps.dtype, I8 | I32 | I64));
+        let (size, is_signed) = (steps.dtype.size(), matches!(steps.dtype, I8 | I16 | I32 | I64));
         let largest = (1i128 << (8 * size - usize::from(is_signed))) - 1;
         for divisor in [65, 127, 128, 255, 256, 257, 131_071, (1 << 20) - 1, 1 << 20] {
             // Either side of the largest multiples, where a float's quotient is nearest to being wrong.

@@ -36,7 +36,7 @@ impl Case {
     /// One whose larger buffer has about `bytes`.
     pub fn draw(random: &mut Rng, size: usize, bytes: usize) -> Self {
         let collective = if random.u8(..4) == 0 { AllReduce } else { pick(random, Collective::ALL) };
-        let (dtype, op) = (pick(random, DataType::ALL), pick(random, ReduceOp::ALL));
+        let (dtype, op) = (pick(random, DataType::NCCL), pick(random, ReduceOp::NCCL));
         Self {
             seed: random.u64(..),
             collective,
@@ -59,7 +59,7 @@ impl Case {
                 Field::Collective => drawn,
                 Field::Count => Self { count: one.count + 1, ..one },
                 Field::Size => Self { count: random.usize(1 << 19..1 << 21) / one.dtype.size() / size, ..one },
-                Field::Type => Self { dtype: pick(random, DataType::ALL), count: one.count % (1 << 15) + 1, ..one },
+                Field::Type => Self { dtype: pick(random, DataType::NCCL), count: one.count % (1 << 15) + 1, ..one },
                 Field::Operator => Self { op: drawn.op, scale: false, ..one },
                 Field::Root => Self { root: drawn.root, ..one },
                 Field::Bias => Self { bias: one.collective == AllReduce && !one.bias, ..one },
