@@ -127,7 +127,7 @@ fn communicators_in_opposite_order_are_a_deadlock(rank: &Rank) {
         assert_deadlock(&error, &[&names[0], &names[1], "for rank 0, whose", "for rank 1, whose"]);
     };
     attempt(Config::new(), &|comm, data| all_reduce(rank, comm, data));
-    if rank.stream.is_some() {
+    if rank.platform.has_gpu() {
         attempt(Config::new().zero_ctas(), &|comm, data| all_reduce(rank, comm, data));
         attempt(Config::new(), &|comm, _| comm.all_reduce_in_place(&mut [1f32], ReduceOp::Sum));
     }
