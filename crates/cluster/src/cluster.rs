@@ -65,6 +65,14 @@ impl Candidate {
         Ok(Self { card, key, port, network, site, settings: settings.clone() })
     }
 
+    /// For ranks that all share memory. It opens nothing that another host could reach.
+    pub fn near(id: &UniqueId, settings: &Settings) -> Result<Self> {
+        let (key, seat) = (id.key("links"), Seat { host: 0, is_gpu: false, shares_memory: true });
+        let port = Port::open_near(key)?;
+        let card = Card::new(seat, port.contact().clone(), (None, None), settings);
+        Ok(Self { card, key, port, network: Err(String::new()), site: Site::default(), settings: settings.clone() })
+    }
+
     /// What the other ranks need of it.
     pub fn card(&self) -> &Card {
         &self.card

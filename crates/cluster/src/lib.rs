@@ -18,6 +18,7 @@ mod mesh;
 mod network;
 mod notice;
 mod one_sided;
+mod post;
 mod stream;
 mod transfer;
 
@@ -30,3 +31,4 @@ pub use crate::collective::{PIECE_BYTES, Scope};
 pub use crate::directory::{Card, Directory, Route, Seat};
 pub use crate::mesh::Parcel;
 pub use crate::notice::{Enquiry, Reply};
+pub use crate::post::{Address, Post, PostWait, Receipt};

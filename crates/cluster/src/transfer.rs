@@ -17,7 +17,7 @@ use crate::mesh::{Home, Link, Mesh, Message, Purpose, fill};
 use crate::{Chunks, Cluster, Route, keys};
 
 /// The most sends to one peer that it has not received. It reports each half of these.
-const UNRECEIVED: u64 = 32;
+pub const UNRECEIVED: u64 = 32;
 
 struct Queue {
     peer: usize,
@@ -30,7 +30,7 @@ struct Queue {
 }
 
 /// Why a message has not finished.
-enum Stall {
+pub enum Stall {
     Peer,
     Chunk,
 }
@@ -242,7 +242,7 @@ pub unsafe fn put_chunks(
 
 /// # Safety
 /// As for [`Cluster::transfer`].
-unsafe fn move_chunks(
+pub unsafe fn move_chunks(
     link: &mut Link,
     direction: Direction,
     key: impl Fn(usize) -> oxccl_transport::Key,

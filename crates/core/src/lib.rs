@@ -9,6 +9,7 @@ mod exchange;
 mod file;
 mod fork;
 mod health;
+pub mod interrupt;
 pub mod limits;
 pub mod log;
 mod one_sided;

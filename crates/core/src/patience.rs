@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::{Result, Settings, ensure, log};
+use crate::{Result, Settings, ensure, interrupt, log};
 
-/// Follows one wait: reports it once when it gets long, and ends it when it passes the timeout.
+/// Follows one wait: reports it once when it gets long, and ends it at the timeout or an [`interrupt`].
 #[derive(Clone, Copy, Debug)]
 pub struct Patience {
     warn_after: Duration,
@@ -31,6 +31,6 @@ impl Patience {
             self.warned = true;
             log::warn(format_args!("{}, and goes on waiting", story()));
         }
-        Ok(())
+        if waited >= interrupt::ASK_AFTER { interrupt::check(story) } else { Ok(()) }
     }
 }

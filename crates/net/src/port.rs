@@ -59,6 +59,13 @@ impl Port {
         Self::open_tcp(key, &settings.socket)
     }
 
+    /// Listens on the Unix socket alone, for ranks that are all near.
+    pub fn open_near(key: [u8; 32]) -> Result<Self> {
+        let contact = Contact::near(random()?);
+        let unix = listeners::near(&contact).map_err(refused("listen on a Unix socket"))?;
+        Self::with(key, contact, vec![unix])
+    }
+
     /// What others need to dial it.
     pub fn contact(&self) -> &Contact {
         &self.contact

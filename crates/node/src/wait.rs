@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 use std::{future, hint, thread};
 
-use oxccl_core::{Patience, Result};
+use oxccl_core::{Patience, Result, interrupt};
 use oxccl_watch::{Counter, Medium, Needs, Sight, Stall, Waiter};
 
 use crate::{Bell, RankSet, Roster};
@@ -52,7 +52,7 @@ impl Pace<'_> {
         future::poll_fn(|_| {
             while !done()? {
                 match self {
-                    Self::Block => backoff.pause(),
+                    Self::Block => backoff.pause_unless_interrupted()?,
                     Self::Poll(_) => return Poll::Pending,
                 }
             }
@@ -252,6 +252,14 @@ pub struct Backoff {
 }
 
 impl Backoff {
+    fn pause_unless_interrupted(&mut self) -> Result<()> {
+        if self.idle_since.is_some_and(|since| since.elapsed() >= interrupt::ASK_AFTER) {
+            interrupt::check(|| "a thread has waited for a GPU's calls".into())?;
+        }
+        self.pause();
+        Ok(())
+    }
+
     /// Yields at first, then sleeps for a small share of the time waited so far.
     pub fn pause(&mut self) {
         let idle = self.idle_since.get_or_insert_with(Instant::now).elapsed();

@@ -33,6 +33,8 @@
 //! get an error that names the rank, the call and the field. The others can then go on without it:
 //! see [`Communicator::lost_ranks`], [`Communicator::shrink`] and [`Communicator::grow`].
 
+#[doc(hidden)]
+pub mod background;
 mod collectives;
 mod communicator;
 mod config;

@@ -167,7 +167,7 @@ impl Communicator {
     }
 
     /// Ends a wait for ranks that will never come.
-    fn watch(&self, purpose: &'static str, config: &Config) -> Result<Watch> {
+    pub(crate) fn watch(&self, purpose: &'static str, config: &Config) -> Result<Watch> {
         let (company, abort_flag) = (self.peers()?.company.clone(), config.watch(self.rank()));
         let health = self.health.clone();
         Ok(Arc::new(move |missing| {

@@ -44,7 +44,10 @@ impl Lookout {
         let (tally, is_booked) = (&self.tallies[asker], self.is_booked());
         let has_made = match of {
             Of::Meeting(number) if self.meetings.load(Relaxed) < number => return Vec::from_iter(scene.threads()),
-            Of::Meeting(_) => return Vec::new(),
+            Of::Tagged { is_send, number } if tally.tagged[usize::from(!is_send)].load(Relaxed) < number => {
+                return Vec::from_iter(scene.threads());
+            }
+            Of::Meeting(_) | Of::Tagged { .. } => return Vec::new(),
             Of::Collective(number) => self.collectives.load(Relaxed) >= number,
             Of::Send(number) => tally.transfers[Direction::Send as usize].load(Relaxed) >= number,
             Of::Recv(number) => tally.transfers[Direction::Recv as usize].load(Relaxed) >= number,

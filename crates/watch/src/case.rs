@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use oxccl_core::{Error, error, name_ranks};
+use oxccl_core::{Direction, Error, error, name_ranks};
 use oxccl_recorder::{Act, Counter, Deed, Waiting};
 
 use crate::census::{ThreadId, this_thread};
@@ -79,9 +79,10 @@ impl Case {
         if self.call.is_none() {
             let meeting = Deed::meeting("", lookout.meetings.load(Relaxed));
             let (serial, batch) = match (self.waiter, lookout.batch(self.waiter)) {
-                (Waiter::Meeting, _) => (meeting.number * 3, Batch { deeds: vec![meeting], ..Batch::default() }),
-                (Waiter::Thread, Some(batch)) => (batch.indexes.start * 3 + 1, batch),
-                (Waiter::Stream(_), Some(batch)) => (batch.indexes.start * 3 + 2, batch),
+                (Waiter::Meeting, _) => (meeting.number * 4, Batch { deeds: vec![meeting], ..Batch::default() }),
+                (Waiter::Thread, Some(batch)) => (batch.indexes.start * 4 + 1, batch),
+                (Waiter::Stream(_), Some(batch)) => (batch.indexes.start * 4 + 2, batch),
+                (Waiter::Message(..), _) => (self.serial * 4 + 3, Batch::default()),
                 (_, None) => return,
             };
             let communicator = lookout.fingerprint.load(Relaxed);
@@ -98,7 +99,11 @@ impl Case {
         let is_on_host = lookout.is_on_gpu() && self.waiter == Waiter::Thread;
         let mut earlier = mem::take(&mut self.inquiries);
         for peer in peers {
-            let needs = self.common_call().map_or_else(|| self.batch.needs(peer, sight.receives), |of| vec![of]);
+            let needs = match (self.waiter, self.common_call()) {
+                (Waiter::Message(end, number), _) => vec![Of::Tagged { is_send: end == Direction::Send, number }],
+                (_, Some(of)) => vec![of],
+                (_, None) => self.batch.needs(peer, sight.receives),
+            };
             for key in needs.into_iter().map(|of| (peer, Need { of, is_on_host })) {
                 let mut inquiry = earlier.remove(&key).unwrap_or_default();
                 inquiry.sightings = inquiry.sightings.saturating_add(1);

@@ -45,6 +45,7 @@ pub struct Lookout {
 pub struct Tally {
     /// By direction.
     pub transfers: [AtomicU64; 2],
+    pub tagged: [AtomicU64; 2],
     /// Of each signal, those raised and those waited for.
     pub signals: OnceLock<Box<[[AtomicU64; 2]; SIGNALS]>>,
 }
@@ -133,6 +134,12 @@ impl Lookout {
             self.recorder.begin(&Deed::transfer(transfer, number), nth > 0);
             self.count_bytes(transfer.peer, transfer.direction, transfer.bytes());
         }
+    }
+
+    /// Counts a tagged message, on any thread. A receive from any rank counts for all.
+    pub fn tagged(&self, direction: Direction, peer: Option<usize>) {
+        let tallies = peer.map_or(&self.tallies[..], |peer| &self.tallies[peer..=peer]);
+        tallies.iter().for_each(|tally| _ = tally.tagged[direction as usize].fetch_add(1, Relaxed));
     }
 
     /// Notes a put.

@@ -18,6 +18,9 @@ pub enum Waiter {
     Meeting,
     /// A stream, in a call that was queued earlier.
     Stream(Position),
+    /// This thread, for a tagged message, whose peer must begin this many tagged calls in this direction with it. Other
+    /// threads may use the rank meanwhile.
+    Message(Direction, u64),
 }
 
 /// How far a GPU has come in a rank's calls.
@@ -62,6 +65,11 @@ pub enum Of {
     /// one need is not a matter of counts: it holds only if the waiter still lacks the peer well after its answer.
     Room {
         or_send: bool,
+    },
+    /// Begin so many tagged sends, or else receives.
+    Tagged {
+        is_send: bool,
+        number: u64,
     },
 }
 
@@ -109,7 +117,7 @@ impl Lookout {
     pub(crate) fn batch(&self, waiter: Waiter) -> Option<Batch> {
         let indexes = match waiter {
             _ if self.is_blind.load(Relaxed) => return None,
-            Waiter::Meeting => return None,
+            Waiter::Meeting | Waiter::Message(..) => return None,
             Waiter::Thread => self.recorder.current(),
             Waiter::Stream(position) => self.locate(position)?,
         };

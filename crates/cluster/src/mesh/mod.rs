@@ -3,6 +3,7 @@
 mod attendant;
 mod connect;
 mod control;
+mod courier;
 mod events;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
@@ -33,6 +34,7 @@ use rustix::io::Errno;
 pub use self::attendant::Attendant;
 pub use self::connect::Label;
 pub use self::control::Message;
+pub use self::courier::{Clocks, Errand};
 use self::landing::Windows;
 pub use self::landing::{Parcel, PutHeader, WindowPart};
 pub use self::ledger::Entry;

@@ -25,7 +25,7 @@ const SLICE: Duration = Duration::from_micros(900);
 const FIRST_LOOK: Duration = Duration::from_millis(5);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// Time for news of a better cause than a closed port or an ordinary farewell.
-const TIME_FOR_NEWS: Duration = Duration::from_millis(100);
+pub(super) const TIME_FOR_NEWS: Duration = Duration::from_millis(100);
 
 /// What a wait is for.
 #[derive(Clone, Copy)]
@@ -44,12 +44,12 @@ impl Purpose<'_> {
 }
 
 /// The clocks of one wait.
-struct Vigil {
+pub(super) struct Vigil {
     /// When an awaited link last moved, and the pauses since.
     idle_since: Instant,
     pauses: u32,
     last_look: Instant,
-    next_look: Instant,
+    pub next_look: Instant,
     /// When a loss was first seen that may yet get a better cause.
     weak_loss_since: Option<Instant>,
     patience: Patience,
@@ -59,7 +59,7 @@ struct Vigil {
 }
 
 impl Vigil {
-    fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Settings) -> Self {
         let (now, patience) = (Instant::now(), Patience::new(settings));
         Self {
             idle_since: now,
@@ -73,15 +73,19 @@ impl Vigil {
         }
     }
 
+    pub fn note_look(&mut self, now: Instant) {
+        (self.last_look, self.next_look) = (now, now + (now - self.idle_since).clamp(FIRST_LOOK, LOOK_EVERY));
+    }
+
     /// Other awaited peers may be lost, so the looks go on.
-    fn note_progress(&mut self, now: Instant) {
+    pub fn note_progress(&mut self, now: Instant) {
         (self.idle_since, self.pauses) = (now, 0);
         self.next_look = (now + FIRST_LOOK).min(self.last_look + LOOK_EVERY);
     }
 }
 
 /// Keeps a NIC from writing to the caller's memory after a panic.
-struct Unwinding<'a>(&'a mut Mesh);
+pub(super) struct Unwinding<'a>(pub &'a mut Mesh);
 
 impl Drop for Unwinding<'_> {
     fn drop(&mut self) {
@@ -152,7 +156,7 @@ impl Mesh {
         self.awaited.is_empty()
     }
 
-    fn pause(&mut self, now: Instant, vigil: &mut Vigil) {
+    pub(super) fn pause(&mut self, now: Instant, vigil: &mut Vigil) {
         let waited = now - vigil.idle_since;
         vigil.pauses += 1;
         if waited < YIELD_FOR && now >= self.yields_from && !(self.is_crowded && vigil.pauses > CROWDED_YIELDS) {
@@ -172,7 +176,7 @@ impl Mesh {
 
     fn look_for_trouble(&mut self, purpose: Purpose<'_>, now: Instant, vigil: &mut Vigil) -> Result<()> {
         let waited = now - vigil.idle_since;
-        (vigil.last_look, vigil.next_look) = (now, now + waited.clamp(FIRST_LOOK, LOOK_EVERY));
+        vigil.note_look(now);
         self.meeting.as_ref().map_or(Ok(()), |(_, watch)| watch(&[]))?;
         let meeting = self.meeting.as_ref().map(|(purpose, _)| *purpose);
         let name = || meeting.map_or_else(|| purpose.name(), str::to_owned);
@@ -200,13 +204,18 @@ impl Mesh {
         let receives =
             |send: &Deed| self.links[send.peer].as_ref().map_or(0, |it| receives_needed(&self.home, it, send));
         stall.look(Sight { call: name(), missing: &self.awaited, waited, needs, receives: Some(&receives) })?;
+        self.ask_questions();
+        vigil.patience.check(self.home.rank, waited, || stall.story())
+    }
+
+    /// Sends the lookout's questions. Some may be those of the rank's other mesh, for peers that have no link here.
+    pub fn ask_questions(&mut self) {
         for (peer, letter) in self.home.lookout.questions(Medium::Links) {
-            let link = self.entry(peer);
-            if link.control.is_some() && !mem::replace(&mut link.awaits_answer, true) {
+            let link = self.links[peer].as_mut().filter(|link| link.control.is_some());
+            if link.is_some_and(|link| !mem::replace(&mut link.awaits_answer, true)) {
                 self.tell(peer, &Message::Question(letter));
             }
         }
-        vigil.patience.check(self.home.rank, waited, || stall.story())
     }
 
     /// A GPU rank's calls are run by its proxy, for a stream.
