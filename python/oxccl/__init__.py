@@ -1,13 +1,16 @@
-"""Collective communication for PyTorch: ``torch.distributed.init_process_group("oxccl")``."""
+"""Collective communication: `Communicator`, and for PyTorch ``torch.distributed.init_process_group("oxccl")``."""
 
 import sys
+from typing import TYPE_CHECKING
 
 from oxccl._errors import (
     AbortedError,
     Error,
     InvalidArgumentError,
+    InvalidUsageError,
     MismatchError,
     RemoteError,
+    RevokedError,
     TimedOutError,
     UnsupportedError,
 )
@@ -15,14 +18,31 @@ from oxccl._torch import register_backend
 
 __all__ = [
     "AbortedError",
+    "Communicator",
     "Error",
     "InvalidArgumentError",
+    "InvalidUsageError",
     "MismatchError",
     "RemoteError",
+    "RevokedError",
     "TimedOutError",
     "UnsupportedError",
     "register_backend",
+    "unique_id",
 ]
+
+if TYPE_CHECKING:
+    from oxccl._communicator import Communicator, unique_id
+else:
+
+    def __getattr__(name: str) -> object:
+        # Every `import torch` runs this file, so the extension is loaded only when it is needed.
+        if name in ("Communicator", "unique_id"):
+            from oxccl import _communicator
+
+            return getattr(_communicator, name)
+        raise AttributeError(f"module 'oxccl' has no attribute {name!r}")
+
 
 # A later import of PyTorch finds the entry point, so there is no need to import it here.
 if sys.modules.get("torch") is not None:

@@ -9,6 +9,10 @@ class InvalidArgumentError(Error, ValueError):
     """An argument is wrong. Nothing happened, and the group is still usable."""
 
 
+class InvalidUsageError(Error):
+    """A setting is wrong, or the call makes no sense here, as after a `close` or in a forked child."""
+
+
 class UnsupportedError(Error, NotImplementedError):
     """This version cannot do what was asked. Nothing happened, and the group is still usable."""
 
@@ -27,3 +31,7 @@ class TimedOutError(Error):
 
 class AbortedError(Error):
     """This rank aborted the group."""
+
+
+class RevokedError(Error):
+    """This rank revoked the communicator. It can still shrink, grow and split."""

@@ -1,0 +1,89 @@
+//! From Python's numbers and names to the Rust crate's calls.
+
+use std::ptr;
+use std::time::Duration;
+
+use oxccl::background::Batch;
+use oxccl::gpu::Gpu;
+use oxccl::raw::{Call, Collective, Scalar, Transfer};
+use oxccl::{Config, DataType, Device, Error, ErrorKind, ReduceOp, Result};
+use pyo3::prelude::*;
+use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
+
+/// Collective, send, recv, count, type, operator and root.
+pub type CallTuple<Name = PyBackedStr> = (Name, usize, usize, usize, Name, Name, usize);
+
+/// Whether it is a send, address, bytes and peer.
+pub type TransferTuple = (bool, usize, usize, usize);
+
+#[derive(FromPyObject)]
+pub enum Scale {
+    At(usize),
+    Value(PyBackedBytes),
+}
+
+#[inline]
+pub fn call((collective, send, recv, count, dtype, op, root): CallTuple<impl AsRef<str>>) -> Result<Call> {
+    let collective = named("collective", Collective::ALL, Collective::name, collective.as_ref())?;
+    let dtype = named("type", DataType::ALL, DataType::name, dtype.as_ref())?;
+    let op = named("op", ReduceOp::ALL, ReduceOp::name, op.as_ref())?;
+    Ok(Call::new(collective, pointer(send), pointer(recv), count, dtype).with_op(op).with_root(root))
+}
+
+pub fn batch(calls: Vec<CallTuple>, transfers: &[TransferTuple], stream: usize, scale: Option<Scale>) -> Result<Batch> {
+    let complete = |tuple| {
+        let mut call = call(tuple)?.with_stream(pointer(stream));
+        call.scale = scale.as_ref().map(|scale| scale.of(call.dtype)).transpose()?;
+        Ok(call)
+    };
+    let transfer = |&(is_send, address, bytes, peer): &TransferTuple| {
+        let (buffer, dtype) = (pointer(address), DataType::U8);
+        if is_send { Transfer::send(buffer, bytes, dtype, peer) } else { Transfer::recv(buffer, bytes, dtype, peer) }
+    };
+    let transfers = transfers.iter().map(|tuple| transfer(tuple).with_stream(pointer(stream))).collect();
+    Ok(Batch { calls: calls.into_iter().map(complete).collect::<Result<_>>()?, transfers })
+}
+
+pub fn config(timeout: Option<Duration>, device: &str) -> Result<Config> {
+    let config = timeout.into_iter().fold(Config::new(), Config::timeout);
+    Ok(match (device, device.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok())) {
+        ("auto", _) => config,
+        ("cpu", _) => config.device(Device::Cpu),
+        ("cuda", _) => config.device(Device::Gpu(Gpu::current()?)),
+        (_, Some(ordinal)) => config.device(Device::Gpu(Gpu::new(ordinal)?)),
+        _ => return Err(invalid(format!(r#"device is {device:?}, and not "auto", "cpu", "cuda" or "cuda:N""#))),
+    })
+}
+
+#[inline]
+pub fn pointer<T>(address: usize) -> *mut T {
+    ptr::with_exposed_provenance_mut(address)
+}
+
+pub fn invalid(message: String) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+impl Scale {
+    fn of(&self, dtype: DataType) -> Result<Scalar> {
+        let mut value = [0; 8];
+        match self {
+            Self::At(address) => return Ok(Scalar::At(pointer(*address))),
+            Self::Value(bytes) if bytes.len() == dtype.size() && bytes.len() <= value.len() => {
+                value[..bytes.len()].copy_from_slice(bytes);
+            }
+            Self::Value(bytes) => {
+                return Err(invalid(format!("a scale of {} bytes does not suit {dtype}", bytes.len())));
+            }
+        }
+        Ok(Scalar::Value(value))
+    }
+}
+
+#[inline]
+fn named<T: Copy>(what: &str, all: &[T], name_of: fn(T) -> &'static str, name: &str) -> Result<T> {
+    all.iter().copied().find(|&value| name_of(value) == name).ok_or_else(|| {
+        let known = Vec::from_iter(all.iter().copied().map(name_of)).join(", ");
+        invalid(format!("{what} {name:?} is not one of {known}"))
+    })
+}

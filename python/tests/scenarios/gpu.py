@@ -1,0 +1,75 @@
+"""Device memory through DLPack, on the simulated GPU, whose memory the host can also reach."""
+
+import ctypes
+import os
+import signal
+import threading
+
+import numpy as np
+
+import oxccl
+from scenarios import raises
+
+
+class OnGpu:
+    def __init__(self, memory, gpu=0):
+        interface = memory.__cuda_array_interface__
+        self.memory, self.gpu, self.streams = memory, gpu, []
+        self.values = np.frombuffer((ctypes.c_byte * interface["shape"][0]).from_address(interface["data"][0]), "f4")
+
+    def __dlpack_device__(self):
+        return 2, self.gpu
+
+    def __dlpack__(self, stream):
+        self.streams.append(stream)
+        capsule, find = self.values.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
+        find.argtypes, find.restype = [ctypes.py_object, ctypes.c_char_p], ctypes.c_void_p
+        (ctypes.c_int32 * 2).from_address(find(capsule, b"dltensor") + 8)[:] = self.__dlpack_device__()
+        return capsule
+
+
+def main(comm):
+    assert comm.device == "cuda:0"
+    data, out, peer = OnGpu(comm.allocate(1 << 20)), OnGpu(comm.allocate(1 << 20)), 1 - comm.rank
+    stream = ctypes.c_void_p()
+    driver = ctypes.CDLL(os.environ["OXCCL_CUDA_LIBRARY"])
+    context = ctypes.c_void_p()
+    assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == driver.cuCtxPushCurrent_v2(context) == 0
+    assert driver.cuStreamCreate(ctypes.byref(stream), 1) == 0
+
+    data.values[:] = comm.rank + 1
+    comm.exchange([(data, peer)], [(out, peer)])
+    assert (out.values == peer + 1).all()
+    # Rank 1 comes only once rank 0's call has returned.
+    on_cpu = oxccl.Communicator(shared_id(comm), comm.rank, 2, device="cpu", timeout=60)
+    if comm.rank == 1:
+        on_cpu.barrier()
+    comm.all_reduce(data, stream=stream.value)
+    if comm.rank == 0:
+        on_cpu.barrier()
+    comm.synchronize()
+    assert (data.values == 3).all()
+    assert {*data.streams} == {1, stream.value}
+    address = data.values.ctypes.data
+    assert comm._native.route("all_reduce", address, address, len(data.values), "f32") == "direct"
+
+    with raises(oxccl.InvalidArgumentError, "data is on cuda:0, but the communicator's device is the CPU"):
+        on_cpu.all_reduce(data)
+    with raises(oxccl.InvalidArgumentError, "data is on cuda:1, but the communicator's device is cuda:0"):
+        comm.all_reduce(OnGpu(data.memory, 1))
+    comm.release(out)
+
+    if comm.rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with raises(KeyboardInterrupt):
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            comm.all_reduce(data)
+        with raises(oxccl.AbortedError):
+            comm.synchronize()
+    on_cpu.barrier()
+
+
+def shared_id(comm):
+    id = bytearray(oxccl.unique_id().encode())
+    comm.broadcast(id, 0)
+    return id.decode()

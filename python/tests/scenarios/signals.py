@@ -1,0 +1,60 @@
+"""Ctrl-C, and other signals, in waits for a rank that makes no call."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import oxccl
+from scenarios import BARRIER, irecv, isend, numbers, raises, until
+
+
+def pair():
+    comms = [comm._native for comm in oxccl.Communicator.local(2, timeout=60)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda comm: comm.open_post(), comms))
+    return comms
+
+
+def interrupt(wait, *arguments):
+    with raises(KeyboardInterrupt):
+        threading.Timer(0.08, os.kill, (os.getpid(), signal.SIGINT)).start()
+        wait(*arguments)
+
+
+def main(_):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    interrupt(lambda: oxccl.Communicator(oxccl.unique_id(), 0, 2, timeout=60))
+    for method, arguments in [("submit", BARRIER), ("split", (0, 0)), ("allocate", (1,))]:
+        comm, peer = pair()
+        interrupt(getattr(comm, method), *arguments)
+        with raises(oxccl.AbortedError, "rank 0 has waited .* for rank 1 in .*, and was interrupted"):
+            comm.check()
+        assert peer.lost_ranks() == [0]
+
+    # Work goes on, as does the communicator of a call that had yet to begin.
+    comm, peer = pair()
+    work, message = comm.start([BARRIER], [], None), irecv(comm, numbers(0), 1)
+    interrupt(lambda: work.wait(timedelta(seconds=60)))
+    for wait in (work.wait, message.wait, lambda: comm.submit(*BARRIER)):
+        interrupt(wait)
+    peer.submit(*BARRIER)
+    isend(peer, numbers(0), 0).wait()
+    until(lambda: work.done() and message.done())
+    assert (work.exception(), message.exception()) == (None, None)
+
+    # A handler that raises nothing lets the call go on, and cannot begin another.
+    def handle(*_):
+        with raises(oxccl.InvalidUsageError, "signal handler"):
+            comm.submit(*BARRIER)
+        peer.start([BARRIER], [], None)
+
+    signal.signal(signal.SIGALRM, handle)
+    comm.flush()
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    comm.submit(*BARRIER)
+
+    comm.start([BARRIER], [], None)
+    interrupt(comm.close)
+    assert peer.lost_ranks() == [0]
