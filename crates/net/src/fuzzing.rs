@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::{Arc, LazyLock};
 
+use oxccl_core::settings::Terms;
 use oxccl_core::{Patience, Settings};
 use oxccl_fuzzing::Input;
 
@@ -39,7 +40,7 @@ fn id(mut input: Input) {
     Input(&postcard::to_stdvec(&id.venue()).unwrap()).value::<Venue>().unwrap();
 }
 
-/// No proof is found without the key, and a greeting is of a rank that can exist.
+/// No proof is found without the key, no excuse passes for a greeting, and a greeting is of a rank that can exist.
 fn first_words(Input(bytes): Input) {
     let (credentials, hello) = (Credentials { key: [1; 32], name: [2; 8] }, Hello::new().unwrap());
     assert_eq!(hello.answer(&credentials, bytes, &[]), None);
@@ -57,6 +58,10 @@ fn first_words(Input(bytes): Input) {
 
 fn messages(mut input: Input) {
     Input::value::<Answer>(&mut { input });
+    if let Some(terms) = Input::value::<Terms>(&mut { input }) {
+        let compare = |one, other| Terms::compare([(0, one), (1, other)]).is_ok();
+        assert_eq!(compare(&terms, &SETTINGS.terms), compare(&SETTINGS.terms, &terms));
+    }
     if let Some(Message::Missing(missing)) = input.value() {
         assert!(!missing.to_string().is_empty());
     }

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::loss::{Fate, Loss};
 
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
+/// A peer asks again only once it has read the answer, so far less than this waits for one that is merely stopped.
+const MAX_UNSENT_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Message {
@@ -68,6 +70,9 @@ impl Control {
     /// The next message that has come. The error is the peer's fate, as far as the socket's end tells it.
     pub fn receive(&mut self) -> Result<Option<Message>, Fate> {
         let garbled = || Fate::Unreachable("it sent a garbled message".into());
+        if self.unsent.len() > MAX_UNSENT_BYTES {
+            return Err(Fate::Unreachable("it keeps asking, and reads no answers".into()));
+        }
         loop {
             if let Some((len, rest)) = self.unread.split_first_chunk() {
                 let len = u32::from_le_bytes(*len) as usize;
@@ -102,5 +107,20 @@ impl Control {
 impl AsFd for Control {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn answers_that_are_not_read_do_not_pile_up() {
+        let [mut ours, mut theirs] = Socket::pair().unwrap().map(Control::new);
+        let answer_once = |_| {
+            theirs.send(&Message::Question(Vec::new()));
+            ours.receive().map(|_| ours.send(&Message::Answer(vec![0; 15 << 10])))
+        };
+        assert!(matches!((0..1000).try_for_each(answer_once), Err(Fate::Unreachable(_))));
     }
 }
