@@ -16,8 +16,7 @@ const ROLE: &str = "CONFORMANCE_ROLE";
 /// Far more than any scenario needs: it only turns a hang into a failure. `CONFORMANCE_SECONDS` replaces it.
 const HANG_SECONDS: u64 = 300;
 /// Ranks allocate and free large buffers for every case, and would spend a third of their time on fresh pages.
-const FEW_PAGE_FAULTS: &str =
-    "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456";
+const FEW_PAGE_FAULTS: &str = "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456";
 
 /// Runs the ranks that this process was started for. False if it was not.
 pub fn run_as_ranks(scenarios: &[Scenario]) -> bool {
