@@ -1,6 +1,9 @@
 //! `oxccl bench` on the simulated GPU.
 
-use std::process::Command;
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::symlink;
+use std::process::{Command, Stdio};
 
 use crate::support::{COLLECTIVES, Ended, checked_json, oxccl, results, simulated, spoilt_driver};
 
@@ -45,4 +48,38 @@ fn one_unwritten_element_fails_the_run() {
         assert_eq!(wrong, [["0", "0"], ["1", "0"], ["0", "0"]]);
         assert!(ended.stdout.contains("# Out of bounds values : 1 FAILED"), "{ended:?}");
     }
+}
+
+#[test]
+fn the_compiler_is_found_among_pythons_packages() {
+    let venv = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let usual = on_gpu("barrier -n 2 --iters 1");
+    let started_as = |program: &std::ffi::OsStr| {
+        let mut command = Command::new(program);
+        command.args(usual.get_args()).envs(usual.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        for name in ["OXCCL_NVRTC_LIBRARY", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"] {
+            command.env_remove(name);
+        }
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    };
+    let without = Ended::run(&mut started_as(usual.get_program()));
+    if !without.stderr.contains("cannot load NVRTC") {
+        let _ = writeln!(io::stderr(), "skipped the search among Python's packages: the system has an NVRTC");
+        return;
+    }
+    without.expect(1, "pip install 'oxccl[cu12]'");
+
+    for (packages, compiler) in [
+        ("lib/python3.11/site-packages", "nvidia/cu13/lib/libnvrtc.so.13"),
+        ("any-name", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"),
+    ] {
+        let [compiler, program, module] =
+            [compiler, "oxccl/bin/oxccl", "oxccl/__init__.py"].map(|file| venv.path().join(packages).join(file));
+        [&compiler, &program].iter().for_each(|file| fs::create_dir_all(file.parent().unwrap()).unwrap());
+        symlink(oxccl_sim::library(), compiler).unwrap();
+        fs::hard_link(usual.get_program(), &program).and(fs::write(module, "")).unwrap();
+        Ended::run(&mut started_as(program.as_os_str())).expect(0, "");
+    }
+    Ended::run(started_as(usual.get_program()).env("VIRTUAL_ENV", venv.path())).expect(0, "");
 }

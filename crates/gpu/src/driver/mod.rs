@@ -1,18 +1,19 @@
 //! Loading the vendor's libraries, and turning their statuses into errors.
 
+mod compiler;
 pub mod table;
 #[cfg(test)]
 mod vendor_headers;
 
 use std::ffi::CStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr;
 use std::sync::OnceLock;
 
 use libloading::Library;
 use oxccl_core::{Error, Result, Settings, error, log};
 
-use self::table::{Cuda, Nvrtc, Status};
+use self::table::{Cuda, Status};
 
 const ERROR_STUB_LIBRARY: Status = 34;
 const ERROR_NO_DEVICE: Status = 100;
@@ -48,7 +49,7 @@ impl Cuda {
 
     fn load(chosen: Option<&Path>) -> Result<Self, Unavailable> {
         let unusable = |cause: String| error!(Device, "cannot use the CUDA driver, 12.0 or later: {cause}");
-        let library = open(chosen, &["libcuda.so.1"]).map_err(|cause| match chosen {
+        let library = open(&[chosen.unwrap_or(Path::new("libcuda.so.1")).into()]).map_err(|cause| match chosen {
             Some(_) => Unavailable::Broken(unusable(format!("OXCCL_CUDA_LIBRARY: {cause}"))),
             None => Unavailable::Absent(unusable(cause)),
         })?;
@@ -84,22 +85,8 @@ impl Cuda {
     }
 }
 
-impl Nvrtc {
-    /// The process's kernel compiler, loaded on first use.
-    pub fn get(settings: &Settings) -> Result<&'static Self> {
-        const NAMES: &[&str] =
-            &["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so", "/usr/local/cuda/lib64/libnvrtc.so"];
-        static COMPILER: OnceLock<Result<Nvrtc, String>> = OnceLock::new();
-        let loaded = COMPILER.get_or_init(|| open(settings.nvrtc_library.as_deref(), NAMES).and_then(Self::resolve));
-        loaded.as_ref().map_err(|cause| {
-            error!(Device, "cannot load NVRTC to compile kernels ({cause}); set OXCCL_NVRTC_LIBRARY to libnvrtc.so")
-        })
-    }
-}
-
-/// The `chosen` library, or else the first of `names` that loads.
-fn open(chosen: Option<&Path>, names: &[&str]) -> Result<Library, String> {
-    let candidates = chosen.map_or_else(|| names.iter().map(Path::new).collect(), |path| vec![path]);
+/// The first of `candidates` that loads.
+fn open(candidates: &[PathBuf]) -> Result<Library, String> {
     let mut causes = Vec::new();
     for path in candidates {
         // SAFETY: the vendor's libraries, and those that the user names in their place, may be loaded at any time.
