@@ -14,6 +14,7 @@ from oxccl._errors import (
     TimedOutError,
     UnsupportedError,
 )
+from oxccl._paths import get_include, get_library, get_prefix
 from oxccl._torch import register_backend
 
 __all__ = [
@@ -27,6 +28,9 @@ __all__ = [
     "RevokedError",
     "TimedOutError",
     "UnsupportedError",
+    "get_include",
+    "get_library",
+    "get_prefix",
     "register_backend",
     "unique_id",
 ]

@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod installation;
 mod launch;
 mod plan;
 mod status;
@@ -26,13 +27,15 @@ enum Cli {
     Bench(bench::Args),
     /// Check this machine and the settings, and say how to mend each problem
     Doctor(doctor::Args),
+    /// Print where the library or the headers are
+    Path { part: installation::Part },
     /// Explain how a collective would run on many hosts, and predict its time
     Plan(plan::Args),
-    /// Start a program once for each rank, on this machine
+    /// Run a program with oxccl in the place of NCCL
     Run {
-        /// How many ranks
+        /// Start it once for each of this many ranks, on this machine
         #[arg(short = 'n', long, value_parser = rank_count())]
-        ranks: usize,
+        ranks: Option<usize>,
         /// The program and its arguments
         #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
@@ -47,8 +50,9 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse() {
         Cli::Bench(args) => bench::run(&args),
         Cli::Doctor(args) => doctor::run(&args),
+        Cli::Path { part } => installation::print_path(part),
         Cli::Plan(args) => plan::run(&args),
-        Cli::Run { ranks, command } => launch::run(ranks, &command[0], &command[1..], |_, _| {}),
+        Cli::Run { ranks, command } => launch::run_preloaded(ranks, &command[0], &command[1..]),
         Cli::Status(args) => status::status(&args),
         Cli::Trace(args) => status::trace(&args),
     };

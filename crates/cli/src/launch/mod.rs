@@ -1,12 +1,13 @@
 //! Starts one process for each rank, and sees them all to their end.
 
 mod group;
+mod preload;
 mod signals;
 
 use std::ffi::{OsStr, OsString};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -22,6 +23,17 @@ use crate::complain;
 /// What follows a failure, each step after its wait. The first outlasts the second in which ranks notice a lost peer.
 const ENDING: [(Duration, Signal); 2] =
     [(Duration::from_secs(2), Signal::TERM), (Duration::from_secs(3), Signal::KILL)];
+
+/// `oxccl run`. With no number of ranks this process becomes the program, so its signals and status need no passing on.
+pub fn run_preloaded(ranks: Option<usize>, program: &OsStr, args: &[OsString]) -> Result<ExitCode> {
+    let variables = preload::variables();
+    let Some(ranks) = ranks else {
+        return Ok(cannot_start(program, &Command::new(program).args(args).envs(variables?).exec()));
+    };
+    // Ranks that are written in Rust or use the Python package need no library.
+    let variables = variables.inspect_err(|cause| complain(format_args!("NCCL is not replaced: {cause:#}"))).ok();
+    run(ranks, program, args, |_, command| _ = command.envs(variables.iter().flatten().cloned()))
+}
 
 /// Runs `program` as each of `ranks` ranks. The code is that of the first to fail, in the shell's convention.
 /// `prepare` has the last word on each rank's command.
@@ -43,13 +55,15 @@ pub fn run(
         prepare(rank, &mut command);
         match job.group.spawn(command) {
             Ok(child) => job.running.push((rank, child)),
-            Err(cause) => {
-                complain(format_args!("cannot start {}: {cause}", program.display()));
-                return Ok(ExitCode::from(if cause.kind() == ErrorKind::NotFound { 127 } else { 126 }));
-            }
+            Err(cause) => return Ok(cannot_start(program, &cause)),
         }
     }
     job.supervise(&signals)
+}
+
+fn cannot_start(program: &OsStr, cause: &io::Error) -> ExitCode {
+    complain(format_args!("cannot start {}: {cause}", program.display()));
+    ExitCode::from(if cause.kind() == ErrorKind::NotFound { 127 } else { 126 })
 }
 
 fn free_port() -> Result<u16> {
