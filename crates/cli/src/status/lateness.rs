@@ -1,7 +1,8 @@
 //! Who is habitually late.
 //!
-//! A rank's *lag* in a collective is how long after the median rank it began. A training step may have one late call
-//! among hundreds, so lags count by their sum and not by their number. The few longest are left out of the verdict: a
+//! A rank's *lag* in a collective is how long after the median rank it began, or after its own call before, if the
+//! others have run further ahead than that, as they can on a stream. A training step may have one late call among
+//! hundreds, so lags count by their sum and not by their number. The few longest are left out of the verdict: a
 //! checkpoint is no habit.
 
 use std::collections::BTreeMap;
@@ -48,10 +49,10 @@ impl Lateness {
             return Self::default();
         };
         let mut lags = vec![Vec::new(); begins.len()];
-        for call in &calls {
+        for (call, before) in calls.iter().zip([&vec![*first; begins.len()]].into_iter().chain(&calls)) {
             let usual = median(call.clone(), i128::cmp);
-            for (lags, begin) in lags.iter_mut().zip(call) {
-                lags.extend(Some(seconds(begin - usual)).filter(|&lag| lag >= LEAST_LAG_S));
+            for ((lags, begin), &before) in lags.iter_mut().zip(call).zip(before) {
+                lags.extend(Some(seconds(begin - usual.max(before))).filter(|&lag| lag >= LEAST_LAG_S));
             }
         }
         lags.iter_mut().for_each(|lags| lags.sort_by(|a, b| b.total_cmp(a)));

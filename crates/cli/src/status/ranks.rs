@@ -51,8 +51,7 @@ impl Rank {
 
     /// The call that it is in, or else its last one, and since when that has been so.
     pub fn call(&self) -> (Option<String>, u64) {
-        let oldest_wait = self.record.waits.iter().min_by_key(|wait| wait.since_ns);
-        match (oldest_wait, self.record.calls.last()) {
+        match (self.oldest_wait(), self.record.calls.last()) {
             (Some(wait), _) => (Some(wait.call.clone()), wait.since_ns),
             (None, Some(call)) => (Some(label(call)), call.end_ns.unwrap_or(call.begin_ns)),
             (None, None) => (None, self.record.identity.started_at_ns),
@@ -61,7 +60,13 @@ impl Rank {
 
     pub fn is_in_a_call(&self) -> bool {
         let is_open = |call: &RecordedCall| matches!(call.state, CallState::Running | CallState::Failed);
-        !self.record.waits.is_empty() || self.record.calls.last().is_some_and(is_open)
+        self.oldest_wait().is_some() || self.record.calls.last().is_some_and(is_open)
+    }
+
+    /// Set-up is known only by its wait.
+    fn oldest_wait(&self) -> Option<&Waiting> {
+        let waits = if self.record.calls.is_empty() { &self.record.waits } else { self.waits() };
+        waits.iter().min_by_key(|wait| wait.since_ns)
     }
 }
 

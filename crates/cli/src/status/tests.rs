@@ -85,6 +85,18 @@ fn a_habit_is_told_from_a_checkpoint_and_from_noise() {
 }
 
 #[test]
+fn one_pause_is_no_habit_although_the_others_queue_many_calls_meanwhile() {
+    let queueing = |number: usize| {
+        let mut rank = rank(number, 3);
+        let begin = |call: u64| call * 10_000 + u64::from(number == 1 && call > 100) * 500 * MS;
+        let queued = |call| RecordedCall { state: CallState::Queued, ..all_reduce(call, begin(call), begin(call)) };
+        rank.record.calls.extend((1..400).map(queued));
+        rank
+    };
+    assert_eq!(late((0..3).map(queueing).collect()), [0; 0]);
+}
+
+#[test]
 fn a_clock_that_is_ahead_makes_nobody_late() {
     let (report, text) = analyse(training(|rank, _| u64::from(rank == 3) * 5 * MS, 2000 * MS));
     assert_eq!(Vec::from_iter(report.communicators[0].late.ranks.iter().map(|it| it.rank)), [3]);
