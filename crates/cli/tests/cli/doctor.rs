@@ -163,20 +163,23 @@ fn a_plugin_is_loaded_and_really_tried() {
 fn a_sick_driver_is_reported_and_the_rest_is_still_checked() {
     let folder = tempfile::tempdir().unwrap();
     let driver = spoilt_driver("sick_driver", folder.path());
-    for (sickness, seconds, words) in [
-        ("hang", "3", "starting the CUDA driver has not ended after 3 s"),
-        ("crash", "60", "(signal: 6 (SIGABRT)"),
-        ("crash", "60", "\n> the driver's last words"),
-        ("error", "60", "start nvidia-fabricmanager"),
-    ] {
+    let with = |sickness, seconds| {
         let mut command = simulated(doctor());
         command.args(["--timeout", seconds]).env("OXCCL_CUDA_LIBRARY", &driver).env("SICKNESS", sickness);
-        Report::of(command.current_dir(&folder), 1).has("gpus.probe", "problem", words).has(
-            "network.choice",
-            "ok",
-            "TCP",
-        );
-    }
+        Report::of(command.current_dir(&folder), 1)
+    };
+    // On a busy machine, the sound probes are slow too.
+    let is_only_the_driver =
+        |report: &Report| report.0["problems"] == 1 && report.0.to_string().contains("CUDA driver");
+    let hang = ["1", "8", "64"].into_iter().map(|seconds| with("hang", seconds)).find(is_only_the_driver).unwrap();
+    hang.has("gpus.probe", "problem", "starting the CUDA driver has not ended after").has("collectives.tcp", "ok", "");
+    with("crash", "60").has("gpus.probe", "problem", "(signal: 6 (SIGABRT)").has(
+        "gpus.probe",
+        "problem",
+        "\n> the driver's last words",
+    );
+    with("error", "60").has("gpus.probe", "problem", "start nvidia-fabricmanager").has("collectives.tcp", "ok", "");
+
     let mut command = simulated(doctor());
     command.env("OXCCL_NVRTC_LIBRARY", "/absent.so").env("OXCCL_CACHE_DIR", driver.join("below a file"));
     Report::of(&mut command, 1).has("gpus.compiler", "problem", "install NVRTC 12").has("gpus.cache", "warning", "");

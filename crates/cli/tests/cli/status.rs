@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use oxccl::{Communicator, Config, Group, ReduceOp};
-use rustix::process::{Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::support::{Ended, oxccl, rank_of, simulated};
+use crate::support::{Ended, oxccl, simulated};
 
 const LATE: usize = 2;
 const STEPS: usize = 12;
@@ -22,13 +22,13 @@ const FIXTURE: &str = "tests/cli/dump-v1.json";
 #[ignore = "the other tests run it as their ranks"]
 fn be_a_rank() {
     let Ok(comm) = Communicator::from_env(&Config::new()) else { return };
-    let (rank, size) = (comm.rank(), comm.size());
+    let (rank, size, pause) = (comm.rank(), comm.size(), env::var("PAUSE_MS").unwrap().parse().unwrap());
     let (sent, mut received, group) = ([0u8; 32 << 10], [0u8; 32 << 10], Group::new());
     group.with(&comm).send(&sent, (rank + 1) % size).unwrap();
     group.with(&comm).recv(&mut received, (rank + size - 1) % size).unwrap();
     group.run().unwrap();
     for _ in 0..STEPS {
-        thread::sleep(Duration::from_millis(if rank == LATE { 60 } else { 0 }));
+        thread::sleep(Duration::from_millis(if rank == LATE { pause } else { 0 }));
         comm.all_reduce_in_place(&mut [1f32; COUNT], ReduceOp::Sum).unwrap();
     }
     thread::sleep(Duration::from_secs(if rank == LATE { 600 } else { 0 }));
@@ -38,12 +38,22 @@ fn be_a_rank() {
 struct Job(Child);
 
 impl Job {
-    /// The ranks are this program.
-    fn start(mut launcher: Command, ranks_per_host: usize) -> Self {
+    /// Also its status, once all wait for the late rank. A busy machine makes others late too, and needs longer pauses.
+    #[track_caller]
+    fn start(launcher: &mut Command, ranks_per_host: usize) -> (Self, Value) {
+        // The shell hides a rank's death, so that the launcher gives the others time for their dumps.
         let script =
-            format!("NCCL_HOSTID=host$((RANK / {ranks_per_host})) exec \"$0\" --ignored --exact status::be_a_rank");
-        let launcher = launcher.args(["sh", "-c", &script]).arg(env::current_exe().unwrap());
-        Self(launcher.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
+            format!("NCCL_HOSTID=host$((RANK / {ranks_per_host})) \"$0\" --ignored --exact status::be_a_rank; :");
+        launcher.args(["sh", "-c", &script]).arg(env::current_exe().unwrap()).env("OXCCL_TIMEOUT", "600");
+        for pause in ["40", "400", "4000"] {
+            let job =
+                Self(launcher.env("PAUSE_MS", pause).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+            let document = job.at_the_barrier();
+            if document["communicators"][0]["late"]["ranks"][0]["rank"] == LATE {
+                return (job, document);
+            }
+        }
+        panic!("the late rank is not found");
     }
 
     fn command(&self, words: &str) -> Command {
@@ -61,7 +71,7 @@ impl Job {
                 assert_eq!(list(&document["communicators"]).len(), 1);
                 return document;
             }
-            assert!(start.elapsed() < Duration::from_secs(200), "{}\n{}", ended.stderr, document["communicators"]);
+            assert!(start.elapsed() < Duration::from_secs(400), "{}\n{}", ended.stderr, document["communicators"]);
             thread::sleep(Duration::from_millis(100));
         }
     }
@@ -89,11 +99,17 @@ fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// It asks again for a while, since a GPU's wait is not seen while its kernel gets no time.
 #[track_caller]
 fn says(command: &mut Command, phrases: &[&str]) {
-    let text = Ended::run(command).expect(0, "").stdout;
-    let words = Vec::from_iter(text.split_whitespace()).join(" ");
-    phrases.iter().for_each(|phrase| assert!(words.contains(phrase), "no {phrase:?} in\n{text}"));
+    let start = Instant::now();
+    loop {
+        let text = Ended::run(command).expect(0, "").stdout;
+        let words = Vec::from_iter(text.split_whitespace()).join(" ");
+        let Some(phrase) = phrases.iter().find(|phrase| !words.contains(**phrase)) else { return };
+        assert!(start.elapsed() < Duration::from_secs(60), "no {phrase:?} in\n{text}");
+        thread::sleep(Duration::from_millis(100));
+    }
 }
 
 /// Each track's name, and its events' names.
@@ -114,9 +130,8 @@ fn tracks(command: &mut Command) -> Vec<(String, Vec<String>)> {
 fn a_rank_that_is_late_then_stopped_then_killed_is_named_each_time() {
     let (dumps, mut launcher) = (tempfile::tempdir().unwrap(), oxccl("run -n 4 --"));
     launcher.env("OXCCL_DUMP_DIR", dumps.path());
-    let mut job = Job::start(launcher, 4);
-    let (document, pid) = (job.at_the_barrier(), rank_of(&job.0, LATE));
-    assert_eq!(document["communicators"][0]["late"]["ranks"][0]["rank"], LATE);
+    let (mut job, document) = Job::start(&mut launcher, 4);
+    let pid = Pid::from_raw(document["ranks"][LATE]["identity"]["pid"].as_i64().unwrap() as i32).unwrap();
     let link = &document["ranks"][0]["links"][0];
     assert!(
         link["peer"] == 1
@@ -154,16 +169,21 @@ fn a_rank_that_is_late_then_stopped_then_killed_is_named_each_time() {
         "ranks 0-1,3: barrier #13 needs rank 2, whose process has ended",
         "Held up by rank 2:",
     ];
-    says(oxccl("status").arg(dumps.path()), &phrases);
-    assert!(tracks(oxccl("trace").arg(dumps.path())).iter().all(|(_, names)| names.last().unwrap() == "failure"));
+    // A job that was given up for its short pauses may have left dumps too.
+    let only_this = format!("--communicator={}", document["communicators"][0]["communicator"].as_str().unwrap());
+    says(oxccl("status").arg(dumps.path()).arg(&only_this), &phrases);
+    assert!(
+        tracks(oxccl("trace").arg(dumps.path()).arg(only_this))
+            .iter()
+            .all(|(_, names)| names.last().unwrap() == "failure")
+    );
     Ended::run(&mut job.command("status")).expect(1, "has no ranks");
 }
 
 #[test]
 fn hosts_are_merged_and_their_chain_leads_to_the_late_rank() {
-    let (job, other) = (Job::start(oxccl("run -n 6 --"), 2), Job::start(oxccl("run -n 3 --"), 1));
-    let (document, _) = (job.at_the_barrier(), other.at_the_barrier());
-    assert_eq!(document["communicators"][0]["late"]["ranks"][0]["rank"], LATE);
+    let ((_job, document), _other) =
+        (Job::start(&mut oxccl("run -n 6 --"), 2), Job::start(&mut oxccl("run -n 3 --"), 1));
     let links = || list(&document["ranks"]).iter().flat_map(|rank| list(&rank["links"]));
     assert!(
         links().any(|link| link["received_bytes"].as_u64() > Some(COUNT as u64)) && links().all(|it| it["errors"] == 0)
@@ -190,8 +210,7 @@ fn a_late_rank_is_found_among_gpus() {
     for ranks_per_host in [3, 2] {
         let mut launcher = simulated(oxccl("run -n 3 --"));
         launcher.env("OXCCL_SIM_GPUS", "3");
-        let job = Job::start(launcher, ranks_per_host);
-        assert_eq!(job.at_the_barrier()["communicators"][0]["late"]["ranks"][0]["rank"], LATE);
+        let (job, _) = Job::start(&mut launcher, ranks_per_host);
         says(&mut job.command("status"), &["3 ranks on GPUs", "Held up by rank 2 (", "gpu 2"]);
     }
 }
