@@ -13,9 +13,10 @@ use crate::communicator::Company;
 const PAUSE_SHARE: u32 = 8;
 const SHORTEST_PAUSE: Duration = Duration::from_micros(200);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
-/// The leader of many ranks asks them all and is asked by all, so each pause is longer by this much a rank.
-const PAUSE_PER_RANK: Duration = Duration::from_micros(200);
-/// Peers that are not urgent are asked in turn, one in this time.
+/// The leader asks all and is asked by all. So with more peers than this, each adds to the time between enquiries.
+const FEW_PEERS: usize = 8;
+const PAUSE_PER_PEER: Duration = Duration::from_millis(2);
+/// Peers that are not urgent are asked in turn, one in this time. Among many, all but the leader take longer.
 const ROUND_STEP: Duration = Duration::from_millis(25);
 /// Each enquiry takes a descriptor, so only this many run at once. One to a stopped peer soon ceases to count.
 const ENQUIRIES: usize = 16;
@@ -94,13 +95,16 @@ impl Scout {
     }
 
     fn ask(&mut self, cluster: &Cluster, peers: &[usize], urgent: &[usize]) -> Result<()> {
-        let (now, pause) = (Instant::now(), self.pause_length() + PAUSE_PER_RANK * peers.len() as u32);
+        let crowding = PAUSE_PER_PEER * peers.len().saturating_sub(FEW_PEERS) as u32;
+        let (now, pause) = (Instant::now(), self.pause_length() + crowding);
+        let leads = peers.first().is_none_or(|&first| cluster.rank() < first);
+        let step = if leads { ROUND_STEP } else { ROUND_STEP + 2 * crowding };
         let is_due = |peer: &usize| self.asked.get(peer).is_none_or(|&asked| now - asked >= pause);
         let mut due = Vec::from_iter(urgent.iter().copied().filter(is_due));
         due.sort_by_key(|peer| self.asked.get(peer).copied());
         while now >= self.round.1 && !peers.is_empty() {
             let next = peers[peers.partition_point(|&peer| peer <= self.round.0) % peers.len()];
-            self.round = (next, self.round.1.max(now - LONGEST_PAUSE) + ROUND_STEP);
+            self.round = (next, self.round.1.max(now - LONGEST_PAUSE) + step);
             due.insert(0, next);
         }
         let mut recent = self.enquiries.values().filter(|(_, start)| now - *start < SLOW_ENQUIRY).count();

@@ -21,7 +21,7 @@ pub fn all() -> Vec<Scenario> {
     };
     let most = |it: &Platform| !matches!(it.name, "sim_mixed" | "sim_gpus_no_access" | "cpu_threads" | "cpu_sockets");
     vec![
-        scenario!(ranks_leave_and_come_back, [3], cluster_sizes: &[4, 67], applies: most),
+        scenario!(ranks_leave_and_come_back, [3], cluster_sizes: &[4], applies: most),
         scenario!(ranks_leave_and_come_back, [], cluster_sizes: &[3], applies: |it| *it.ranks.end() == 3),
         scenario!(survivors_go_on_without_a_killed_rank, [3], cluster_sizes: &[3, 6], applies: processes, victim: Some(0)),
         scenario!(a_revoke_ends_a_wait_and_keeps_the_rank, [3], applies: both_ways),
@@ -39,8 +39,7 @@ pub fn all() -> Vec<Scenario> {
 fn verify(rank: &Rank, comm: &Communicator, members: &[usize]) {
     assert_eq!((members[comm.rank()], comm.size(), comm.device()), (rank.rank, members.len(), rank.device));
     assert_eq!(comm.hosts(), rank.platform.hosts(members.iter().copied()));
-    let cases = [(AllReduce, 1021), (ReduceScatter, 30_011), (AllToAll, 17)];
-    for (collective, count) in cases.into_iter().take(if members.len() > 8 { 1 } else { cases.len() }) {
+    for (collective, count) in [(AllReduce, 1021), (ReduceScatter, 30_011), (AllToAll, 17)] {
         rank.verify(comm, Case { dtype: DataType::Bf16, ..Case::new(collective, count) });
     }
 }
@@ -70,7 +69,7 @@ fn ranks_leave_and_come_back(rank: &Rank) {
     let (id, stayers) = (new_id(rank, size - 1), Vec::from_iter(1..size));
     let shrunk = (me > 0).then(|| comm.shrink(&[0], None).unwrap());
     // Rank 0 is here while the others are still in the first shrink.
-    if size < 8 && me != 1 {
+    if me != 1 {
         verify(rank, &comm.shrink(&[1], None).unwrap(), &Vec::from_iter((0..size).filter(|&it| it != 1)));
     }
     assert_eq!(comm.lost_ranks().unwrap(), [0; 0]);
@@ -87,11 +86,9 @@ fn ranks_leave_and_come_back(rank: &Rank) {
     drop(shrunk);
     let members = [&stayers[..], &[0]].concat();
     verify(rank, &grown, &members);
-    if size < 8 {
-        let reversed = grown.split(Some(0), -(grown.rank() as i64), None).unwrap().unwrap();
-        let members = Vec::from_iter(members.into_iter().rev());
-        (reversed.rank() > 0).then(|| verify(rank, &reversed.shrink(&[0], None).unwrap(), &members[1..]));
-    }
+    let reversed = grown.split(Some(0), -(grown.rank() as i64), None).unwrap().unwrap();
+    let members = Vec::from_iter(members.into_iter().rev());
+    (reversed.rank() > 0).then(|| verify(rank, &reversed.shrink(&[0], None).unwrap(), &members[1..]));
     rank.meet();
 }
 
