@@ -7,12 +7,13 @@ import parts
 import torch
 import torch.distributed as dist
 from parts import COUNTS, RANK, inputs, require
+from torch._C._distributed_c10d import Store
 from torch.distributed.distributed_c10d import SHRINK_ABORT, _get_default_store
 from torch_arrays import DEVICE, check, on_gpu
 
 
 @contextmanager
-def session() -> Iterator[dist.Store]:
+def session() -> Iterator[Store]:
     torch.cuda.set_device(DEVICE)
     dist.init_process_group("nccl", device_id=DEVICE)
     yield _get_default_store()
@@ -28,7 +29,7 @@ def check_sums(members: list[int]) -> None:
         check("all_reduce", total, data[members].sum(0))
 
 
-def while_a_call_waits(store: dist.Store) -> None:
+def while_a_call_waits(store: Store) -> None:
     """Rank 0 makes no call. It stays until the end, or PyTorch's watchdog would end the others."""
     check_sums([0, 1, 2, 3])
     if RANK == 0:
@@ -40,7 +41,7 @@ def while_a_call_waits(store: dist.Store) -> None:
     check_sums([1, 2, 3])
 
 
-def again(_: dist.Store) -> None:
+def again(_: Store) -> None:
     if RANK in (1, 3):
         dist.shrink_group([1])
         check_sums([1, 3])
