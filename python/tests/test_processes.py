@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -40,9 +41,10 @@ def test_calls_that_go_on_by_themselves(scenario, are_apart):
     launch(scenario, 3, are_apart)
 
 
-@anywhere
-def test_deadlocks_are_proved_and_nothing_else_is(are_apart):
-    launch("deadlocks", 2, are_apart)
+def test_deadlocks_are_proved_and_nothing_else_is():
+    # Both jobs mostly sleep.
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda are_apart: launch("deadlocks", 2, are_apart), [False, True]))
 
 
 @anywhere

@@ -11,10 +11,10 @@ use pyo3::prelude::*;
 
 use crate::arguments::{self, CallTuple, Scale, TransferTuple, invalid, pointer};
 use crate::error::{InvalidUsageError, exception};
-use crate::exit;
-use crate::interrupt::waiting;
+use crate::interrupt::{is_interrupted, waiting};
 use crate::memory::{Memory, Pages};
 use crate::work::{Work, to_callback};
+use crate::{exit, neglect};
 
 /// A new id, as text. `NCCL_COMM_ID` does not count, since any rank may be some group's rank 0.
 #[pyfunction]
@@ -277,8 +277,9 @@ impl Communicator {
 impl From<oxccl::Communicator> for Communicator {
     fn from(comm: oxccl::Communicator) -> Self {
         let gpu = if let Device::Gpu(gpu) = comm.device() { Some(gpu.ordinal()) } else { None };
-        let (rank, size, background) = (comm.rank(), comm.size(), Arc::new(Background::new(comm)));
+        let (rank, size, background) = (comm.rank(), comm.size(), Arc::new(Background::new(comm, is_interrupted)));
         exit::enrol(&background);
+        Python::attach(neglect::watch_sigint);
         Self { rank, size, gpu, state: Mutex::new(State { rank: Some(background), windows: BTreeMap::new() }) }
     }
 }

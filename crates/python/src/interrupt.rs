@@ -9,6 +9,7 @@ use oxccl::background::interrupt;
 use pyo3::prelude::*;
 
 use crate::error::exception;
+use crate::neglect::is_ctrl_c_neglected;
 
 thread_local!(static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) });
 
@@ -29,9 +30,11 @@ pub fn is_main_thread() -> bool {
     unsafe { libc::syscall(libc::SYS_gettid) == libc::c_long::from(libc::getpid()) }
 }
 
-/// Once it is, it stays so until the call returns.
-fn is_interrupted() -> bool {
+/// On the main thread, once it is, it stays so until the call returns.
+pub fn is_interrupted() -> bool {
+    if !is_main_thread() {
+        return is_ctrl_c_neglected();
+    }
     let handle_signals = || Python::try_attach(|py| py.check_signals().err()).flatten();
-    let raised = RAISED.take().or_else(|| is_main_thread().then(handle_signals).flatten());
-    raised.map(raise_later).is_some()
+    RAISED.take().or_else(handle_signals).map(raise_later).is_some()
 }

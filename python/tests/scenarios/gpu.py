@@ -30,7 +30,7 @@ class OnGpu:
 
 def main(comm):
     assert comm.device == "cuda:0"
-    data, out, peer = OnGpu(comm.allocate(1 << 20)), OnGpu(comm.allocate(1 << 20)), 1 - comm.rank
+    data, out, peer = OnGpu(comm.allocate(1 << 16)), OnGpu(comm.allocate(1 << 16)), 1 - comm.rank
     stream = ctypes.c_void_p()
     driver = ctypes.CDLL(os.environ["OXCCL_CUDA_LIBRARY"])
     context = ctypes.c_void_p()
@@ -50,8 +50,8 @@ def main(comm):
     comm.synchronize()
     assert (data.values == 3).all()
     assert {*data.streams} == {1, stream.value}
-    address = data.values.ctypes.data
-    assert comm._native.route("all_reduce", address, address, len(data.values), "f32") == "direct"
+    address = comm.allocate(1 << 26).__cuda_array_interface__["data"][0]
+    assert comm._native.route("all_reduce", address, address, 1 << 24, "f32") == "direct"
 
     with raises(oxccl.InvalidArgumentError, "data is on cuda:0, but the communicator's device is the CPU"):
         on_cpu.all_reduce(data)

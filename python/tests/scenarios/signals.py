@@ -1,8 +1,10 @@
 """Ctrl-C, and other signals, in waits for a rank that makes no call."""
 
+import ctypes
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -17,9 +19,9 @@ def pair():
     return comms
 
 
-def interrupt(wait, *arguments):
+def interrupt(wait, *arguments, after=0.08):
     with raises(KeyboardInterrupt):
-        threading.Timer(0.08, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Timer(after, os.kill, (os.getpid(), signal.SIGINT)).start()
         wait(*arguments)
 
 
@@ -39,6 +41,8 @@ def main(_):
     interrupt(lambda: work.wait(timedelta(seconds=60)))
     for wait in (work.wait, message.wait, lambda: comm.submit(*BARRIER)):
         interrupt(wait)
+    interrupt(time.sleep, 60, after=0.15)
+    time.sleep(0.4)
     peer.submit(*BARRIER)
     isend(peer, numbers(0), 0).wait()
     until(lambda: work.done() and message.done())
@@ -58,3 +62,11 @@ def main(_):
     comm.start([BARRIER], [], None)
     interrupt(comm.close)
     assert peer.lost_ranks() == [0]
+
+    # The main thread waits where no signal can reach it, as it does for a future of PyTorch's.
+    (comm, peer), libc, mutex = pair(), ctypes.CDLL(None), ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    work = comm.start([BARRIER], [], None, lambda _: libc.pthread_mutex_unlock(mutex))
+    interrupt(lambda: (libc.pthread_mutex_lock(mutex), time.sleep(60)), after=0.5)
+    with raises(oxccl.AbortedError, "was interrupted"):
+        work.wait()

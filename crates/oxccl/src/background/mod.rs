@@ -74,12 +74,13 @@ pub struct Background {
     comm: Arc<Communicator>,
     turns: Arc<Turns>,
     messages: OnceLock<Arc<Messages>>,
+    is_interrupted: fn() -> bool,
 }
 
 impl Background {
-    /// It has no thread yet.
-    pub fn new(comm: Communicator) -> Self {
-        Self { comm: Arc::new(comm), turns: Arc::default(), messages: OnceLock::new() }
+    /// It has no thread yet. The long waits of started calls ask `is_interrupted`, as in [`interrupt::during`].
+    pub fn new(comm: Communicator, is_interrupted: fn() -> bool) -> Self {
+        Self { comm: Arc::new(comm), turns: Arc::default(), messages: OnceLock::new(), is_interrupted }
     }
 
     /// For what any thread may do at any time, such as an abort.
@@ -101,11 +102,11 @@ impl Background {
     /// As for [`Communicator::submit`], for each call, until the work is done.
     pub unsafe fn start(&self, batch: Batch, keep: Keep, callback: Option<Callback>) -> Result<Work> {
         batch.checked(&self.comm)?;
-        let comm = self.comm.clone();
+        let (comm, is_interrupted) = (self.comm.clone(), self.is_interrupted);
         let task = move || {
             let (_until_its_end, batch) = (keep, batch);
             // SAFETY: the caller's promise.
-            aborting(&comm, |comm| unsafe { batch.submit(comm) })
+            interrupt::during(is_interrupted, || aborting(&comm, |comm| unsafe { batch.submit(comm) }))
         };
         self.turns.start(Box::new(task), callback)
     }
