@@ -1,7 +1,8 @@
 //! What the crates' entries for the fuzzer share.
 //!
 //! A crate with a parser has a module `fuzzing`, whose `run` takes any bytes and panics if a property fails. It is
-//! built for the targets in `fuzz/`, under the feature of that name, and for the crate's tests, which [`replay`] seeds.
+//! built for the targets in `.dev/fuzz`, under the feature of that name, and for the crate's tests, which [`replay`]
+//! seeds.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -14,7 +15,7 @@ use serde::de::DeserializeOwned;
 
 /// Runs `entry` on each of a target's seeds, and on beginnings of it.
 pub fn replay(target: &str, entry: fn(&[u8])) {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fuzz/seeds").join(target);
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../.dev/fuzz/seeds").join(target);
     let seeds = Vec::from_iter(fs::read_dir(folder).expect("the target has seeds").flatten().map(|it| it.path()));
     assert!(!seeds.is_empty(), "{target} has no seeds");
     for seed in seeds {
