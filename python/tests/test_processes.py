@@ -14,8 +14,6 @@ import oxccl
 HERE = Path(__file__).parent
 TARGET = HERE.parents[1] / "target"
 
-anywhere = pytest.mark.parametrize("are_apart", [False, True], ids=["one_host", "hosts"])
-
 
 def launch(scenario, size, are_apart=False, statuses=None, **settings):
     def start(rank):
@@ -35,19 +33,14 @@ def launch(scenario, size, are_apart=False, statuses=None, **settings):
     return errors
 
 
-@anywhere
-@pytest.mark.parametrize("scenario", ["work", "tags"])
-def test_calls_that_go_on_by_themselves(scenario, are_apart):
-    launch(scenario, 3, are_apart)
-
-
-def test_deadlocks_are_proved_and_nothing_else_is():
+@pytest.mark.parametrize(("scenario", "size"), [("work", 3), ("tags", 3), ("deadlocks", 2)])
+def test_on_one_host_and_on_several(scenario, size):
     # Both jobs mostly sleep.
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda are_apart: launch("deadlocks", 2, are_apart), [False, True]))
+        list(pool.map(lambda are_apart: launch(scenario, size, are_apart), [False, True]))
 
 
-@anywhere
+@pytest.mark.parametrize("are_apart", [False, True], ids=["one_host", "hosts"])
 def test_a_killed_rank_fails_every_kind_of_wait(are_apart):
     launch("death", 3, are_apart, [0, 0, -signal.SIGKILL])
 
