@@ -44,7 +44,7 @@ class Communicator:
         """One collective, on this thread. On host memory it has finished, and on a GPU's it is queued on `stream`."""
 
     def run(
-        self, calls: Sequence[_Call], transfers: Sequence[_Transfer] = (), stream: int = 0, scale: _Scale = None
+        self, calls: Sequence[_Call], transfers: Sequence[_Transfer] = ..., stream: int = 0, scale: _Scale = None
     ) -> None:
         """As `submit`: the calls in order, then the transfers all at once. If any is refused, none is made."""
 
