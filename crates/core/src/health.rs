@@ -44,7 +44,8 @@ impl Health {
         self.aborted.load(Ordering::Relaxed)
     }
 
-    /// Calls `listener` with the first failure, on the thread that has it. It must not block, or fail anything.
+    /// Calls `listener` with the first failure, on the thread that has it. It must not block for long, or fail
+    /// anything.
     pub fn on_failure(&self, listener: impl Fn(&Error) + Send + 'static) {
         let mut listeners = self.listeners.lock().unwrap_or_else(PoisonError::into_inner);
         match self.failure.get() {

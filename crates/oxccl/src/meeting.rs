@@ -150,17 +150,18 @@ impl Communicator {
             }
             business(forum, &id)
         };
+        // A cluster's exchanges take their turns after the queued calls.
+        if self.cluster().is_some() {
+            self.flush().map_err(|error| self.health.fail(error))?;
+        }
         let outcome = self.noting_meeting(purpose, || match company {
             Company::Host(roster) => {
                 let (watch, _stall) = self.observed(purpose, watch)?;
                 let session = Session::open(&id, self.rank(), self.size(), roster.settings(), watch)?;
                 session.named(purpose).conduct(|session| attend(&mut Forum::Session(session))).map(|(value, _)| value)
             }
-            // The meeting's exchanges take their turns after the queued calls.
-            Company::Cluster(cluster) => self.flush().and_then(|()| {
-                cluster.meet(purpose, watch, |mut links| {
-                    attend(&mut Forum::Links(links)).and_then(|it| links.barrier().map(|()| it))
-                })
+            Company::Cluster(cluster) => cluster.meet(purpose, watch, |mut links| {
+                attend(&mut Forum::Links(links)).and_then(|it| links.barrier().map(|()| it))
             }),
         });
         outcome.map_err(|error| self.health.fail(error))

@@ -16,6 +16,8 @@ pub(crate) const TURN: usize = 7;
 
 /// In a shape: the entry was made together with the one before.
 pub(crate) const JOINS: u64 = 1 << 24;
+/// In a shape's low byte.
+pub(crate) const MEETING: u8 = 0x84;
 /// In a ticket's place.
 pub(crate) const CAPTURED: u64 = u64::MAX;
 
@@ -121,7 +123,7 @@ impl Deed {
             Act::Transfer(direction) => (0x80 + direction as u8, 0),
             Act::Put(signal) => (0x82, signal),
             Act::Wait(signal) => (0x83, signal),
-            Act::Meeting(_) => (0x84, 0),
+            Act::Meeting(_) => (MEETING, 0),
         };
         u64::from(kind)
             | u64::from(signal) << 8
@@ -138,7 +140,7 @@ impl Deed {
             0x81 => Act::Transfer(Direction::Recv),
             0x82 => Act::Put(signal),
             0x83 => Act::Wait(signal),
-            0x84 => Act::Meeting(bytemuck::cast([words[STREAM], words[TURN]])),
+            MEETING => Act::Meeting(bytemuck::cast([words[STREAM], words[TURN]])),
             _ => Act::Collective(*Collective::ALL.get(usize::from(kind))?),
         };
         let (dtype, op) = (*DataType::ALL.get(usize::from(types & 0xf))?, *ReduceOp::ALL.get(usize::from(types >> 4))?);

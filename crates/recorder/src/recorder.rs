@@ -95,7 +95,9 @@ impl Recorder {
     #[inline]
     pub fn queue(&self, place: Option<Place>) {
         self.time_the_end();
-        for entry in self.current().rev().take(KEPT_CALLS).map(layout::entry) {
+        // Another thread may be in a meeting.
+        let entries = self.current().rev().take(KEPT_CALLS).map(layout::entry);
+        for entry in entries.filter(|entry| self.get(entry + deed::SHAPE) as u8 != deed::MEETING) {
             if let Some(place) = place {
                 self.set(entry + deed::STREAM, place.stream);
                 self.set(entry + deed::TURN, place.turn);

@@ -29,7 +29,9 @@ impl Lookout {
         let Question { call, ref label, timeout, need, needs_all } = *question;
         let state = |(reason, until)| Fact { call, reason, peer: self.rank, label: label.clone(), timeout, until };
         let mut own = Vec::from_iter(self.holds(asker, need, scene).into_iter().map(state));
-        let fellow = scene.sitters_of(self).find(|sitter| sitter.common_call == Some(need.of));
+        // What holds a kernel up does not hold up a thread that only launches its own.
+        let is_alike = |sitter: &&Sitter| !need.is_on_host || sitter.waiter == Waiter::Thread;
+        let fellow = scene.sitters_of(self).filter(is_alike).find(|sitter| sitter.common_call == Some(need.of));
         if let Some(fellow) = fellow.filter(|_| needs_all) {
             let theirs = fellow.facts.iter().filter(|fact| fact.call == fellow.call && fact.peer != asker);
             own.extend(theirs.map(|fact| Fact { call, label: label.clone(), timeout, ..fact.clone() }));
@@ -74,6 +76,10 @@ impl Lookout {
             let (caller, current) =
                 (scene.sitters_of(self).find(|it| it.waiter == Waiter::Thread), self.recorder.current());
             holds.extend(match caller {
+                // On the CPU, a wait lacks every peer with which it has a message left.
+                Some(caller) if is_room && !self.is_on_gpu() && !caller.missing.contains(&asker) => {
+                    Some((Reason::Call, vec![vec![caller.call]]))
+                }
                 _ if is_room && may_meet(current) => None,
                 Some(caller) => Some((Reason::Call, vec![vec![caller.call]])),
                 None if is_booked => None,

@@ -71,7 +71,8 @@ impl Case {
     }
 
     pub fn close(&self, lookout: &Lookout) {
-        self.seen.iter().for_each(|seen| self.charge(lookout, seen.at.elapsed()));
+        // Only a call's own thread ends its stall when the wait ends.
+        self.seen.iter().filter(|_| self.waiter == Waiter::Thread).for_each(|it| self.charge(lookout, it.at.elapsed()));
     }
 
     /// Works out what to ask whom.
@@ -161,6 +162,7 @@ impl Case {
             indexes: self.batch.indexes.clone(),
             place: self.batch.place,
             common_call: self.common_call(),
+            missing: self.missing().to_vec(),
             late: self.follow(|reply| &reply.late),
             roots: self.follow(|reply| &reply.roots),
             facts: self.facts.clone(),

@@ -32,8 +32,13 @@ pub struct Census<Situation> {
 }
 
 impl<Situation: Clone + PartialEq> Census<Situation> {
-    /// Whether no thread can go on but those that are `blocked`, for as long as `situation` lasts.
-    pub fn finds_no_other(&mut self, situation: &Situation, is_blocked: impl Fn(ThreadId) -> bool) -> bool {
+    /// Whether no thread can go on but the blocked ones, for as long as `situation` lasts.
+    pub fn has_found_no_other(&self, situation: &Situation) -> bool {
+        self.is_confirmed && self.last.as_ref().is_some_and(|last| last.1 == *situation)
+    }
+
+    /// Counts the threads, if that is due.
+    pub fn take(&mut self, situation: &Situation, is_blocked: impl Fn(ThreadId) -> bool) {
         let last = self.last.as_ref().filter(|last| last.1 == *situation);
         if last.is_none() {
             self.is_confirmed = false;
@@ -43,14 +48,13 @@ impl<Situation: Clone + PartialEq> Census<Situation> {
             self.is_confirmed = sleepers.is_some() && last.is_some_and(|last| last.2 == sleepers);
             self.last = Some((Instant::now(), situation.clone(), sleepers));
         }
-        self.is_confirmed
     }
 }
 
 #[derive(Debug, PartialEq)]
 enum Sleep {
-    /// Until the thread with this id ends.
-    Join(ThreadId),
+    /// Until the thread with this id ends, unless the futex at this address is in shared memory.
+    Join(ThreadId, u64),
     Futex,
 }
 
@@ -61,23 +65,38 @@ fn count(is_blocked: impl Fn(ThreadId) -> bool) -> Option<Sleepers> {
     let threads = fs::read_dir(folder).ok()?.map(number).collect::<Option<Vec<ThreadId>>>()?;
     // The `/proc` of another namespace has other numbers.
     threads.contains(&this_thread()).then_some(())?;
-    let (mut sleepers, mut sleeps, mut has_driver) = (Sleepers::new(), Vec::new(), false);
+    let (mut sleepers, mut sleeps, mut has_waker) = (Sleepers::new(), Vec::new(), false);
     for &thread in threads.iter().filter(|&&thread| !is_blocked(thread)) {
         let read = |name| fs::read_to_string(folder.join(thread.to_string()).join(name)).ok();
         let name = read("comm")?;
         if is_of_gpu_driver(name.trim_end()) {
-            has_driver = true;
-        } else if !SERVANTS.contains(&name.trim_end()) {
+            // These wake the threads that wait for the GPU.
+            has_waker = true;
+        } else if SERVANTS.contains(&name.trim_end()) {
+            // One that is at work may hold a lock.
+            has_waker |= thread != this_thread() && !read("status")?.contains("State:\tS");
+        } else {
             sleeps.push(sleep_in(&read("syscall")?)?);
             sleepers.push((thread, switches(&read("status")?)?));
         }
     }
     let lasts = |sleep: &Sleep| match *sleep {
-        Sleep::Join(other) => is_blocked(other) || sleepers.iter().any(|(thread, _)| *thread == other),
-        // The driver's threads wake those that wait for the GPU.
-        Sleep::Futex => !has_driver,
+        Sleep::Join(other, address) => {
+            (is_blocked(other) || sleepers.iter().any(|(thread, _)| *thread == other))
+                && fs::read_to_string("/proc/self/maps").is_ok_and(|maps| is_private(&maps, address))
+        }
+        Sleep::Futex => !has_waker,
     };
     sleeps.iter().all(lasts).then_some(sleepers)
+}
+
+fn is_private(maps: &str, address: u64) -> bool {
+    let holds = |line: &str| {
+        let ((start, rest), number) = (line.split_once('-')?, |text| u64::from_str_radix(text, 16).ok());
+        let (end, access) = rest.split_once(' ')?;
+        Some((number(start)?..number(end)?).contains(&address) && access.starts_with("rw-p"))
+    };
+    maps.lines().any(|line| holds(line) == Some(true))
 }
 
 fn is_of_gpu_driver(name: &str) -> bool {
@@ -90,11 +109,11 @@ fn sleep_in(syscall: &str) -> Option<Sleep> {
     let mut fields = syscall.split_whitespace();
     (fields.next()?.parse() == Ok(libc::SYS_futex)).then_some(())?;
     let mut argument = || u64::from_str_radix(fields.next()?.strip_prefix("0x")?, 16).ok();
-    let (_address, operation, value, limit) = (argument()?, argument()? as i32, argument()?, argument()?);
+    let (address, operation, value, limit) = (argument()?, argument()? as i32, argument()?, argument()?);
     let command = operation & !(libc::FUTEX_PRIVATE_FLAG | libc::FUTEX_CLOCK_REALTIME);
     ([libc::FUTEX_WAIT, libc::FUTEX_WAIT_BITSET].contains(&command) && limit == 0).then_some(())?;
     // The kernel wakes a thread's joiner through a futex that is not private, and that holds the thread's id.
-    Some(if operation & libc::FUTEX_PRIVATE_FLAG != 0 { Sleep::Futex } else { Sleep::Join(value as ThreadId) })
+    Some(if operation & libc::FUTEX_PRIVATE_FLAG != 0 { Sleep::Futex } else { Sleep::Join(value as ThreadId, address) })
 }
 
 fn switches(status: &str) -> Option<u64> {
@@ -111,10 +130,16 @@ mod tests {
         let futex =
             |arguments: &str| sleep_in(&format!("{} 0x7f00 {arguments} 0x0 0xffffffff 0x7ffc 0x7f1", libc::SYS_futex));
         assert_eq!(futex("0x189 0x0 0x0"), Some(Sleep::Futex));
-        assert_eq!(futex("0x109 0x4d2 0x0"), Some(Sleep::Join(1234)));
+        assert_eq!(futex("0x109 0x4d2 0x0"), Some(Sleep::Join(1234, 0x7f00)));
         assert_eq!(futex("0x189 0x0 0x7ffd"), None);
         assert_eq!(futex("0x81 0x1 0x0"), None);
         assert_eq!((sleep_in("running"), sleep_in("-1 0x7ffc 0x7f1"), sleep_in("")), (None, None, None));
+    }
+
+    #[test]
+    fn another_process_can_wake_a_futex_in_shared_memory() {
+        let maps = "1000-2000 rw-p 00000000 00:00 0\n2000-3000 rw-s 00000000 00:01 7 /memfd:x (deleted)\n";
+        assert_eq!([0x1fff, 0x2000, 0x3000].map(|address| is_private(maps, address)), [true, false, false]);
     }
 
     #[test]

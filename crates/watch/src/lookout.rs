@@ -170,9 +170,11 @@ impl Lookout {
             return;
         }
         static THREADS: AtomicU64 = AtomicU64::new(1);
-        thread_local!(static TURN: Cell<u64> = Cell::new(THREADS.fetch_add(1, Relaxed) << 32));
-        // A thread's count may run into the next one's numbers, which only hides an order.
-        let turn = TURN.try_with(|turn| turn.replace(turn.get() + 1)).unwrap_or(0);
+        thread_local!(static TURN: Cell<u64> = const { Cell::new(u32::MAX as u64) });
+        // A thread whose count is used up goes on as a new one.
+        let next = |last: u64| if last as u32 == u32::MAX { THREADS.fetch_add(1, Relaxed) << 32 } else { last + 1 };
+        let turn = next(TURN.get());
+        TURN.set(turn);
         self.recorder.queue(Some(Place { ticket, stream, turn }));
     }
 

@@ -83,6 +83,7 @@ pub struct Sitter {
     pub place: Option<Place>,
     /// What all ranks call it, if it is a collective or a meeting.
     pub common_call: Option<Of>,
+    pub missing: Vec<usize>,
     pub late: Trail,
     pub roots: Trail,
     pub facts: Arc<[Fact]>,
@@ -92,6 +93,8 @@ pub struct Sitter {
 pub struct Scene {
     pub sitters: Vec<Sitter>,
     blocked: Blocked,
+    /// No other thread could go on.
+    is_closed: bool,
 }
 
 impl Scene {
@@ -106,7 +109,8 @@ impl Scene {
                 sitters.push(sitter);
             }
         }
-        Self { sitters, blocked }
+        let is_closed = lock(&process().census).has_found_no_other(&blocked);
+        Self { sitters, blocked, is_closed }
     }
 
     pub fn sitters_of(&self, lookout: &Lookout) -> impl Iterator<Item = &Sitter> {
@@ -119,8 +123,9 @@ impl Scene {
         if self.blocked.is_empty() {
             return None;
         }
-        let are_all =
-            lock(&process().census).finds_no_other(&self.blocked, |thread| self.blocked.contains_key(&thread));
-        Some((if are_all { Reason::Threads } else { Reason::SomeThreads }, self.blocked.values().cloned().collect()))
+        lock(&process().census).take(&self.blocked, |thread| self.blocked.contains_key(&thread));
+        // What that has found is for later scenes, since this one's counts may have been read before it.
+        let reason = if self.is_closed { Reason::Threads } else { Reason::SomeThreads };
+        Some((reason, self.blocked.values().cloned().collect()))
     }
 }

@@ -31,6 +31,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(a_cycle_on_one_communicator_is_a_deadlock, [2], applies: chosen),
         scenario!(a_long_cycle_is_a_deadlock_for_all, [9], applies: on_cpu),
         scenario!(communicators_in_opposite_order_are_a_deadlock, [2], applies: chosen),
+        scenario!(a_finished_receive_hides_no_deadlock, [3], applies: on_cpu),
         scenario!(a_split_can_be_part_of_a_deadlock, [3], applies: on_cpu),
         scenario!(a_late_thread_is_no_deadlock, [2], applies: chosen, env: &[("OXCCL_WARN_AFTER", "1.5")],
             mentions: |_| &["a deadlock, unless another thread or a timeout ends it"]),
@@ -133,6 +134,17 @@ fn communicators_in_opposite_order_are_a_deadlock(rank: &Rank) {
     }
 }
 
+/// Rank 1's group has had its message from rank 0, which is stuck in the next.
+fn a_finished_receive_hides_no_deadlock(rank: &Rank) {
+    let error = failure(rank, |comm, data| match rank.rank {
+        0 => send(rank, comm, data, (8, 1)).and(send(rank, comm, data, (LARGE, 1))),
+        // SAFETY: the buffer has room for both.
+        1 => unsafe { comm.transfer(&[0, 2].map(|peer| Transfer::recv(data.add(8 * peer), 8, DataType::U8, peer))) },
+        _ => recv(rank, comm, data, (8, 0)),
+    });
+    assert_deadlock(&error, &["rank 0 waits in send #2 for rank 1; rank 1 waits in recv #1 for rank 2; rank 2 waits"]);
+}
+
 fn a_split_can_be_part_of_a_deadlock(rank: &Rank) {
     let error = failure(rank, |comm, data| match rank.rank {
         1 => recv(rank, comm, data, (8, 0)),
@@ -204,11 +216,13 @@ fn a_failure_dumps_the_last_calls(rank: &Rank) {
     rank.meet();
     send(rank, &comm, buffer.as_ptr(), (100, peer)).and(recv(rank, &comm, buffer.as_ptr(), (100, peer))).unwrap();
     let error = rank.complete(&comm, in_place(AllReduce, 1 + rank.rank)(buffer.as_ptr())).unwrap_err();
-    // It returns once the dump is whole.
     comm.abort();
 
     let path = folder.join(format!("oxccl-{:016x}-{}.json", comm.fingerprint(), rank.rank));
-    let [record] = &Dump::from_json(&fs::read(&path).unwrap()).unwrap().ranks[..] else { panic!() };
+    // A failure waits only a moment for its dump.
+    let read = || fs::read(&path).ok().and_then(|bytes| Dump::from_json(&bytes).ok());
+    let dump = (0..2000).find_map(|_| (thread::sleep(Duration::from_millis(10)), read()).1).unwrap();
+    let [record] = &dump.ranks[..] else { panic!() };
     rank.meet();
     let _ = fs::remove_dir_all(&folder);
     assert_eq!((record.identity.rank, record.failure.as_deref()), (rank.rank, Some(error.message())));
