@@ -2,6 +2,7 @@
 
 use std::arch::aarch64::*;
 use std::arch::asm;
+use std::mem::transmute;
 
 use super::{Vector, short};
 use crate::adjusted::{self, Recipe};
@@ -25,16 +26,17 @@ unsafe impl Vector for Neon {
         unsafe { adjusted::run::<Self, F, K>(job, recipe) }
     }
 
+    // The intrinsics that reinterpret 128 bits ask for AES, which is not in the baseline.
     #[inline(always)]
     unsafe fn load_short(from: *const u8, bytes: usize) -> Self {
         // SAFETY: the contract is the same.
-        unsafe { Self(vreinterpretq_u32_p128(short::load(from, bytes))) }
+        unsafe { Self(transmute::<u128, uint32x4_t>(short::load(from, bytes))) }
     }
 
     #[inline(always)]
     unsafe fn store_short(self, to: *mut u8, bytes: usize) {
         // SAFETY: the contract is the same.
-        unsafe { short::store(vreinterpretq_p128_u32(self.0), to, bytes) }
+        unsafe { short::store(transmute::<uint32x4_t, u128>(self.0), to, bytes) }
     }
 
     instructions! {
