@@ -30,7 +30,7 @@ pub struct Recovery {
     /// By `ncclCommRevoke` itself.
     pub was_revoked: bool,
     /// Once the calls have been given up, this is the communicator's state and not their failure: callers poll for
-    /// success, unless work in the background has failed since.
+    /// success, unless the latest work in the background has failed.
     pub state: Option<Result<()>>,
     /// For the next grow.
     pub id: Option<UniqueId>,
@@ -99,9 +99,14 @@ impl Entry {
         }
     }
 
+    /// Once the calls have been given up, callers poll for the outcome of the latest job.
+    pub fn note_outcome(&self, outcome: Result<()>) {
+        self.recovery().state.iter_mut().for_each(|state| *state = outcome.clone());
+    }
+
     /// Keeps the error of work in the background.
     pub fn fail_in_background(&self, cause: &Error) {
-        self.recovery().state.iter_mut().for_each(|state| *state = Err(cause.clone()));
+        self.note_outcome(Err(cause.clone()));
         // Failing it a second time would let go of the stream that its first failure holds.
         if self.failure().is_none() {
             self.fail(cause.clone());

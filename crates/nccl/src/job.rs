@@ -24,6 +24,8 @@ struct Task {
     comm: Held,
     /// A second communicator, which the task makes.
     child: Option<Held>,
+    /// Whether an error leaves `comm` usable.
+    spares_comm: bool,
     body: Body,
 }
 
@@ -35,7 +37,7 @@ pub struct Promise(Option<Box<dyn FnOnce()>>);
 
 impl Job {
     pub fn new(comm: Held, body: impl FnOnce(&Entry) -> Result<()> + Send + 'static) -> Self {
-        Self { task: Task { comm, child: None, body: Box::new(body) }, promise: Promise::default() }
+        Self { task: Task { comm, child: None, spares_comm: false, body: Box::new(body) }, promise: Promise::default() }
     }
 
     /// The same, with a promise that is kept if it succeeds.
@@ -46,6 +48,12 @@ impl Job {
     /// The same, with `child` in progress for as long as it is.
     pub fn making(mut self, child: Held) -> Self {
         self.task.child = Some(child);
+        self
+    }
+
+    /// The same, but an error in the background fails only the child.
+    pub fn sparing_comm(mut self) -> Self {
+        self.task.spares_comm = true;
         self
     }
 
@@ -90,13 +98,18 @@ pub fn finish(jobs: Vec<Job>) -> Result<()> {
 /// Handles are never taken back, since the caller's variables may be gone by then.
 pub fn start(jobs: Vec<Job>) -> Result<()> {
     let (tasks, promises) = part(jobs);
-    let comms: Vec<_> = tasks.iter().map(|task| (task.comm.clone(), task.child.clone())).collect();
-    let all = comms.iter().flat_map(|(comm, child)| [comm].into_iter().chain(child));
+    let comms: Vec<_> = tasks.iter().map(|task| (task.comm.clone(), task.child.clone(), task.spares_comm)).collect();
+    let all = comms.iter().flat_map(|(comm, child, _)| [comm].into_iter().chain(child));
     let claim = Claim::new(all.map(|comm| comm.busy.clone()).collect());
     let work = move || {
-        for (outcome, (comm, child)) in together(tasks).into_iter().zip(comms) {
+        for (outcome, (comm, child, spares_comm)) in together(tasks).into_iter().zip(comms) {
             let Err(error) = outcome else { continue };
-            [comm].into_iter().chain(child).for_each(|it| it.fail_in_background(&error));
+            if spares_comm {
+                comm.note_outcome(Err(error.clone()))
+            } else {
+                comm.fail_in_background(&error)
+            }
+            child.iter().for_each(|child| child.fail_in_background(&error));
         }
         drop(claim);
     };
@@ -144,6 +157,9 @@ fn together(tasks: Vec<Task>) -> Vec<Result<()>> {
 }
 
 fn run(lane: Lane) -> Vec<(usize, Result<()>)> {
-    let run_one = |Task { comm, body, .. }| guard::contain(slice::from_ref(&comm), || body(&comm));
+    let run_one = |Task { comm, body, .. }| {
+        comm.note_outcome(Ok(()));
+        guard::contain(slice::from_ref(&comm), || body(&comm))
+    };
     lane.into_iter().map(|(place, task)| (place, run_one(task))).collect()
 }

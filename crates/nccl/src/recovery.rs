@@ -46,10 +46,9 @@ export! {
             }
             let made = child.clone();
             let job = Job::new(parent, move |parent| {
-                parent.recovery().state.iter_mut().for_each(|state| *state = Ok(()));
                 made.settle(parent.communicator()?.shrink(&excluded, Some(&made.config())))
             });
-            Ok([job.making(child).keeping(promise)])
+            Ok([job.making(child).sparing_comm().keeping(promise)])
         })
     }
 
@@ -79,8 +78,9 @@ export! {
             let id = uniqueId.as_ref().map(|id| UniqueId::from_bytes(&id.0)).transpose()?;
             let (child, promise) = promised(out, options(&parent, config)?)?;
             let id = id.or(parent.recovery().id.take());
+ let outset = parent.communicator()?.outset();
             let grow = move |child: &Entry| {
-                child.settle(parent.communicator()?.grow(id.as_ref(), size, Some(&child.config())))
+                child.settle(parent.communicator()?.grow_from(outset, id.as_ref(), size, Some(&child.config())))
             };
             Ok([Job::new(child, grow).keeping(promise)])
         })

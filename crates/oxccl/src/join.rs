@@ -1,5 +1,6 @@
 //! The ways to get a communicator.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -27,6 +28,17 @@ impl Communicator {
     }
 
     pub(crate) fn join_watched(id: &UniqueId, rank: usize, size: usize, config: &Config, watch: Watch) -> Result<Self> {
+        Self::join_in_stages(id, (rank, size), config, watch, &AtomicBool::new(false))
+    }
+
+    /// Sets `have_met` after the first exchange. No rank can be through with set-up before every rank has set it.
+    pub(crate) fn join_in_stages(
+        id: &UniqueId,
+        (rank, size): (usize, usize),
+        config: &Config,
+        watch: Watch,
+        have_met: &AtomicBool,
+    ) -> Result<Self> {
         let excuse = |error: &Error| oxccl_net::excuse(id, (rank, size), error, &watch);
         let prepare = || {
             check_size(size)?;
@@ -37,14 +49,14 @@ impl Communicator {
         let mut comm = Self::new(*id, (rank, size), device, config);
         if size > 1 {
             let (observed, _stall) = comm.observed("set-up", watch.clone()).inspect_err(excuse)?;
-            let (observed, mut have_met) = (comm.minding_refusals(observed), false);
+            let observed = comm.minding_refusals(observed);
             let business = |session: &mut Session| {
-                let seats = comm.introduce(session, &settings).inspect(|_| have_met = true)?;
+                let seats = comm.introduce(session, &settings).inspect(|_| have_met.store(true, Ordering::Relaxed))?;
                 comm.connect(session, &seats, &settings, watch.clone())
             };
             let outcome = Session::open(id, rank, size, &settings, observed).and_then(|it| it.conduct(business));
             // What the system refused may have kept this rank from reaching any other.
-            let is_untold = |error: &&Error| !have_met && error.kind() == ErrorKind::System;
+            let is_untold = |error: &&Error| !have_met.load(Ordering::Relaxed) && error.kind() == ErrorKind::System;
             outcome.as_ref().err().filter(is_untold).into_iter().for_each(excuse);
             let (mut peers, door) = outcome?;
             if let Some(mut door) = door {

@@ -170,9 +170,10 @@ impl Communicator {
     /// Ends a wait for ranks that will never come.
     pub(crate) fn watch(&self, purpose: &'static str, config: &Config) -> Result<Watch> {
         let (company, abort_flag) = (self.peers()?.company.clone(), config.watch(self.rank()));
-        let health = self.health.clone();
+        let (health, origin) = (self.health.clone(), self.standing.origin.get().cloned());
         Ok(Arc::new(move |missing| {
             health.check().and_then(|()| abort_flag(missing))?;
+            origin.iter().try_for_each(|origin| origin(missing))?;
             match &company {
                 Company::Host(roster) => {
                     let gone: RankSet = missing.iter().copied().filter(|&rank| roster.is_gone(rank)).collect();

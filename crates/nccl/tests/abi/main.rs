@@ -35,7 +35,7 @@ scenarios! {
     split: colors in_a_group inheritance;
     queries: suspend properties old_properties teams odds_and_ends;
     non_blocking: init in_a_group abort_init failed_init split abort_split other_waits mixed_group from_env;
-    recovery: revoking in_a_group in_the_background refusals killed_ranks;
+    recovery: revoking in_a_group in_the_background giving_up refusals killed_ranks;
     hosts: order teams many_ranks;
     deadlocks: both_receive_first opposite_order idle_threads late_thread opposite_groups no_group;
     cost: no_allocation;

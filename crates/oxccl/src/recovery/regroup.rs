@@ -3,6 +3,7 @@
 //! The lowest rank *leads*. Once it has seen all others come, it summons them to a new id, so the set-up needs nothing
 //! of whoever made or served the old one.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use oxccl_core::{Error, ErrorKind, Patience, Result, Settings, ensure, error};
@@ -24,9 +25,9 @@ impl SharedRoll {
 
 impl Communicator {
     /// The communicator of the roll's ranks, and of newcomers if it grows.
-    pub(super) fn regroup(&self, roll: Roll, config: &Config) -> Result<Self> {
+    pub(super) fn regroup(&self, roll: Roll, config: &Config, have_met: &Arc<AtomicBool>) -> Result<Self> {
         let roll = Arc::new(SharedRoll(Mutex::new(roll)));
-        let outcome = config.settings().and_then(|settings| self.call_and_join(&roll, config, &settings));
+        let outcome = config.settings().and_then(|settings| self.call_and_join(&roll, config, &settings, have_met));
         let mut roll = roll.get();
         match &outcome {
             Ok(_) => roll.post(|notice| notice.stage = Stage::Past),
@@ -38,17 +39,33 @@ impl Communicator {
         outcome
     }
 
-    fn call_and_join(&self, shared: &Arc<SharedRoll>, config: &Config, settings: &Settings) -> Result<Self> {
+    fn call_and_join(
+        &self,
+        shared: &Arc<SharedRoll>,
+        config: &Config,
+        settings: &Settings,
+        have_met: &Arc<AtomicBool>,
+    ) -> Result<Self> {
         let mut roll = shared.get();
         let mut members = roll.peers.clone();
         let rank = members.partition_point(|&peer| peer < self.rank());
         members.insert(rank, self.rank());
         let (size, request) = (members.len(), roll.request.clone());
+        let join = |id: &UniqueId, size| {
+            let watch = watch_members(shared.clone(), members.clone(), have_met.clone());
+            Self::join_in_stages(id, (rank, size), config, watch, have_met)
+        };
         if let Request::Grow(size) = request {
             let id = self.call_roll(&mut roll, settings);
             let id = id.inspect_err(|error| self.tell_newcomers(&mut roll, error, size, settings))?;
             drop(roll);
-            return Self::join_watched(&id, rank, size, config, watch_members(shared.clone(), members));
+            return join(&id, size).inspect_err(|error| {
+                let mut roll = shared.get();
+                // The watch may have ended it before this rank had reached any newcomer.
+                if roll.standing.notice().stage == Stage::Failed && !have_met.load(Ordering::Relaxed) {
+                    self.tell_newcomers(&mut roll, error, size, settings);
+                }
+            });
         }
         // Those who come after a failure hear of it from the notices, so the matchmaker need not outlast this.
         let mut _matchmaker = None;
@@ -64,8 +81,7 @@ impl Communicator {
         }
         let id = self.call_roll(&mut roll, settings)?;
         drop(roll);
-        let outcome = Self::join_watched(&id, rank, size, config, watch_members(shared.clone(), members.clone()));
-        outcome.map_err(|error| explain(&mut shared.get(), error, &members))
+        join(&id, size).map_err(|error| explain(&mut shared.get(), error, &members))
     }
 
     /// Waits until all have come, and gives the new id.
@@ -133,11 +149,16 @@ impl Communicator {
 }
 
 /// Ends a set-up's wait for one of `members` that will never come.
-fn watch_members(roll: Arc<SharedRoll>, members: Vec<usize>) -> Watch {
+fn watch_members(roll: Arc<SharedRoll>, members: Vec<usize>, have_met: Arc<AtomicBool>) -> Watch {
     roll.get().stall = None;
     Arc::new(move |missing| {
         let roll = &mut *roll.get();
-        let missing = Vec::from_iter(missing.iter().filter_map(|&new| members.get(new).copied()));
+        // Only the top of the set-up's tree knows who is missing, and it may be a newcomer, which has no roll.
+        let missing = if missing.is_empty() && !have_met.load(Ordering::Relaxed) {
+            roll.peers.clone()
+        } else {
+            Vec::from_iter(missing.iter().filter_map(|&new| members.get(new).copied()))
+        };
         let outcome = roll.check().and_then(|()| roll.scout.look(&missing, &[]));
         let outcome = outcome.and_then(|sightings| sightings.iter().try_for_each(|it| roll.check_progress(it)));
         outcome.inspect_err(|error| roll.give_up(error))

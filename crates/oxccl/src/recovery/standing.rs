@@ -1,8 +1,10 @@
 //! What a communicator keeps for recovery.
 
 use std::collections::HashMap;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use oxccl_net::Watch;
 
 use super::notice::Notice;
 use crate::communicator::Company;
@@ -10,6 +12,10 @@ use crate::communicator::Company;
 #[derive(Default)]
 pub struct Standing {
     pub is_revoked: AtomicBool,
+    /// The user's. A shrink or a grow that revokes by itself does not count.
+    pub revokes: AtomicU64,
+    /// The watch of the revoked communicator for whose split this one stands in.
+    pub origin: OnceLock<Watch>,
     /// Held for the whole of a call.
     pub turn: Mutex<()>,
     notice: Mutex<Notice>,

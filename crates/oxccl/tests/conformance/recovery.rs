@@ -29,6 +29,8 @@ pub fn all() -> Vec<Scenario> {
         scenario!(a_stopped_rank_is_excluded_and_later_told, [3], applies: |it| it.name.ends_with("_processes") || it.name == "cpu_hosts"),
         scenario!(a_rank_that_dies_in_a_shrink_is_named, [4], applies: both_ways, victim: Some(2)),
         scenario!(a_rank_that_dies_in_a_grow_is_named, [4], applies: both_ways, victim: Some(1)),
+        scenario!(a_rank_that_dies_after_the_roll_call_is_named, [4], applies: both_ways, victim: Some(1)),
+        scenario!(a_grow_ends_with_its_parent, [2], applies: both_ways),
         scenario!(survivors_agree_although_their_leader_dies, [5], applies: both_ways, victim: Some(0)),
         scenario!(different_changes_of_membership_are_named, [4], applies: both_ways),
         scenario!(a_shrink_can_be_given_up, [3], applies: both_ways),
@@ -62,6 +64,12 @@ fn die_during(call: impl FnOnce() + Send) -> ! {
         thread::sleep(A_WHILE);
         die()
     })
+}
+
+fn await_stop(process: u32) {
+    while !std::fs::read_to_string(format!("/proc/{process}/stat")).unwrap().contains(") T ") {
+        thread::sleep(A_WHILE / 20);
+    }
 }
 
 fn ranks_leave_and_come_back(rank: &Rank) {
@@ -156,10 +164,7 @@ fn a_stopped_rank_is_excluded_and_later_told(rank: &Rank) {
         let error = patient.shrink(&[2], None).unwrap_err();
         assert_says(&error, ErrorKind::Mismatch, &["rank 1 called shrink excluding rank 0"]);
     } else {
-        let is_stopped = || std::fs::read_to_string(format!("/proc/{}/stat", stopped[0])).unwrap().contains(") T ");
-        while !is_stopped() {
-            thread::sleep(A_WHILE / 20);
-        }
+        await_stop(stopped[0]);
         patient.revoke();
         let shrunk = patient.shrink(&[0], None).unwrap();
         verify(rank, &shrunk, &[1, 2]);
@@ -219,6 +224,52 @@ fn a_rank_that_dies_in_a_grow_is_named(rank: &Rank) {
         let lost = parent.lost_ranks().unwrap();
         verify(rank, &parent.shrink(&lost, None).unwrap(), &[0, 2]);
     }
+}
+
+/// Rank 1 is seen to have come, and is stopped before rank 2 comes. The newcomer has been in set-up all along.
+fn a_rank_that_dies_after_the_roll_call_is_named(rank: &Rank) {
+    let (id, mut victim) = (new_id(rank, 3), [process::id()]);
+    let parent = rank.join().split((rank.rank < 3).then_some(0), 0, None).unwrap();
+    rank.side.broadcast(&mut victim, 1).unwrap();
+    // SAFETY: it takes no pointers.
+    let signal_later = |signal| (thread::sleep(2 * A_WHILE), unsafe { libc::kill(victim[0] as i32, signal) });
+    rank.meet();
+    let outcome = thread::scope(|scope| {
+        if rank.rank == 1 {
+            scope.spawn(|| signal_later(libc::SIGSTOP));
+        } else if rank.rank == 2 {
+            await_stop(victim[0]);
+            scope.spawn(|| signal_later(libc::SIGKILL));
+        }
+        parent.as_ref().map_or_else(|| join_as(rank, &id, (3, 4)), |parent| parent.grow(Some(&id), 4, None))
+    });
+    assert_says(&outcome.unwrap_err(), ErrorKind::Remote, &["rank 1"]);
+    // Rank 1 is the only one that is lost, for as long as the others look.
+    parent.iter().for_each(|parent| assert_eq!(parent.lost_ranks().unwrap(), [1]));
+}
+
+/// Rank 1 makes no call.
+fn a_grow_ends_with_its_parent(rank: &Rank) {
+    let comm = rank.join();
+    if rank.rank == 0 {
+        let grow_until = |end: &dyn Fn()| {
+            thread::scope(|scope| {
+                let (comm, outset) = (&comm, comm.outset());
+                let grow = scope.spawn(move || comm.grow_from(outset, None, 3, None));
+                thread::sleep(A_WHILE);
+                end();
+                grow.join().unwrap().unwrap_err()
+            })
+        };
+        let cause = oxccl::Error::new(ErrorKind::Timeout, "a call was late");
+        assert_eq!(grow_until(&|| comm.abort_with(cause.clone())), cause);
+        assert_eq!(comm.split(None, 0, None).unwrap_err(), cause, "that of a revoked one would wait");
+        // These revoke it by themselves.
+        for _ in 0..2 {
+            assert_eq!(grow_until(&|| comm.revoke()).kind(), ErrorKind::Revoked);
+        }
+    }
+    rank.meet();
 }
 
 /// Rank 1 aborts, and rank 4 comes when rank 0 has died.

@@ -132,6 +132,42 @@ static void in_the_background(void) {
   check_seats(grown, 4);
 }
 
+static void giving_up(void) {
+  start_non_blocking(3);
+  STARTS(ncclCommShrink(comms[0], (int[]){2}, 1, &children[0], NULL, NCCL_SHRINK_DEFAULT));
+  OK(ncclCommAbort(children[0]));
+  OK(outcome(comms[0]));
+  STARTS(ncclCommShrink(comms[1], (int[]){2}, 1, &children[1], NULL, NCCL_SHRINK_DEFAULT));
+  FAILS(outcome(children[1]), ncclRemoteError, "rank 0");
+  OK(outcome(comms[1]));
+  OK(ncclCommDestroy(children[1]));
+  check_usable(comms, 3);
+  destroy_all(comms, 3);
+
+  /* The revoke may come before the grow's thread has started. */
+  start_non_blocking(2);
+  for (int rank = 0; rank < 2; rank++) {
+    STARTS(ncclCommGrow(comms[rank], 3, NULL, -1, &grown[rank], NULL));
+    if (rank == 0) OK(ncclCommRevoke(comms[0], NCCL_REVOKE_DEFAULT));
+    FAILS(outcome(grown[rank]), rank ? ncclRemoteError : ncclInvalidUsage, "rank 0 revoked");
+  }
+  destroy_all(grown, 2);
+  destroy_all(comms, 2);
+
+  /* The error of one call is not that of the next. */
+  start_non_blocking(2);
+  for (int rank = 0; rank < 2; rank++) OK(ncclCommRevoke(comms[rank], NCCL_REVOKE_DEFAULT));
+  STARTS(ncclCommSplit(comms[0], 0, 0, &children[0], NULL));
+  OK(ncclCommAbort(children[0]));
+  CHECK(outcome(comms[0]) == ncclRemoteError);
+  STARTS(ncclCommSplit(comms[1], 0, 0, &children[1], NULL));
+  FAILS(outcome(comms[1]), ncclRemoteError, "rank 0");
+  OK(ncclCommDestroy(children[1]));
+  for (int rank = 0; rank < 2; rank++) STARTS(ncclCommSplit(comms[rank], 0, 0, &children[rank], NULL));
+  for (int rank = 0; rank < 2; rank++) OK(outcome(comms[rank]));
+  check_seats(children, 2);
+}
+
 static void refusals(void) {
   OK(ncclCommInitAll(comms, 3, NULL));
   ncclComm_t comm = comms[0], child = comm;
@@ -193,4 +229,5 @@ static void killed_ranks(void) {
   CHECK(failed_children() == 2);
 }
 
-MAIN(SCENARIO(revoking), SCENARIO(in_a_group), SCENARIO(in_the_background), SCENARIO(refusals), SCENARIO(killed_ranks))
+MAIN(SCENARIO(revoking), SCENARIO(in_a_group), SCENARIO(in_the_background), SCENARIO(giving_up), SCENARIO(refusals),
+     SCENARIO(killed_ranks))
