@@ -1,5 +1,7 @@
 //! Many short jobs, each with one fault at a random moment.
 
+use std::time::Instant;
+
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use fastrand::Rng;
@@ -18,6 +20,9 @@ pub struct Chaos {
     /// How many faults
     #[arg(long, default_value_t = 2000)]
     trials: usize,
+    /// Start no more after so many seconds
+    #[arg(long)]
+    seconds: Option<u64>,
     /// How many run at once. They mostly sleep
     #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u16).range(1..))]
     jobs: u16,
@@ -97,7 +102,10 @@ impl Chaos {
         runner::warm_up(&platforms)?;
         let mut random = Rng::with_seed(self.seed);
         let trials = (0..self.trials).map(|index| self.draw(&mut random.fork(), platforms[index % platforms.len()]));
+        let start = Instant::now();
+        let trials = trials.take_while(|_| self.seconds.is_none_or(|seconds| start.elapsed().as_secs() < seconds));
         let verdicts = runner::run_all(trials, self.jobs.into())?;
+        println!("{} trials in {} s\n", verdicts.len(), start.elapsed().as_secs());
         let late = report::print(&verdicts);
         late.iter().filter(|_| self.timed).for_each(|trial| println!("{trial}"));
         runner::conclude(&verdicts)?;

@@ -67,7 +67,10 @@ pub fn is_void(trial: &Trial, record: &Record) -> bool {
         let is_early = record.strike.is_none_or(|strike| failure.at < strike.at + trial.timeout as f64 / 2.0);
         failure.kind == "Timeout" && is_early && !matches!(trial.fault, Fault::Limit { .. })
     };
+    let lost_a_live_rank =
+        |story: &Story| matches!(&story.recovery, Some(Ok(members)) if members.len() + 1 < trial.size());
     trial.needs_timeout() && (0..trial.size()).filter_map(|rank| failure(record, rank)).any(is_premature)
+        || trial.fault == Fault::Stop && record.ranks.iter().any(lost_a_live_rank)
 }
 
 pub fn failure(record: &Record, rank: usize) -> Option<&Failure> {

@@ -119,6 +119,11 @@ fn run(command: &mut Command, input: &str) -> Result<String> {
     let mut child = started.with_context(|| format!("cannot run {}", command.get_program().display()))?;
     child.stdin.take().expect("it is piped").write_all(input.as_bytes())?;
     let output = child.wait_with_output()?;
-    ensure!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr).trim());
+    ensure!(
+        output.status.success(),
+        "{}: {}",
+        command.get_program().display(),
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }

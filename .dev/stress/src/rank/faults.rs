@@ -1,5 +1,7 @@
 //! The faults that are in the program itself, and what the ranks do after a failure.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 
 use super::case::{Case, Message};
@@ -58,7 +60,9 @@ impl Work<'_> {
         self.stream.map_or(Ok(()), |stream| stream.synchronize())?;
         self.teams.truncate(1);
         let lost = self.team().comm.lost_ranks()?;
-        let comm = self.team().comm.shrink(&lost, None)?;
+        // Only finding a stopped rank takes the short timeout.
+        let config = self.config.clone().timeout(Duration::from_secs(10 * self.trial.hang));
+        let comm = self.team().comm.shrink(&lost, self.trial.needs_timeout().then_some(&config))?;
         let members = self.team().members.iter().enumerate().filter(|(rank, _)| !lost.contains(rank));
         let members = members.map(|(_, &member)| member).collect();
         self.leave();
