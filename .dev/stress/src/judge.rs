@@ -60,16 +60,18 @@ pub fn breaches(trial: &Trial, record: &Record) -> Vec<String> {
     breaches
 }
 
-/// Whether a busy machine made a live rank later than the trial's short timeout, so that it shows nothing.
+/// Whether a busy machine may have made a live rank later than the trial's short timeout. Only a longer one can tell.
 pub fn is_void(trial: &Trial, record: &Record) -> bool {
-    let is_premature = |failure: &Failure| {
-        // Half the timeout had passed before the fault.
-        let is_early = record.strike.is_none_or(|strike| failure.at < strike.at + trial.timeout as f64 / 2.0);
-        failure.kind == "Timeout" && is_early && !matches!(trial.fault, Fault::Limit { .. })
+    let is_premature = |rank| {
+        failure(record, rank).filter(|failure| failure.message.contains("past its timeout")).is_some_and(|failure| {
+            // Half the timeout had passed before the fault.
+            let is_early = record.strike.is_some_and(|strike| failure.at < strike.at + trial.timeout as f64 / 2.0);
+            is_early || account(trial, record, rank, failure).is_none()
+        })
     };
     let lost_a_live_rank =
         |story: &Story| matches!(&story.recovery, Some(Ok(members)) if members.len() + 1 < trial.size());
-    trial.needs_timeout() && (0..trial.size()).filter_map(|rank| failure(record, rank)).any(is_premature)
+    trial.needs_timeout() && (0..trial.size()).any(is_premature)
         || trial.fault == Fault::Stop && record.ranks.iter().any(lost_a_live_rank)
 }
 

@@ -67,7 +67,9 @@ pub fn print(verdicts: &[Verdict]) -> Vec<String> {
         count(Account::NeverCame),
         count(Account::Nameless)
     );
-    println!("Trials run again with a longer timeout: {}", verdicts.iter().filter(|it| it.repeats > 0).count());
+    let void_runs = verdicts.iter().flat_map(|verdict| &verdict.void_runs);
+    println!("Runs that were repeated with a longer timeout: {}", void_runs.clone().count());
+    late.extend(void_runs.map(|story| format!("VOID: a live rank timed out. It {story}")));
     late
 }
 

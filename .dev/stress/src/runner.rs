@@ -16,8 +16,8 @@ pub struct Verdict {
     pub trial: Trial,
     pub record: Record,
     pub breaches: Vec<String>,
-    /// How often it was void, and was run again with a longer timeout.
-    pub repeats: usize,
+    /// What happened each time that it was void, and was run again with a longer timeout.
+    pub void_runs: Vec<String>,
 }
 
 /// Trials that run at once are in no order.
@@ -43,12 +43,19 @@ pub fn warm_up(platforms: &[Platform]) -> Result<()> {
 
 /// Prints a failure at once.
 pub fn run(mut trial: Trial) -> Result<Verdict> {
-    let (mut record, mut repeats) = (direct(&trial)?, 0);
-    while judge::is_void(&trial, &record) && trial.timeout * 4 < trial.hang {
-        (trial.timeout, repeats) = (trial.timeout * 2, repeats + 1);
-        record = direct(&trial)?;
-    }
-    let verdict = Verdict { breaches: judge::breaches(&trial, &record), trial, record, repeats };
+    let mut void_runs = Vec::new();
+    let verdict = loop {
+        let record = direct(&trial)?;
+        let is_void = judge::is_void(&trial, &record) && trial.timeout * 4 < trial.hang;
+        let verdict = Verdict { breaches: judge::breaches(&trial, &record), trial, record, void_runs };
+        if !is_void {
+            break verdict;
+        }
+        let story = verdict.describe();
+        Verdict { trial, void_runs, .. } = verdict;
+        trial.timeout *= 2;
+        void_runs.push(story);
+    };
     if !verdict.breaches.is_empty() {
         println!("{}", verdict.describe());
     }

@@ -206,7 +206,8 @@ impl Cluster {
     fn reach_parent(&self) -> Result<()> {
         let Some(parent) = self.home.rank.checked_sub(1).map(|place| place / FAN_OUT) else { return Ok(()) };
         let advance = |mesh: &mut Mesh| {
-            let is_open = mesh.link(parent)?.note_limit().is_some();
+            // Until the parent has taken the link over, it would send no news on it.
+            let is_open = mesh.link(parent)?.control.as_ref().is_some_and(|control| control.has_spoken);
             if !is_open {
                 mesh.await_peer(parent);
             }

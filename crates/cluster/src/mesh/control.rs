@@ -36,7 +36,7 @@ pub struct Control {
     socket: Socket,
     unread: Vec<u8>,
     unsent: Vec<u8>,
-    has_spoken: bool,
+    pub has_spoken: bool,
     /// An error is reported once, to whichever call comes first.
     fault: Option<Errno>,
 }

@@ -155,7 +155,7 @@ impl Mesh {
         while let Some(control) = &mut self.entry(peer).control {
             match control.receive() {
                 Ok(None) => break,
-                Ok(Some(Message::Hello)) => {}
+                Ok(Some(Message::Hello)) => has_moved = true,
                 Ok(Some(Message::Knock(call))) => {
                     self.tell(peer, &Message::Heard);
                     self.activate(peer).attend_until = Some(Instant::now() + ATTEND_FOR);

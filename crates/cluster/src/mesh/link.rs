@@ -130,7 +130,9 @@ impl Link {
         if matches!(fate, Fate::Silent | Fate::Unreachable(_)) {
             self.channel = None;
         }
-        self.channel.iter_mut().filter(|_| fate == Fate::Reset).for_each(|channel| channel.hang_up());
+        if let (Some(channel), Fate::Ended | Fate::Reset | Fate::Vanished) = (&mut self.channel, &fate) {
+            channel.hang_up();
+        }
         self.ending_since = self.channel.is_some().then(Instant::now);
         self.fate.get_or_insert(fate);
     }
