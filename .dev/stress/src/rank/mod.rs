@@ -189,7 +189,7 @@ fn leftovers(before: &[String], trial: &Trial) -> Vec<String> {
     loop {
         let mut surplus = census::surplus(before);
         // The simulated GPU keeps a pool.
-        surplus.retain(|held| held != "thread oxccl-sim");
+        surplus.retain(|held| !(trial.platform.is_simulated() && held.starts_with("thread cuda")));
         if surplus.is_empty() || now() > deadline {
             return surplus;
         }
