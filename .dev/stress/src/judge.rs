@@ -66,7 +66,7 @@ pub fn is_void(trial: &Trial, record: &Record) -> bool {
         failure(record, rank).filter(|failure| failure.message.contains("past its timeout")).is_some_and(|failure| {
             // Half the timeout had passed before the fault.
             let is_early = record.strike.is_some_and(|strike| failure.at < strike.at + trial.timeout as f64 / 2.0);
-            is_early || account(trial, record, rank, failure).is_none()
+            is_early || trial.fault != Fault::Stop && account(trial, record, rank, failure).is_none()
         })
     };
     let lost_a_live_rank =

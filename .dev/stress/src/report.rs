@@ -69,7 +69,7 @@ pub fn print(verdicts: &[Verdict]) -> Vec<String> {
     );
     let void_runs = verdicts.iter().flat_map(|verdict| &verdict.void_runs);
     println!("Runs that were repeated with a longer timeout: {}", void_runs.clone().count());
-    late.extend(void_runs.map(|story| format!("VOID: a live rank timed out. It {story}")));
+    late.extend(void_runs.map(|story| format!("VOID: a timeout did not name the fault. It {story}")));
     late
 }
 

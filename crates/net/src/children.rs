@@ -66,6 +66,7 @@ impl Children {
     /// All ranks have come. A child that was not `heard` from by now has the rank of another.
     pub fn complete(&mut self, heard: &HashSet<usize>) -> Result<()> {
         (self.is_complete, self.far) = (true, None);
+        self.near.iter_mut().for_each(|entrance| entrance.nameplate = None);
         (self.referred, self.neighbours, self.claimed) = Default::default();
         let mut surplus = self.links.extract_if(.., |link| !heard.contains(&link.rank));
         surplus.try_for_each(|mut link| link.send(&Message::Failed(claimed_late(link.rank))))

@@ -10,15 +10,15 @@ use std::time::Duration;
 use oxccl_core::settings::SocketSettings;
 use oxccl_core::{Error, ErrorKind, MAX_LOCAL_RANKS, Result, ensure, error, refused};
 use rustix::io::Errno;
-use rustix::net::sockopt;
+use rustix::net::{AddressFamily, connect, sockopt};
 
-use crate::contact::Contact;
+use crate::contact::{Contact, digest};
 use crate::dial::Dialling;
 use crate::excuse::{Excuse, Excuses};
 use crate::greeting::Greeting;
 use crate::link::{Link, unwelcomed};
 use crate::matchmaker::Lease;
-use crate::message::{Message, Neighbour, claimed_late};
+use crate::message::{Message, Missing, Neighbour, claimed_late};
 use crate::proof::random;
 use crate::socket::{Socket, TICK, ready};
 use crate::wait::SetUpWait;
@@ -46,6 +46,8 @@ impl Door {
 #[derive(Debug)]
 pub struct Entrance {
     pub port: Port,
+    /// A hub's, until all have come: see [`Seeker::nameplate`].
+    pub nameplate: Option<Socket>,
     greeting: Greeting,
     is_for_one_user: bool,
     silence_timeout: Duration,
@@ -63,7 +65,7 @@ pub struct Claim {
 impl Entrance {
     pub fn new(port: Port, seeker: &Seeker) -> Self {
         let (is_for_one_user, silence_timeout) = (seeker.id.is_for_one_user(), seeker.settings.silence_timeout);
-        Self { port, greeting: seeker.greeting, is_for_one_user, silence_timeout }
+        Self { port, nameplate: None, greeting: seeker.greeting, is_for_one_user, silence_timeout }
     }
 
     pub fn claims(&mut self, excuses: &mut Excuses) -> Result<Vec<Claim>> {
@@ -85,6 +87,9 @@ impl Entrance {
     }
 }
 
+/// A wait for a rank, or else for the hub.
+type Awaiting<'a> = (&'a mut SetUpWait, Option<usize>);
+
 /// A rank that is looking for the others.
 #[derive(Clone, Debug)]
 pub struct Seeker {
@@ -102,13 +107,15 @@ impl Seeker {
     pub fn find_place(&self, wait: &mut SetUpWait, excuses: &mut Excuses) -> Result<(Option<Entrance>, Option<Link>)> {
         let hub = self.id.hub();
         loop {
-            if let Some(entrance) = self.listen(&hub)? {
-                return Ok((Some(entrance), None));
+            let nameplate = listeners::near(&self.nameplate(self.greeting.rank)).ok();
+            match self.listen(&hub)? {
+                Some(entrance) => return Ok((Some(Entrance { nameplate, ..entrance }), None)),
+                None => drop(nameplate),
             }
             let may_get_children = self.greeting.size > MAX_LOCAL_RANKS;
             let entrance = if may_get_children { self.listen(&Contact::near(random()?))? } else { None };
-            let socket = self.dial(&hub, entrance.as_ref(), wait);
-            match socket.and_then(|socket| socket.map(|socket| self.await_welcome(socket, wait)).transpose()) {
+            let socket = self.dial(&hub, entrance.as_ref(), (wait, None));
+            match socket.and_then(|socket| socket.map(|socket| self.await_welcome(socket, (wait, None))).transpose()) {
                 Ok(Some(welcome)) => return self.settle(welcome, wait).map(|parent| (entrance, Some(parent))),
                 // The hub has its name, but does not listen yet.
                 Ok(None) => {}
@@ -123,6 +130,21 @@ impl Seeker {
         }
     }
 
+    /// Where `rank` also listens if it is the hub. A hub that is stopped cannot say who it is, but is found there.
+    fn nameplate(&self, rank: usize) -> Contact {
+        let hub = self.id.hub();
+        Contact { name: digest(&[&hub.name[..], &(rank as u64).to_le_bytes()].concat()), ..hub }
+    }
+
+    /// The `rank` that is dialled, or else the hub's.
+    fn awaited(&self, rank: Option<usize>) -> Missing {
+        let is_hub = |&rank: &usize| {
+            let address = self.nameplate(rank).unix_address();
+            matches!(Socket::new(AddressFamily::UNIX).and_then(|it| connect(&it, &address)), Ok(()) | Err(Errno::AGAIN))
+        };
+        Missing::new(rank.or_else(|| (0..self.greeting.size).find(is_hub)).as_slice())
+    }
+
     /// `None` if the name is taken.
     fn listen(&self, contact: &Contact) -> Result<Option<Entrance>> {
         let listener = match listeners::near(contact) {
@@ -133,7 +155,7 @@ impl Seeker {
     }
 
     /// `None` if nobody listens.
-    fn dial(&self, contact: &Contact, ours: Option<&Entrance>, wait: &mut SetUpWait) -> Result<Option<Socket>> {
+    fn dial(&self, contact: &Contact, ours: Option<&Entrance>, (wait, rank): Awaiting) -> Result<Option<Socket>> {
         let mut label = self.greeting.to_bytes();
         label.extend(ours.iter().flat_map(|entrance| entrance.port.contact().name));
         let mut dialling = Dialling::new(contact, self.key(), &label, true, &self.settings)?;
@@ -144,7 +166,7 @@ impl Seeker {
                     ensure!(is_trusted, System, "another user's process listens under this job's name");
                     return Ok(Some(socket));
                 }
-                Ok(None) => wait.check_with_no_news()?,
+                Ok(None) => wait.check_outside(|| self.awaited(rank))?,
                 Err(error) if error.kind() != ErrorKind::Remote => return Err(error),
                 Err(_) if dialling.was_accepted() => return Err(unwelcomed(self.greeting.rank)),
                 Err(_) => return Ok(None),
@@ -154,9 +176,9 @@ impl Seeker {
 
     fn settle(&self, (mut hub, referral): (Link, Option<Neighbour>), wait: &mut SetUpWait) -> Result<Link> {
         let Some(Neighbour { rank, name }) = referral else { return Ok(hub) };
-        let outcome = self.dial(&Contact::near(name), None, wait).and_then(|socket| {
+        let outcome = self.dial(&Contact::near(name), None, (wait, Some(rank))).and_then(|socket| {
             let socket = socket.ok_or_else(|| error!(Remote, "rank {rank} ended during set-up"))?;
-            Ok(self.await_welcome(socket, wait)?.0)
+            Ok(self.await_welcome(socket, (wait, Some(rank)))?.0)
         });
         // If set-up has failed elsewhere, the hub knows better why.
         let outcome = outcome.map_err(|error| match hub.receive_as() {
@@ -167,7 +189,7 @@ impl Seeker {
         outcome
     }
 
-    fn await_welcome(&self, socket: Socket, wait: &mut SetUpWait) -> Result<(Link, Option<Neighbour>)> {
+    fn await_welcome(&self, socket: Socket, (wait, rank): Awaiting) -> Result<(Link, Option<Neighbour>)> {
         let mut link = Link::new(socket, 0, self.settings.silence_timeout)?.expecting_answer_to(self.greeting);
         loop {
             match link.receive_as()? {
@@ -176,7 +198,7 @@ impl Seeker {
                 Some(Message::Failed(error)) => return Err(error),
                 Some(_) => return Err(link.garbled()),
                 None if ready([link.event()], TICK)?[0] => {}
-                None => wait.check_with_no_news()?,
+                None => wait.check_outside(|| self.awaited(rank))?,
             }
         }
     }

@@ -119,13 +119,13 @@ impl Tree {
         if as_parent { self.parent = Some(link) } else { self.children.links.push(link) }
     }
 
-    /// Waits a moment for another rank to tell of a failure. A lost link ends the wait, since a dead rank tells nothing.
+    /// Waits a moment for another rank to tell of a failure. A link that ends untold is that of a dead rank.
     pub fn bad_news(&mut self) -> Option<Error> {
         let deadline = Instant::now() + TIME_FOR_NEWS;
         while Instant::now() < deadline {
             for link in self.parent.iter_mut().chain(&mut self.children.links) {
-                while let Some(parcel) = link.receive().ok()? {
-                    if let Ok(Message::Failed(error)) = parcel.open() {
+                while let Some(parcel) = link.receive().transpose() {
+                    if let Err(error) | Ok(Ok(Message::Failed(error))) = parcel.map(|parcel| parcel.open()) {
                         return Some(error);
                     }
                 }

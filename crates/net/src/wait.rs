@@ -39,6 +39,12 @@ impl SetUpWait {
         self.patience.check(self.rank, self.start.elapsed(), || format!("{reported} in {}{trouble}", self.purpose))
     }
 
+    /// For a rank that has yet to be let in. Finding out who is `awaited` may be dear.
+    pub fn check_outside(&mut self, awaited: impl Fn() -> Missing) -> Result<()> {
+        (self.watch)(&[])?;
+        self.patience.check(self.rank, self.start.elapsed(), || format!("{} in {}", awaited(), self.purpose))
+    }
+
     pub fn check_with_no_news(&mut self) -> Result<()> {
         self.check(&[], &Missing::default(), None)
     }

@@ -97,6 +97,10 @@ impl Channel for Metered {
         self.channel.has_more()
     }
 
+    fn hang_up(&mut self) {
+        self.channel.hang_up();
+    }
+
     fn troubles(&self) -> Troubles {
         self.channel.troubles()
     }
