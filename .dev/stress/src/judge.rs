@@ -129,7 +129,8 @@ pub fn account(trial: &Trial, record: &Record, rank: usize, error: &Failure) -> 
         Fault::Deadlock(_) => message.contains("deadlock") && named.contains(&trial.victim) && named.len() > 1,
         _ => names_culprit,
     };
-    let has_left_for_it = |&other: &usize| other != rank && failure(record, other).is_some_and(|it| it.is_aside);
+    let has_left_for_it =
+        |&other: &usize| other != rank && failure(record, other).is_some_and(|it| it.is_aside || error.is_aside);
     let is_nameless = message.contains("a rank that came earlier")
         || message.contains("the process that made the unique id") && culprits.contains(&trial.maker);
     [
