@@ -2,8 +2,8 @@
 
     torchrun --standalone --nproc-per-node 2 examples/finetune_distilgpt2.py --backend oxccl
 
-Gloo communicates on background threads during the backward pass, and oxccl on the calling thread, so timing DDP's own
-calls would compare nothing. After two steps of warm-up, the run therefore has two halves, the same on both backends:
+Both backends communicate on background threads during the backward pass, so timing DDP's own calls would compare
+nothing. After two steps of warm-up, the run therefore has two halves, the same on both backends:
 
 1. Plain DDP, where a backend may overlap as it can. This gives the time of a whole step.
 2. Each bucket of gradients gets a barrier and then a blocking all-reduce. The barrier's time is waiting for the slower

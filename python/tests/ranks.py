@@ -98,3 +98,6 @@ def _serve(rank, size, is_apart, store, pipe):
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())
+            # The others need not wait for this rank until their patience ends.
+            if dist.is_initialized():
+                dist.group.WORLD.abort()

@@ -1,5 +1,9 @@
 """Each collective, against values that every rank can work out alone."""
 
+import functools
+import operator
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,8 +21,8 @@ OPERATORS = {
     "MIN": lambda stack: stack.amin(0),
     "MAX": lambda stack: stack.amax(0),
 }
-UNSIGNED = [torch.uint8, torch.uint32, torch.uint64]
-SIGNED = [torch.int8, torch.int32, torch.int64]
+UNSIGNED = [torch.uint8, torch.uint16, torch.uint32, torch.uint64]
+SIGNED = [torch.int8, torch.int16, torch.int32, torch.int64]
 FLOATS = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64]
 SHAPES = [(), (0,), (3, 0), (5, 7), (300_001,)]
 
@@ -40,6 +44,35 @@ def test_all_reduce_of_every_type_and_operator(world):
             tensor = stack[world.rank].to(dtype, copy=True)
             dist.all_reduce(tensor, getattr(ReduceOp, name))
             assert torch.equal(tensor.double(), reference(stack).to(dtype).double()), (dtype, name)
+
+
+@on_every_rank
+def test_bits_and_truth_values(world):
+    bitwise = {"BAND": operator.and_, "BOR": operator.or_, "BXOR": operator.xor}
+    logical = {"SUM": operator.or_, "MAX": operator.or_, "PRODUCT": operator.and_, "MIN": operator.and_, **bitwise}
+    numbers = everyones(world, 101)
+    for stack, operators in [(numbers > 0, logical), *((numbers.to(dtype), bitwise) for dtype in SIGNED)]:
+        for name, combine in operators.items():
+            dist.all_reduce(tensor := stack[world.rank].clone(), getattr(ReduceOp, name))
+            assert tensor.numpy().tobytes() == functools.reduce(combine, stack).numpy().tobytes(), (stack.dtype, name)
+
+
+@on_every_rank
+def test_complex_numbers(world):
+    for dtype in (torch.complex64, torch.complex128):
+        stack = torch.view_as_complex(everyones(world, world.size, 5, 2)).to(dtype)
+        dist.reduce(tensor := stack[world.rank].clone(), 0)
+        assert torch.equal(tensor, stack[world.rank] if world.rank else stack.sum(0))
+        dist.reduce_scatter_tensor(part := torch.empty(5, dtype=dtype), stack[world.rank].conj(), ReduceOp.AVG)
+        torch.testing.assert_close(part, stack.mean(0)[world.rank].conj())
+
+
+@on_every_rank
+def test_a_pre_multiplied_sum(world):
+    expected = sum((rank + 0.5) * values(rank, 9) for rank in range(world.size))
+    for factor in (world.rank + 0.5, torch.tensor([world.rank + 0.5], dtype=torch.bfloat16)):
+        dist.all_reduce(tensor := values(world.rank, 9).bfloat16(), dist._make_nccl_premul_sum(factor))
+        assert torch.equal(tensor.double(), expected)
 
 
 @on_every_rank
@@ -104,6 +137,54 @@ def test_reduce_scatter(world):
 
 
 @on_every_rank
+def test_uneven_lists(world):
+    counts = [rank * 50_001 for rank in range(world.size)]
+    parts = [torch.empty(count).double() for count in counts]
+    dist.all_gather(parts, values(world.rank, counts[world.rank]))
+    assert all(torch.equal(part, values(rank, len(part))) for rank, part in enumerate(parts))
+
+    dist.reduce_scatter(parts[world.rank], list(values(world.rank, sum(counts)).split(counts)))
+    assert torch.equal(parts[world.rank], everyones(world, sum(counts)).sum(0).split(counts)[world.rank])
+
+
+@on_every_rank
+def test_gather_and_scatter(world):
+    for shape in SHAPES:
+        stack = everyones(world, *shape)
+        for root in range(world.size):
+            parts = list(torch.zeros_like(stack)) if world.rank == root else None
+            dist.gather(stack[world.rank], parts, root)
+            assert parts is None or torch.equal(torch.stack(parts), stack)
+            dist.scatter(part := torch.zeros_like(stack[0]), parts, root)
+            assert torch.equal(part, stack[world.rank])
+
+
+@on_every_rank
+def test_all_to_all(world):
+    for shape in SHAPES:
+        stack = everyones(world, world.size, *shape)
+        dist.all_to_all_single(output := torch.zeros_like(stack[0]), stack[world.rank])
+        assert torch.equal(output, stack[:, world.rank])
+
+
+@on_every_rank
+def test_uneven_all_to_all(world):
+    def block(source, target):
+        return values(10 * source + target, (2 * source + target) % 4 * 20_001, 3)
+
+    sent = [block(world.rank, peer) for peer in range(world.size)]
+    expected = [block(peer, world.rank) for peer in range(world.size)]
+    dist.all_to_all(parts := [torch.zeros_like(part.T).T for part in expected], sent)
+    assert all(map(torch.equal, parts, expected))
+
+    splits = [[len(part) for part in side] for side in (expected, sent)]
+    whole = torch.cat(expected)
+    dist.all_to_all_single(output := torch.zeros_like(whole), torch.cat(sent), *splits, async_op=True).wait()
+    assert torch.equal(output, whole)
+    assert torch.equal(functional.all_to_all_single(torch.cat(sent), *splits, dist.group.WORLD), whole)
+
+
+@on_every_rank
 def test_barrier_waits_for_all(world):
     store = dist.distributed_c10d._get_default_store()
     for turn in range(5):
@@ -135,6 +216,12 @@ def test_coalesced_forms(world):
             dist.reduce_scatter_tensor(shard, tensor, ReduceOp.MAX)
     assert all(torch.equal(got, stack.amax(0)[world.rank]) for got, stack in zip(shards, stacks, strict=True))
 
+    with dist._coalescing_manager(device=torch.device("cpu"), async_ops=True) as manager:
+        for tensor in (copies := [tensor.clone() for tensor in mine]):
+            dist.broadcast(tensor, 0, async_op=True)
+    manager.wait()
+    assert all(torch.equal(got, stack[0]) for got, stack in zip(copies, stacks, strict=True))
+
     by_rank = [[torch.zeros_like(tensor) for tensor in mine] for _ in range(world.size)]
     with pytest.warns(FutureWarning):
         dist.all_gather_coalesced(by_rank, mine)
@@ -151,6 +238,11 @@ def test_objects(world):
     objects = [world.rank, f"from {world.rank}"]
     dist.broadcast_object_list(objects, world.size - 1)
     assert objects == [world.size - 1, f"from {world.size - 1}"]
+
+    gathered = [None] * world.size if world.rank == 0 else None
+    dist.gather_object("x" * world.rank, gathered, 0)
+    dist.scatter_object_list(back := [None], gathered, 0)
+    assert back == ["x" * world.rank]
 
 
 @on_every_rank
@@ -171,6 +263,52 @@ def test_callers_in_cpp(world):
     assert torch.equal(functional.all_reduce(mine, "max", group), stack.amax(0))
     assert torch.equal(functional.all_gather_tensor(mine, 0, group), stack.flatten(0, 1))
     assert torch.equal(functional.reduce_scatter_tensor(mine, "sum", 0, group)[0], stack.sum(0)[world.rank])
+    assert torch.equal(functional.broadcast(mine, 0, group), stack[0])
+    assert all(torch.equal(got, stack.sum(0)) for got in functional.all_reduce_coalesced([mine, mine], "sum", group))
+
+    # `torch.compile` emits this one.
+    operators, out = torch.ops._c10d_functional, torch.zeros_like(stack)
+    operators.wait_tensor(operators.all_gather_into_tensor_out(mine, world.size, group.group_name, out=out))
+    assert torch.equal(out, stack)
+
+    dist.all_reduce(pending := functional.all_reduce(mine, "sum", group))
+    assert torch.equal(pending, stack.sum(0) * world.size)
+
+
+@on_every_rank
+def test_shorthands(world):
+    group, tensor = dist.group.WORLD, torch.tensor([world.rank + 1])
+    group.allreduce(tensor, ReduceOp.MAX).wait()
+    group.allreduce([tensor], op=ReduceOp.SUM).wait()
+    group.broadcast(tensor, root=0).wait()
+    group.allgather(parts := [torch.tensor([0]) for _ in range(world.size)], tensor).wait()
+    group.barrier().wait()
+    assert parts == [world.size**2] * world.size
+
+
+@on_every_rank
+def test_registered_tensors_take_no_copy(world):
+    group = dist.group.WORLD
+    tensor = group.empty(1000, 1000, dtype=torch.float64)
+    dist.all_reduce(tensor.copy_(values(world.rank, 1000, 1000)))
+    assert torch.equal(tensor, everyones(world, 1000, 1000).sum(0))
+
+    def route():
+        return group._host.comm.route("all_reduce", tensor.data_ptr(), tensor.data_ptr(), tensor.numel(), "f64")
+
+    assert route() == "direct" or world.size == 1 or "NCCL_HOSTID" in os.environ
+    group.release(tensor)
+    assert route() != "direct" or world.size == 1
+
+
+@on_every_rank
+def test_split(world):
+    members = list(reversed(range(world.rank % 2, world.size, 2)))
+    group = dist.group.WORLD.split_group(members)
+    group.allgather([parts := [torch.tensor(0) for _ in members]], [torch.tensor(world.rank)]).wait()
+    assert parts == members
+    group.shutdown()
+    assert dist.group.WORLD.split_group([]) is None
 
 
 @on_every_rank

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from ranks import on_every_rank
@@ -44,6 +45,8 @@ def train(rank, group, mode):
     )
     if mode == "hook":
         model.register_comm_hook(group, fp16_compress_hook)
+    if mode == "chained_hook":
+        model.register_comm_hook(PowerSGDState(group, start_powerSGD_iter=2), powerSGD_hook)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
     def backward(step):
@@ -74,7 +77,7 @@ def test_weights_and_buffers_equal_gloos(world, mode):
 
 
 @pytest.mark.parametrize("world", [3], indirect=True)
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [*MODES, "chained_hook"])
 @on_every_rank
 def test_three_ranks_agree(world, mode):
     weights = [None] * world.size

@@ -85,10 +85,9 @@ def test_abort_from_another_thread_ends_a_wait(world):
             dist.barrier(group)
     dist.barrier()
     if world.rank != 0:
-        # Rank 0 did its part in the barrier before it gave up, so only the next call misses it.
-        dist.barrier(group)
+        # If rank 0 did its part in the barrier before it gave up, only the next call misses it.
         with pytest.raises(oxccl.RemoteError, match="rank 0, which aborted"):
-            dist.barrier(group)
+            [dist.barrier(group) for _ in range(2)]
 
 
 @on_every_rank
@@ -97,16 +96,20 @@ def test_a_destroyed_group_says_so(world):
     if world.rank == 0:
         dist.destroy_process_group(group)
     with pytest.raises(oxccl.Error, match="destroyed"):
-        group.barrier()
+        group.barrier().wait()
 
 
 @on_every_rank
 def test_ctrl_c_ends_a_wait(world):
-    group = dist.new_group()
-    if world.rank == 0:
-        soon(press_ctrl_c)
-        with pytest.raises(KeyboardInterrupt):
-            dist.barrier(group)
+    for wait in (dist.barrier, lambda group: dist.recv(torch.ones(1), 1, group)):
+        group = dist.new_group()
+        if world.rank == 0:
+            soon(press_ctrl_c)
+            with pytest.raises(KeyboardInterrupt):
+                wait(group)
+            with pytest.raises(oxccl.AbortedError):
+                dist.barrier(group)
+        dist.barrier()
     dist.barrier()
 
 

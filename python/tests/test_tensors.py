@@ -40,6 +40,11 @@ def check_every_collective(world, make):
     assert torch.equal(tensor, grid(rank) * size)
     dist.reduce_scatter_tensor(tensor := make(grid(9)), make(stack))
     assert torch.equal(tensor, grid(rank) * size)
+    dist.gather(make(grid(rank)), parts := [make(grid(9)) for _ in range(size)] if rank == 1 else None, 1)
+    dist.scatter(tensor := make(grid(9)), parts, 1)
+    assert torch.equal(tensor, grid(rank))
+    dist.all_to_all_single(tensor := make(stack * 0), make(stack), async_op=True).wait()
+    assert torch.equal(tensor, grid(rank).expand_as(stack))
 
 
 def transposed(values):
@@ -70,7 +75,7 @@ def test_lazy_negation_and_conjugation(world):
     check_every_collective(world, lambda values: torch._neg_view(-values))
 
     mine = torch.tensor([1j * (world.rank + 1)])
-    dist.group.WORLD.broadcast([conjugate := mine.conj()])
+    dist.group.WORLD.broadcast([conjugate := mine.conj()]).wait()
     assert conjugate == -1j
 
 

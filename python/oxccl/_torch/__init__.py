@@ -15,11 +15,12 @@ def register_backend() -> None:
     import torch.distributed as dist
 
     if dist.is_available():
-        dist.Backend.register_backend("oxccl", _create_group, devices=["cpu"])
+        dist.Backend.register_backend("oxccl", _create_group, devices=["cpu", "cuda"])
 
 
 def _create_group(store: Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
+    from oxccl._torch.functional import reach_python_groups
     from oxccl._torch.group import OxcclGroup
-    from oxccl._torch.rendezvous import join
 
-    return OxcclGroup(join(store, rank, size, timeout), rank, size)
+    reach_python_groups()
+    return OxcclGroup(store, rank, size, timeout)

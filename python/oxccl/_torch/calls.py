@@ -1,140 +1,130 @@
-"""Collectives on tensors, checked and made ready to run. Nothing here reaches another rank until `Call.run`."""
+"""Each collective, as what it adds to a plan."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
-import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from oxccl._errors import InvalidArgumentError, UnsupportedError
-from oxccl._native import Communicator
-from oxccl._torch.tensors import check, check_like, copy, readable, room_for, writable
-
-_TYPES = {
-    torch.int8: "i8",
-    torch.uint8: "u8",
-    torch.int32: "i32",
-    torch.uint32: "u32",
-    torch.int64: "i64",
-    torch.uint64: "u64",
-    torch.float16: "f16",
-    torch.float32: "f32",
-    torch.float64: "f64",
-    torch.bfloat16: "bf16",
-    torch.float8_e4m3fn: "f8e4m3",
-    torch.float8_e5m2: "f8e5m2",
-}
-_OPERATORS = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.AVG: "avg",
-    ReduceOp.PRODUCT: "prod",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
-}
+from oxccl._errors import InvalidArgumentError
+from oxccl._torch import reductions
+from oxccl._torch.plan import Plan
+from oxccl._torch.tensors import check_like
 
 
-@dataclass(slots=True)
-class Call:
-    """One call on dense tensors. By default it moves `count` bytes, which serves for any type."""
+@dataclass(frozen=True, slots=True)
+class Calls:
+    rank: int
+    size: int
 
-    collective: str
-    send: Tensor | None
-    recv: Tensor | None
-    count: int
-    dtype: str = "u8"
-    op: str = "sum"
-    root: int = 0
-    # The caller's outputs, each with the part of `recv` that stands for it.
-    outputs: Sequence[tuple[Tensor, Tensor]] = ()
+    def all_reduce(self, plan: Plan, tensor: Tensor, op: ReduceOp) -> None:
+        address = plan.update(tensor)
+        reductions.add(plan, "all_reduce", (address, address), tensor, op)
 
-    def run(self, comm: Communicator) -> None:
-        send = 0 if self.send is None else self.send.data_ptr()
-        recv = 0 if self.recv is None else self.recv.data_ptr()
-        comm.submit(self.collective, send, recv, self.count, self.dtype, self.op, self.root)
-        for output, dense in self.outputs:
-            if dense is not output:
-                copy(output, dense)
+    def reduce(self, plan: Plan, tensor: Tensor, op: ReduceOp, root: int) -> None:
+        self.check_rank(plan, "root", root)
+        buffers = (address := plan.update(tensor), address) if self.rank == root else (plan.read(tensor), 0)
+        reductions.add(plan, "reduce", buffers, tensor, op, root)
 
+    def broadcast(self, plan: Plan, tensor: Tensor, root: int) -> None:
+        self.check_rank(plan, "root", root)
+        send, recv = (address := plan.read(tensor), address) if self.rank == root else (0, plan.write(tensor))
+        plan.move("broadcast", send, recv, tensor.nbytes, root)
 
-BARRIER = Call("barrier", None, None, 0)
+    def all_gather(self, plan: Plan, output: Tensor, tensor: Tensor) -> None:
+        check_like(plan.name, "the output", output, tensor.dtype, tensor.numel() * self.size)
+        plan.move("all_gather", plan.read(tensor), plan.write(output), tensor.nbytes)
 
+    def all_gather_list(self, plan: Plan, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+        is_even, send = self._check_list(plan, "output", outputs, tensor), plan.read(tensor)
+        if is_even:
+            return plan.move("all_gather", send, plan.write_all(outputs), tensor.nbytes)
+        for root, output in enumerate(outputs):
+            plan.move("broadcast", send if root == self.rank else 0, plan.write(output), output.nbytes, root)
 
-def all_reduce(tensor: Tensor, op: ReduceOp.RedOpType) -> Call:
-    check("all_reduce", tensor)
-    dtype, operator = _reduction("all_reduce", tensor, op)
-    dense = readable(tensor)
-    return Call("all_reduce", dense, dense, tensor.numel(), dtype, operator, outputs=[(tensor, dense)])
+    def reduce_scatter(self, plan: Plan, output: Tensor, tensor: Tensor, op: ReduceOp) -> None:
+        check_like(plan.name, "the input", tensor, output.dtype, output.numel() * self.size)
+        reductions.add(plan, "reduce_scatter", (plan.read(tensor), plan.write(output)), output, op)
 
+    def reduce_scatter_list(self, plan: Plan, output: Tensor, tensors: Sequence[Tensor], op: ReduceOp) -> None:
+        is_even, recv = self._check_list(plan, "input", tensors, output), plan.write(output)
+        if is_even:
+            return reductions.add(plan, "reduce_scatter", (plan.read_all(tensors), recv), output, op)
+        for root, tensor in enumerate(tensors):
+            reductions.add(plan, "reduce", (plan.read(tensor), recv if root == self.rank else 0), tensor, op, root)
 
-def reduce(tensor: Tensor, op: ReduceOp.RedOpType, root: int, rank: int, size: int) -> Call:
-    check("reduce", tensor)
-    _check_root("reduce", root, size)
-    dtype, operator = _reduction("reduce", tensor, op)
-    dense = readable(tensor)
-    if rank != root:
-        return Call("reduce", dense, None, tensor.numel(), dtype, operator, root)
-    return Call("reduce", dense, dense, tensor.numel(), dtype, operator, root, [(tensor, dense)])
+    def gather(self, plan: Plan, output: Tensor, tensor: Tensor, root: int) -> None:
+        self.check_rank(plan, "root", root)
+        if self.rank == root:
+            check_like(plan.name, "the output", output, tensor.dtype, tensor.numel() * self.size)
+        plan.move("gather", plan.read(tensor), plan.write(output) if self.rank == root else 0, tensor.nbytes, root)
 
+    def gather_list(self, plan: Plan, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> None:
+        recv = plan.write_all(outputs) if self._check_rooted(plan, "output", outputs, tensor, root) else 0
+        plan.move("gather", plan.read(tensor), recv, tensor.nbytes, root)
 
-def broadcast(tensor: Tensor, root: int, rank: int, size: int) -> Call:
-    check("broadcast", tensor)
-    _check_root("broadcast", root, size)
-    if rank == root:
-        dense = readable(tensor)
-        return Call("broadcast", dense, dense, tensor.nbytes, root=root)
-    dense = writable(tensor)
-    return Call("broadcast", None, dense, tensor.nbytes, root=root, outputs=[(tensor, dense)])
+    def scatter_list(self, plan: Plan, output: Tensor, tensors: Sequence[Tensor], root: int) -> None:
+        send = plan.read_all(tensors) if self._check_rooted(plan, "input", tensors, output, root) else 0
+        plan.move("scatter", send, plan.write(output), output.nbytes, root)
 
+    def all_to_all(
+        self, plan: Plan, output: Tensor, tensor: Tensor, takes: Sequence[int], gives: Sequence[int]
+    ) -> None:
+        """`takes` and `gives` have each rank's share of the first dimension, or nothing for equal shares."""
+        check_like(plan.name, "the output", output, tensor.dtype, None if takes or gives else tensor.numel())
+        send, recv = plan.read(tensor), plan.write(output)
+        sent, received = self._shares(plan, "input", tensor, gives), self._shares(plan, "output", output, takes)
+        if not (takes or gives):
+            return plan.move("all_to_all", send, recv, sent[0])
+        starts = (list(accumulate(sent, initial=send)), list(accumulate(received, initial=recv)))
+        self._exchange(plan, list(zip(starts[0], sent, strict=False)), list(zip(starts[1], received, strict=False)))
 
-def all_gather(output: Tensor, tensor: Tensor, size: int) -> Call:
-    check("all_gather", tensor)
-    check_like("all_gather", "the output", output, tensor.dtype, tensor.numel() * size)
-    dense = writable(output)
-    return Call("all_gather", readable(tensor), dense, tensor.nbytes, outputs=[(output, dense)])
+    def all_to_all_list(self, plan: Plan, outputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+        self._check_length(plan, "input", tensors)
+        self._check_length(plan, "output", outputs)
+        sends = [(plan.read(tensor), tensor.nbytes) for tensor in tensors]
+        self._exchange(plan, sends, [(plan.write(output), output.nbytes) for output in outputs])
 
+    def check_rank(self, plan: Plan, name: str, rank: int) -> None:
+        if not 0 <= rank < self.size:
+            raise InvalidArgumentError(f"{plan.name}: {name} {rank} is out of range for {self.size} ranks")
 
-def all_gather_list(outputs: Sequence[Tensor], tensor: Tensor, size: int) -> Call:
-    check("all_gather", tensor)
-    _check_list("all_gather", "output", outputs, tensor, size)
-    whole, parts = room_for(outputs)
-    return Call("all_gather", readable(tensor), whole, tensor.nbytes, outputs=list(zip(outputs, parts, strict=True)))
+    def _exchange(self, plan: Plan, sends: Sequence[tuple[int, int]], recvs: Sequence[tuple[int, int]]) -> None:
+        """Each has an address and a length for every rank."""
+        given, taken = sends[self.rank][1], recvs[self.rank][1]
+        if given != taken:
+            raise InvalidArgumentError(f"{plan.name}: rank {self.rank} gives itself {given} bytes, but takes {taken}")
+        for peer, (send, recv) in enumerate(zip(sends, recvs, strict=True)):
+            plan.transfers += ((True, *send, peer), (False, *recv, peer))
 
+    def _shares(self, plan: Plan, name: str, tensor: Tensor, splits: Sequence[int]) -> list[int]:
+        """Each rank's bytes."""
+        rows = len(tensor) if tensor.dim() else 1
+        if not splits and rows % self.size:
+            raise InvalidArgumentError(f"{plan.name}: the {name} has {rows} rows, which {self.size} ranks cannot share")
+        splits = splits or [rows // self.size] * self.size
+        if len(splits) != self.size or sum(splits) != rows or min(splits) < 0:
+            wish = f"share {rows} rows among {self.size} ranks"
+            raise InvalidArgumentError(f"{plan.name}: the {name} split sizes {list(splits)} do not {wish}")
+        return [share * (tensor.nbytes // max(rows, 1)) for share in splits]
 
-def reduce_scatter(output: Tensor, tensor: Tensor, op: ReduceOp.RedOpType, size: int) -> Call:
-    check("reduce_scatter", output)
-    check_like("reduce_scatter", "the input", tensor, output.dtype, output.numel() * size)
-    dtype, operator = _reduction("reduce_scatter", output, op)
-    dense = writable(output)
-    return Call("reduce_scatter", readable(tensor), dense, output.numel(), dtype, operator, outputs=[(output, dense)])
+    def _check_length(self, plan: Plan, name: str, tensors: Sequence[Tensor]) -> None:
+        if len(tensors) != self.size:
+            raise InvalidArgumentError(f"{plan.name}: the {name} list has {len(tensors)} tensors for {self.size} ranks")
 
+    def _check_list(self, plan: Plan, name: str, tensors: Sequence[Tensor], own: Tensor) -> bool:
+        """Returns whether all have one size."""
+        self._check_length(plan, name, tensors)
+        for rank, tensor in enumerate(tensors):
+            check_like(plan.name, f"{name} {rank}", tensor, own.dtype, own.numel() if rank == self.rank else None)
+        return all(tensor.numel() == own.numel() for tensor in tensors)
 
-def reduce_scatter_list(output: Tensor, tensors: Sequence[Tensor], op: ReduceOp.RedOpType, size: int) -> Call:
-    check("reduce_scatter", output)
-    _check_list("reduce_scatter", "input", tensors, output, size)
-    whole, parts = room_for(tensors)
-    for part, tensor in zip(parts, tensors, strict=True):
-        copy(part, tensor)
-    return reduce_scatter(output, whole, op, size)
-
-
-def _reduction(collective: str, tensor: Tensor, op: ReduceOp.RedOpType) -> tuple[str, str]:
-    dtype, operator = _TYPES.get(tensor.dtype), _OPERATORS.get(op)
-    if dtype is None:
-        raise UnsupportedError(f"{collective}: {tensor.dtype} can be moved but not reduced; convert it first")
-    if operator is None:
-        known = ", ".join(each.name for each in _OPERATORS)
-        raise UnsupportedError(f"{collective}: operator {op.name} is not one of {known}")
-    return dtype, operator
-
-
-def _check_root(collective: str, root: int, size: int) -> None:
-    if not 0 <= root < size:
-        raise InvalidArgumentError(f"{collective}: root {root} is out of range for {size} ranks")
-
-
-def _check_list(collective: str, name: str, tensors: Sequence[Tensor], like: Tensor, size: int) -> None:
-    if len(tensors) != size:
-        raise InvalidArgumentError(f"{collective}: the {name} list has {len(tensors)} tensors for {size} ranks")
-    for index, tensor in enumerate(tensors):
-        check_like(collective, f"{name} {index}", tensor, like.dtype, like.numel())
+    def _check_rooted(self, plan: Plan, name: str, tensors: Sequence[Tensor], own: Tensor, root: int) -> bool:
+        """Returns whether this is the root, which alone has the list. So the others could not know of unequal sizes."""
+        self.check_rank(plan, "root", root)
+        if self.rank == root:
+            self._check_length(plan, name, tensors)
+            for rank, tensor in enumerate(tensors):
+                check_like(plan.name, f"{name} {rank}", tensor, own.dtype, own.numel())
+        return self.rank == root

@@ -1,130 +1,277 @@
 """PyTorch's process-group interface. The methods' names and arguments are the ones that it calls."""
 
-# The base class's stubs have overloads for convenience, which `torch.distributed` and C++ never use.
-# mypy: disable-error-code="override"
+# The base class's stubs have overloads for the shorthands, which `_operation` deals with.
+# mypy: disable-error-code="override, assignment"
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn, Protocol, TypeVar
+from datetime import timedelta
+from typing import Any, Protocol, TypeVar, cast
 
-from torch import Tensor
-from torch.distributed import ProcessGroup, ReduceOp, Work
+from torch import Tensor, cuda, strided
+from torch._C._distributed_c10d import Store
+from torch.distributed import AllreduceOptions, ProcessGroup, ReduceOp, Work
 
 from oxccl._errors import InvalidArgumentError, UnsupportedError
-from oxccl._native import Communicator
-from oxccl._torch import calls
-from oxccl._torch.work import FinishedWork
+from oxccl._torch.base import BaseGroup, Options, unannounced_batch
+from oxccl._torch.calls import Calls
+from oxccl._torch.plan import Plan
+from oxccl._torch.reductions import OPERATORS, TYPES
+from oxccl._torch.work import FINISHED, limit
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
+_Method = TypeVar("_Method", bound=Callable[..., Work])
+
+_SUM = ReduceOp(ReduceOp.SUM)
 
 
-class _Reducing(Protocol):
+class _Reducing(Options, Protocol):
     reduceOp: ReduceOp
 
 
-class _Rooted(Protocol):
+class _Rooted(Options, Protocol):
     rootRank: int
 
 
 class _RootedReducing(_Rooted, _Reducing, Protocol): ...
 
 
-def _unsupported(collective: str) -> Callable[..., NoReturn]:
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise UnsupportedError(f'{collective} is not in this version of oxccl; use a group with backend="gloo" for it')
+def _operation(*kinds: type) -> Callable[[_Method], _Method]:
+    """For a method whose arguments have these types, and are followed by options.
 
-    return refuse
+    Any other form is a shorthand, which the base class spells out and passes back. GPU tensors may be NCCL's.
+    """
+
+    def decorate(method: _Method) -> _Method:
+        name = method.__name__
+
+        @functools.wraps(method)
+        def operation(group: BaseGroup, *args: object, **keywords: object) -> Work:
+            target: Callable[..., Work] = method
+            options = keywords.get("opts", args[-1] if len(args) > len(kinds) else None)
+            if not (
+                len(args) >= len(kinds)
+                and all(map(isinstance, args, kinds))
+                and (options is None or hasattr(options, "asyncOp"))
+                and keywords.keys() <= {"opts"}
+            ):
+                target = getattr(ProcessGroup, name)
+            elif _is_on_gpu(args) and (nccl := group._nccl_group()) is not None:
+                return cast(Work, getattr(nccl, name)(*args, **keywords))
+            return target(group, *args, **keywords)
+
+        return cast(_Method, operation)
+
+    return decorate
 
 
-class OxcclGroup(ProcessGroup):
-    """A group whose collectives run on the calling thread, and have finished when they return."""
+def _shortcut(allreduce: _Method) -> _Method:
+    """The commonest call, a blocking all-reduce of a dense CPU tensor, takes less time than making its plan would."""
 
-    def __init__(self, comm: Communicator, rank: int, size: int) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg]
-        self._comm, self._rank, self._size = comm, rank, size
-        self._name = self._description = ""
+    def shortcut(group: "OxcclGroup", *args: Any, **keywords: object) -> Work:  # noqa: ANN401
+        if len(args) == 2 and type(args[1]) is AllreduceOptions and type(args[0]) is list and len(args[0]) == 1:
+            [tensor], opts = args
+            if (
+                type(tensor) is Tensor
+                and tensor.is_cpu
+                and tensor.layout is strided
+                and tensor.is_contiguous()
+                and not (opts.asyncOp or tensor.is_neg() or tensor.is_nested)
+                and (dtype := TYPES.get(tensor.dtype))
+                and (operator := OPERATORS.get(opts.reduceOp.op))
+            ):
+                address = tensor.data_ptr()
+                group._submit("all_reduce", address, address, tensor.numel(), dtype, operator, 0)
+                return FINISHED
+        return allreduce(group, *args, **keywords)
 
+    return cast(_Method, shortcut)
+
+
+class OxcclGroup(BaseGroup):
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(store, rank, size, timeout)
+        self._calls, self._submit = Calls(rank, size), self._host.comm.submit
+
+    @_shortcut
+    @_operation(list)
     def allreduce(self, tensors: list[Tensor], opts: _Reducing | None = None) -> Work:
-        return self._run(tensors, calls.all_reduce(_only(tensors), _operator(opts)))
+        self._calls.all_reduce(plan := Plan("all_reduce", tensors), _only(tensors), _operator(opts))
+        return self._run(plan, opts)
 
+    @_operation(list)
     def allreduce_coalesced(self, tensors: list[Tensor], opts: _Reducing | None = None) -> Work:
-        return self._run(tensors, *(calls.all_reduce(tensor, _operator(opts)) for tensor in tensors))
+        plan = Plan("all_reduce", tensors)
+        for tensor in tensors:
+            self._calls.all_reduce(plan, tensor, _operator(opts))
+        return self._run(plan, opts)
 
+    @_operation(list)
     def reduce(self, tensors: list[Tensor], opts: _RootedReducing | None = None) -> Work:
-        return self._run(tensors, calls.reduce(_only(tensors), _operator(opts), _root(opts), self._rank, self._size))
+        self._calls.reduce(plan := Plan("reduce", tensors), _only(tensors), _operator(opts), _root(opts))
+        return self._run(plan, opts)
 
+    @_operation(list)
     def broadcast(self, tensors: list[Tensor], opts: _Rooted | None = None) -> Work:
-        return self._run(tensors, calls.broadcast(_only(tensors), _root(opts), self._rank, self._size))
+        self._calls.broadcast(plan := Plan("broadcast", tensors), _only(tensors), _root(opts))
+        return self._run(plan, opts)
 
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: object = None) -> Work:
-        return self._run(_only(outputs), calls.all_gather_list(_only(outputs), _only(inputs), self._size))
+    @_operation(list, list)
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options | None = None) -> Work:
+        self._calls.all_gather_list(plan := Plan("all_gather", _only(outputs)), _only(outputs), _only(inputs))
+        return self._run(plan, opts)
 
-    def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: object = None) -> Work:
+    @_operation(list, list)
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options | None = None
+    ) -> Work:
         # `outputs` has a list for each rank, and a call needs a list for each input.
         rows = [[output for output, _ in _pairs(row, inputs)] for row in outputs]
-        each = (calls.all_gather_list([row[i] for row in rows], tensor, self._size) for i, tensor in enumerate(inputs))
-        return self._run([output for row in rows for output in row], *each)
+        plan = Plan("all_gather", [output for row in rows for output in row])
+        for index, tensor in enumerate(inputs):
+            self._calls.all_gather_list(plan, [row[index] for row in rows], tensor)
+        return self._run(plan, opts)
 
-    def _allgather_base(self, output: Tensor, input: Tensor, opts: object = None) -> Work:
-        return self._run([output], calls.all_gather(output, input, self._size))
+    @_operation(Tensor, Tensor)
+    def _allgather_base(self, output: Tensor, input: Tensor, opts: Options | None = None) -> Work:
+        self._calls.all_gather(plan := Plan("all_gather", [output]), output, input)
+        return self._run(plan, opts)
 
-    def allgather_into_tensor_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: object = None) -> Work:
-        return self._run(outputs, *(calls.all_gather(*pair, self._size) for pair in _pairs(outputs, inputs)))
+    @_operation(list, list)
+    def allgather_into_tensor_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Options | None = None
+    ) -> Work:
+        plan = Plan("all_gather", outputs)
+        for output, tensor in _pairs(outputs, inputs):
+            self._calls.all_gather(plan, output, tensor)
+        return self._run(plan, opts)
 
+    @_operation(list, list)
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: _Reducing | None = None) -> Work:
-        return self._run(outputs, calls.reduce_scatter_list(_only(outputs), _only(inputs), _operator(opts), self._size))
+        plan = Plan("reduce_scatter", outputs)
+        self._calls.reduce_scatter_list(plan, _only(outputs), _only(inputs), _operator(opts))
+        return self._run(plan, opts)
 
+    @_operation(Tensor, Tensor)
     def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: _Reducing | None = None) -> Work:
-        return self._run([output], calls.reduce_scatter(output, input, _operator(opts), self._size))
+        self._calls.reduce_scatter(plan := Plan("reduce_scatter", [output]), output, input, _operator(opts))
+        return self._run(plan, opts)
 
+    @_operation(list, list)
     def reduce_scatter_tensor_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: _Reducing | None = None
     ) -> Work:
-        op = _operator(opts)
-        return self._run(outputs, *(calls.reduce_scatter(*pair, op, self._size) for pair in _pairs(outputs, inputs)))
+        plan = Plan("reduce_scatter", outputs)
+        for output, tensor in _pairs(outputs, inputs):
+            self._calls.reduce_scatter(plan, output, tensor, _operator(opts))
+        return self._run(plan, opts)
 
-    def barrier(self, opts: object = None) -> Work:
-        return self._run([], calls.BARRIER)
+    @_operation(list, list)
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: _Rooted | None = None) -> Work:
+        parts = _only(outputs) if outputs else []
+        self._calls.gather_list(plan := Plan("gather", parts), parts, _only(inputs), _root(opts))
+        return self._run(plan, opts)
 
-    alltoall = _unsupported("all_to_all")
-    alltoall_base = _unsupported("all_to_all_single")
-    gather = _unsupported("gather")
-    scatter = _unsupported("scatter")
-    send = _unsupported("send")
-    recv = recv_anysource = _unsupported("recv")
-    monitored_barrier = _unsupported("monitored_barrier")
+    @_operation(Tensor, Tensor)
+    def gather_single(self, output: Tensor, input: Tensor, opts: _Rooted | None = None) -> Work:
+        self._calls.gather(plan := Plan("gather", [output]), output, input, _root(opts))
+        return self._run(plan, opts)
 
-    def abort(self) -> None:
-        self._comm.abort()
+    @_operation(list, list)
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: _Rooted | None = None) -> Work:
+        parts = _only(inputs) if inputs else []
+        self._calls.scatter_list(plan := Plan("scatter", outputs), _only(outputs), parts, _root(opts))
+        return self._run(plan, opts)
 
-    def shutdown(self) -> None:
-        self._comm.close()
+    @_operation(list, list)
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Options | None = None) -> Work:
+        self._calls.all_to_all_list(plan := Plan("all_to_all", outputs), outputs, inputs)
+        return self._run(plan, opts)
 
-    def getBackendName(self) -> str:
-        return "oxccl"
+    @_operation(Tensor, Tensor, Sequence, Sequence)
+    def alltoall_base(
+        self, output: Tensor, input: Tensor, takes: list[int], gives: list[int], opts: Options | None = None
+    ) -> Work:
+        self._calls.all_to_all(plan := Plan("all_to_all_single", [output]), output, input, takes, gives)
+        return self._run(plan, opts)
 
-    # The base class keeps its name and description in its C++ backends, and this group has none.
-    def getGroupName(self) -> str:
-        return self._name
+    # Later releases of PyTorch use these names.
+    all_gather_single = _allgather_base
+    all_gather_single_coalesced = allgather_into_tensor_coalesced
+    reduce_scatter_single = _reduce_scatter_base
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
+    all_to_all_single = alltoall_base
+    gather_into_tensor = gather_single
 
-    def setGroupName(self, name: str) -> None:
-        self._name = name
+    @_operation()
+    def barrier(self, opts: Options | None = None) -> Work:
+        """No rank leaves before the group's earlier collectives on every rank's GPU have finished."""
+        self._gpus.flush()
+        if self._nccl is not None:
+            cuda.current_stream().synchronize()
+        (plan := Plan("barrier", [])).move("barrier", 0, 0, 0)
+        return self._run(plan, opts)
 
-    def getGroupDesc(self) -> str:
-        return self._description
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        self._host.monitored_barrier(limit(timeout) or self._timeout)
 
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
+        return self._message("send", _only(tensors), dstRank, tag)
 
-    def _run(self, outputs: list[Tensor], *ready: calls.Call) -> Work:
-        """All calls are checked before the first runs, so that a bad argument leaves the ranks in step."""
-        for call in ready:
-            call.run(self._comm)
-        return FinishedWork(outputs)
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Work:
+        return self._message("recv", _only(tensors), srcRank, tag)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+        return self._message("recv", _only(tensors), None, tag)
+
+    recvAnysource = recv_anysource
+
+    def _message(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Work:
+        if not tensor.is_cuda:
+            self._refuse_open_batch(name)
+            plan, transfer = self._plan_message(name, tensor, peer, tag)
+            return self._note(self._host.message(plan, transfer, peer, tag))
+        if peer is None:
+            raise UnsupportedError("recv: a GPU tensor needs a source")
+        left, self._left_in_batch = self._left_in_batch, 0
+        if not left and (left := unannounced_batch()):
+            self._start_coalescing(tensor.device)
+        try:
+            if (nccl := self._nccl_group()) is not None:
+                work: Work = getattr(nccl, name)([tensor], peer, tag)
+            else:
+                plan, transfer = self._plan_message(name, tensor, peer, tag)
+                work = self._gpus.message(plan, tensor.device, transfer, peer)
+        except BaseException:
+            self._gpus.drop_batch()
+            raise
+        self._left_in_batch = max(left - 1, 0)
+        return self._end_coalescing(tensor.device) if left == 1 else work
+
+    def _plan_message(
+        self, name: str, tensor: Tensor, peer: int | None, tag: int
+    ) -> tuple[Plan, tuple[bool, int, int]]:
+        plan = Plan(name, [tensor])
+        if peer is not None:
+            self._calls.check_rank(plan, "peer", peer)
+        if not -(1 << 31) <= tag < 1 << 31:
+            raise InvalidArgumentError(f"{name}: tag {tag} does not fit in 32 bits")
+        return plan, (name == "send", plan.read(tensor) if name == "send" else plan.write(tensor), tensor.nbytes)
 
 
-def _operator(opts: _Reducing | None) -> ReduceOp.RedOpType:
-    return ReduceOp.SUM if opts is None else opts.reduceOp.op  # type: ignore[attr-defined]
+def _is_on_gpu(arguments: Sequence[object]) -> bool:
+    """Whether the first tensor is, however deep in lists."""
+    for argument in arguments:
+        while isinstance(argument, list) and argument:
+            argument = argument[0]
+        if isinstance(argument, Tensor):
+            return argument.is_cuda
+    return False
+
+
+def _operator(opts: _Reducing | None) -> ReduceOp:
+    return _SUM if opts is None else opts.reduceOp
 
 
 def _root(opts: _Rooted | None) -> int:
@@ -132,13 +279,12 @@ def _root(opts: _Rooted | None) -> int:
 
 
 def _only(items: Sequence[_T]) -> _T:
-    if not isinstance(items, list | tuple) or len(items) != 1:
-        raise InvalidArgumentError("a process group's method takes each argument as a list of one item")
-    item: _T = items[0]
-    return item
+    if len(items) != 1:
+        raise InvalidArgumentError(f"this backend takes a list of one item, not of {len(items)}")
+    return items[0]
 
 
 def _pairs(outputs: Sequence[_T], inputs: Sequence[_U]) -> Iterator[tuple[_T, _U]]:
     if len(outputs) != len(inputs):
-        raise InvalidArgumentError(f"a coalesced call has {len(outputs)} outputs for {len(inputs)} inputs")
+        raise InvalidArgumentError(f"there are {len(outputs)} outputs for {len(inputs)} inputs")
     return zip(outputs, inputs, strict=True)

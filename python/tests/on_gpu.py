@@ -1,0 +1,199 @@
+"""Checks the backend on GPU tensors. Ranks may share a GPU. `benches/on-gpu` runs it.
+
+torchrun --standalone --nproc-per-node 2 python/tests/on_gpu.py
+"""
+
+import os
+import sys
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch import nn
+from torch.distributed import ReduceOp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import oxccl
+
+RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+AFTER, BEFORE = (RANK + 1) % SIZE, (RANK - 1) % SIZE
+LARGE = 5_000_003
+
+
+def linger():
+    """Keeps the current stream busy for some 50 ms."""
+    torch.cuda._sleep(100_000_000)
+
+
+def every_collective(device, is_async):
+    torch.manual_seed(RANK)
+    results, works = [], []
+
+    def draw(*shape, dtype=torch.float32):
+        return torch.randint(0 if dtype is torch.bool else -3, 2, shape).to(device, dtype)
+
+    def call(outputs, function, *args, **kwargs):
+        results.extend(outputs)
+        works.append(function(*args, **kwargs, async_op=is_async))
+
+    logical = [ReduceOp.SUM, ReduceOp.MIN, ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR]
+    for dtype in (torch.bool, torch.int16, torch.int64, torch.bfloat16, torch.complex64):
+        for op in [ReduceOp.SUM, ReduceOp.AVG] if dtype in (torch.bfloat16, torch.complex64) else logical:
+            for count in (0, 1021, 300_001):
+                call([it := draw(count, dtype=dtype)], dist.all_reduce, it, op)
+    call([it := draw(5, 7).T], dist.all_reduce, it, dist._make_nccl_premul_sum(0.5 + RANK))
+    call([it := draw(9)], dist.all_reduce, it, dist._make_nccl_premul_sum(draw(1)))
+    call([it := draw(5, 7).T], dist.reduce, it, 1)
+    call([it := draw(5, 7).T], dist.broadcast, it, 1)
+    call(parts := [draw(4) for _ in range(SIZE)], dist.all_gather, parts, draw(4))
+    call(parts := [draw(rank) for rank in range(SIZE)], dist.all_gather, parts, draw(RANK))
+    call([it := draw(SIZE * 4)], dist.all_gather_into_tensor, it, draw(4))
+    call([it := draw(4)], dist.reduce_scatter_tensor, it, draw(SIZE * 4))
+    call([it := draw(RANK + 1)], dist.reduce_scatter, it, [draw(rank + 1) for rank in range(SIZE)])
+    call(parts := [draw(4) for _ in range(SIZE * (RANK == 1))], dist.gather, draw(4), parts, 1)
+    call([it := draw(4)], dist.scatter, it, [draw(4) for _ in range(SIZE * (RANK == 1))], 1)
+    call([it := draw(SIZE * 3)], dist.all_to_all_single, it, draw(SIZE * 3))
+    splits = [RANK + rank for rank in range(SIZE)]
+    call([it := draw(sum(splits), 999)], dist.all_to_all_single, it, draw(sum(splits), 999), splits, splits)
+    call(parts := [draw(count) for count in splits], dist.all_to_all, parts, [draw(count) for count in splits])
+    for work in filter(None, works):
+        work.wait()
+    results.append(functional.all_reduce(draw(6), "max", dist.group.WORLD) + 0)
+    return [result.cpu() for result in results]
+
+
+def collectives_give_the_cpus_bits():
+    expected = every_collective("cpu", False)
+    for is_async in (False, True):
+        for index, pair in enumerate(zip(expected, every_collective("cuda", is_async), strict=True)):
+            assert torch.equal(*pair), index
+
+
+def work_follows_streams_and_keeps_its_tensors():
+    producer, consumer = torch.cuda.Stream(), torch.cuda.Stream()
+    for way in ("wait", "future", "wait", "future"):
+        with torch.cuda.stream(producer):
+            gathered, mine = torch.zeros(SIZE, LARGE, device="cuda"), torch.zeros(LARGE, device="cuda")
+            linger()
+            work = dist.all_gather_into_tensor(gathered, mine.fill_(RANK + 1), async_op=True)
+            address = mine.data_ptr()
+            del mine
+            assert torch.zeros(LARGE, device="cuda").data_ptr() != address
+        with torch.cuda.stream(consumer):
+            work.wait() if way == "wait" else work.get_future().wait()
+            assert gathered.amin(1).tolist() == list(range(1, SIZE + 1)), way
+        assert work.is_completed()
+    strided = torch.ones(3, 2, device="cuda").T
+    linger()
+    works = [dist.all_reduce(strided, async_op=is_async) for is_async in (True, True, False)]
+    assert strided.eq(SIZE ** len(works)).all()
+    linger()
+    work = dist.all_reduce(gathered, async_op=True)
+    assert not work.is_completed()
+    assert work.wait(timedelta(seconds=30))
+    assert work.is_completed()
+
+
+def messages():
+    sent, got = torch.arange(LARGE, device="cuda") + RANK, torch.zeros(LARGE, dtype=torch.int64, device="cuda")
+    for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, sent, AFTER), dist.P2POp(dist.irecv, got, BEFORE)]):
+        work.wait()
+    assert torch.equal(got, sent - RANK + BEFORE)
+    if RANK == 1:
+        dist.send(sent[::2], 0)
+    elif RANK == 0:
+        dist.recv(got[::2], 1)
+        assert torch.equal(got[::2], sent[::2] + 1)
+
+
+def a_graph_replays():
+    tensor, graph = torch.ones(1000, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor)
+        dist.all_reduce(tensor, async_op=True).wait()
+    graph.replay()
+    graph.replay()
+    assert tensor.eq(SIZE**4).all()
+
+
+def registered_tensors():
+    tensor = dist.group.WORLD.empty(LARGE, device="cuda")
+    dist.all_reduce(tensor.fill_(1))
+    assert tensor.eq(SIZE).all()
+    dist.group.WORLD.release(tensor)
+
+
+def training_equals_one_ranks():
+    def gradients(wrap, data):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 999), nn.Tanh(), nn.Linear(999, 64)).cuda().double()
+        wrap(model)(data).square().mean().backward()
+        return [getattr(it.grad, "full_tensor", it.grad.clone)() for it in model.parameters()]
+
+    data = torch.randn(SIZE, 8, 64, generator=torch.Generator().manual_seed(1)).cuda().double()
+    mesh = init_device_mesh("cuda", (1, SIZE), mesh_dim_names=("outer", "inner"))["inner"]
+    expected, kept = gradients(lambda model: model, data), []
+
+    def ddp(model):
+        kept.append(DistributedDataParallel(model, bucket_cap_mb=0.1))
+        return kept[0]
+
+    for wrap in (ddp, lambda model: fully_shard(model, mesh=mesh)):
+        torch.testing.assert_close(gradients(wrap, data[RANK]), expected)
+
+
+def nccl_can_take_the_gpu_tensors():
+    # NVIDIA's library refuses ranks that share a GPU, so each is alone.
+    group = [dist.new_group([rank], backend="cpu:oxccl,cuda:nccl") for rank in range(SIZE)][RANK]
+    for device in ("cpu", "cuda"):
+        dist.all_reduce(tensor := torch.ones(3, device=device), dist._make_nccl_premul_sum(2.0), group)
+        got = torch.zeros_like(tensor)
+        dist.all_gather_into_tensor(got, tensor, group, async_op=True).wait()
+        assert got.tolist() == [2] * 3
+    dist.barrier(group)
+    assert group._nccl is not None
+    assert not list(group._gpus)
+
+
+def a_mismatch_is_raised():
+    group = dist.new_group()
+    try:
+        dist.all_reduce(torch.ones(4 + RANK, device="cuda"), group=group, async_op=True).wait(timedelta(seconds=30))
+    except oxccl.Error as error:
+        message = str(error)
+    assert "ranks disagree" in message
+    torch.cuda.synchronize()
+
+
+def main():
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    dist.init_process_group("oxccl", device_id=device, timeout=timedelta(seconds=60))
+    if sys.argv[1:] == ["unheeded"]:
+        # Nothing asks the group, so the process must be ended for it.
+        dist.all_reduce(tensor := torch.ones(4 + RANK, device="cuda"))
+        return print(tensor.tolist())
+    for check in (
+        collectives_give_the_cpus_bits,
+        work_follows_streams_and_keeps_its_tensors,
+        messages,
+        a_graph_replays,
+        registered_tensors,
+        training_equals_one_ranks,
+        nccl_can_take_the_gpu_tensors,
+        a_mismatch_is_raised,
+    ):
+        start = time.monotonic()
+        check()
+        dist.barrier()
+        if RANK == 0:
+            print(f"{check.__name__}: passed in {time.monotonic() - start:.1f} s", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
