@@ -68,7 +68,7 @@ fn the_compiler_is_found_among_pythons_packages() {
         let _ = writeln!(io::stderr(), "skipped the search among Python's packages: the system has an NVRTC");
         return;
     }
-    without.expect(1, "pip install 'oxccl[cu12]'");
+    without.expect(1, "pip install nvidia-cuda-nvrtc-cu12");
 
     for (packages, compiler) in [
         ("lib/python3.11/site-packages", "nvidia/cu13/lib/libnvrtc.so.13"),

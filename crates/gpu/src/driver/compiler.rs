@@ -26,11 +26,11 @@ impl Nvrtc {
         };
         let loaded = COMPILER.get_or_init(|| load().and_then(Self::resolve).inspect(Self::load_builtins));
         loaded.as_ref().map_err(|cause| {
-            let release = driver_release(settings).unwrap_or(i32::MAX).min(RELEASES[0].0);
+            let suffix = if driver_release(settings) == Some(12) { "-cu12" } else { "" };
             error!(
                 Device,
                 "cannot load NVRTC to compile kernels ({cause}); \
-                 run `pip install 'oxccl[cu{release}]'`, or set OXCCL_NVRTC_LIBRARY to libnvrtc.so"
+                 run `pip install nvidia-cuda-nvrtc{suffix}`, or set OXCCL_NVRTC_LIBRARY to libnvrtc.so"
             )
         })
     }
