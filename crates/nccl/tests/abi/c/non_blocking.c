@@ -72,8 +72,11 @@ static void in_a_group(void) {
 static void abort_init(void) {
   int before = threads();
   ncclUniqueId id = new_id();
-  for (int rank = 0; rank < 2; rank++) STARTS(join(&comms[rank], id, rank, 3));
+  /* The first rank to use the id holds its matchmaker, and keeps that thread for latecomers unless it aborts. */
+  STARTS(join(&comms[0], id, 0, 3));
   check_in_progress(comms[0]);
+  usleep(200000);
+  STARTS(join(&comms[1], id, 1, 3));
   usleep(400000);
   double start = now();
   OK(ncclCommAbort(comms[0]));
