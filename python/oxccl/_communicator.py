@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from oxccl import _memory, _native
 from oxccl._buffers import Arguments, Array, Stream, length
-from oxccl._errors import InvalidArgumentError
+from oxccl._errors import InvalidArgumentError, MismatchError, RemoteError, TimedOutError
 
 if TYPE_CHECKING:
     from oxccl._native import View
@@ -148,7 +148,13 @@ class Communicator:
 
     def synchronize(self) -> None:
         """Waits for the calls that are queued on streams, and raises the error of any."""
-        self._native.flush()
+        try:
+            self._native.flush()
+        except (MismatchError, RemoteError, TimedOutError):
+            # A call that has failed holds its stream until it is given up.
+            if self._native.gpu is not None:
+                self.revoke()
+            raise
 
     def empty(self, shape: int | Iterable[int], dtype: Any) -> Any:
         """A tensor, or for a type of NumPy's an array, in registered memory. Every rank calls it.
@@ -239,7 +245,7 @@ class Communicator:
     def _end(self, call: Arguments) -> None:
         # Pinned host memory is queued too.
         if call.gpu is not None and call.stream is None:
-            self._native.flush()
+            self.synchronize()
 
     def _parts(self, call: Arguments, is_send: bool, view: View, counts: Sequence[int]) -> list[_Transfer]:
         name, argument = ("send_counts", "data") if is_send else ("recv_counts", "out")

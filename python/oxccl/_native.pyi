@@ -104,6 +104,8 @@ class Work:
         """It gets the work's error, on the thread that did the work, or here and now if that is done.
 
         Later calls of the communicator wait for it, and the calls that it makes itself run at once, ahead of those.
+        So add one that makes calls before the next call is made, or ranks may differ in their order. It may wait for
+        other work, but not for that work's callbacks.
         """
 
 @final

@@ -3,12 +3,15 @@
 import ctypes
 import os
 import signal
+import sys
 import threading
 
 import numpy as np
 
 import oxccl
 from scenarios import raises
+
+KEPT = []
 
 
 class OnGpu:
@@ -59,6 +62,14 @@ def main(comm):
         comm.all_reduce(OnGpu(data.memory, 1))
     comm.release(out)
 
+    # A call that fails lets go of its stream.
+    odd, stuck = comm.split(0), comm.split(0)
+    if comm.rank == 0:
+        with raises(oxccl.RemoteError, "rank 1"):
+            odd.all_reduce(data)
+        assert driver.cuStreamSynchronize(None) == 0
+    odd.abort()
+
     if comm.rank == 0:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with raises(KeyboardInterrupt):
@@ -67,6 +78,16 @@ def main(comm):
         with raises(oxccl.AbortedError):
             comm.synchronize()
     on_cpu.barrier()
+
+    # Rank 0's exit does not wait for a call that a live peer never matches.
+    # As a traceback would, this keeps the memory, since freeing that waits for the GPU.
+    KEPT.append(locals())
+    if comm.rank == 0:
+        stuck.barrier(stream=stream.value)
+        sys.last_value = RuntimeError("as after an uncaught exception")
+    else:
+        with raises(oxccl.RemoteError, "rank 0, which aborted"):
+            stuck.recv(data, 0)
 
 
 def shared_id(comm):

@@ -35,11 +35,17 @@ def main(_):
             comm.check()
         assert peer.lost_ranks() == [0]
 
-    # Work goes on, as does the communicator of a call that had yet to begin.
+    # A call that had yet to get its turn aborts too.
+    comm, peer = pair()
+    assert not comm.start([BARRIER], [], None).wait(timedelta(seconds=0.1))
+    interrupt(comm.submit, *BARRIER)
+    assert peer.lost_ranks() == [0]
+
+    # Work goes on.
     comm, peer = pair()
     work, message = comm.start([BARRIER], [], None), irecv(comm, numbers(0), 1)
     interrupt(lambda: work.wait(timedelta(seconds=60)))
-    for wait in (work.wait, message.wait, lambda: comm.submit(*BARRIER)):
+    for wait in (work.wait, message.wait):
         interrupt(wait)
     interrupt(time.sleep, 60, after=0.15)
     time.sleep(0.4)

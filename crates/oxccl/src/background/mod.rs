@@ -93,7 +93,13 @@ impl Background {
     #[inline]
     pub fn in_turn<T>(&self, calls: impl FnOnce(&Communicator) -> Result<T>) -> Result<T> {
         self.comm.check_process()?;
-        self.turns.take(|| aborting(&self.comm, calls))
+        self.turns.take(|| aborting(&self.comm, calls)).unwrap_or_else(|refusal| {
+            // The rank's next call would be paired with the one that it has skipped.
+            if refusal.kind() == ErrorKind::Aborted {
+                self.comm.abort();
+            }
+            Err(refusal)
+        })
     }
 
     /// Checks `batch`, and has it made after all earlier calls. It holds `keep` until then.

@@ -67,7 +67,7 @@ impl Drop for Turn<'_> {
 impl Turns {
     /// Runs `call` after all earlier ones, or in a callback at once.
     #[inline]
-    pub fn take<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn take<T>(&self, call: impl FnOnce() -> T) -> Result<T> {
         let me = thread::current().id();
         let is_due =
             |state: &State| state.holder.map_or(state.queue.is_empty(), |holder| holder == (me, Activity::Callback));
@@ -77,7 +77,7 @@ impl Turns {
             state = self.until(is_due, None)?;
         }
         let _turn = self.seize(state, me, false);
-        call()
+        Ok(call())
     }
 
     /// Has `task` run after all earlier ones, or in a callback runs it at once.

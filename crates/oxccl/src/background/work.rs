@@ -98,6 +98,8 @@ impl Work {
     /// Has `callback` called once it has ended, or calls it now if it has.
     ///
     /// The callback of a collective keeps that one's turn. So later calls wait for it, and its own are made at once.
+    /// Those have one order on all ranks only if it is added before the next call is made. It may wait for later work,
+    /// but not for that work's callbacks.
     pub fn then(&self, callback: Callback) -> Result<()> {
         self.check_process()?;
         let messages = if let Doer::Post(messages, ..) = &self.doer { messages.upgrade() } else { None };
