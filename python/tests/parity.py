@@ -2,7 +2,7 @@
 
     torchrun --standalone --nproc-per-node 2 python/tests/parity.py FOLDER
 
-Every reduction is over two ranks, so that there is only one order to add in. Four ranks make a mesh of two by two.
+There are two ranks, so that there is only one order to add in.
 """
 
 import sys
