@@ -121,7 +121,7 @@ impl Seeker {
                 Ok(None) => {}
                 // The next hub will hear which rank that was, or else see that it is missing.
                 Err(error) if error == unwelcomed(self.greeting.rank) => {
-                    excuses.hear(Excuse::new(0, None, error.message()))
+                    excuses.hear(Excuse::new(0, (None, None), error.message()))
                 }
                 Err(error) => return Err(error),
             }

@@ -182,7 +182,7 @@ impl Tree {
             return Err(Error::new(refusal.kind(), format!("{refusal}, and {} did not come", round.missing)));
         }
         if self.facts.is_none() {
-            self.excuses.judge(&absent)?;
+            self.excuses.judge(&absent, self.seeker.greeting.size)?;
         }
         wait.check(&absent, &round.missing, self.uplink.as_ref().and_then(Uplink::trouble))
     }

@@ -23,6 +23,8 @@ const LINGER: Duration = Duration::from_secs(2);
 const LIFETIME: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const REMEMBERED: usize = 256;
+/// No communicator is larger, so a size beyond it is itself the fault.
+const LARGEST_SIZE: usize = 1 << 20;
 
 /// An excuse that this process has made.
 struct Record {
@@ -40,6 +42,7 @@ pub fn excuse(id: &UniqueId, (rank, size): (usize, usize), error: &Error, watch:
     let is_alone = (rank, size) == (0, 1);
     let (Ok(token), false) = (random().map(u64::from_le_bytes), is_alone) else { return };
     let rank = (rank < size).then_some(rank);
+    let size = rank.map(|_| size).filter(|&size| size <= LARGEST_SIZE);
     let record = Arc::new(Record { fingerprint: id.fingerprint(), rank, token, is_retracted: false.into() });
     let mut records = RECORDS.lock();
     if records.len() == REMEMBERED {
@@ -48,7 +51,8 @@ pub fn excuse(id: &UniqueId, (rank, size): (usize, usize), error: &Error, watch:
     records.push_back(record.clone());
     drop(records);
 
-    let (label, settings) = (Excuse::new(token, rank, error.message()).to_label(), Settings::despite_errors().socket);
+    let (label, settings) =
+        (Excuse::new(token, (rank, size), error.message()).to_label(), Settings::despite_errors().socket);
     let (courier, (report, reports)) = (Courier { id: *id, record, label, settings }, mpsc::channel());
     let _ = oxccl_core::spawn("oxccl-excuse", move || courier.run(&report));
     // A bad argument is refused at once. Ranks with an id for this namespace alone see an exit in other ways.
@@ -82,7 +86,7 @@ impl Courier {
     /// After each round it reports whether the excuse would outlast this process.
     fn run(&self, report: &mpsc::Sender<bool>) {
         let (Self { id, label, settings, .. }, venue, start) = (self, self.id.venue(), Instant::now());
-        let _lease = match &venue {
+        let lease = match &venue {
             Venue::Address { endpoint, rank_0_listens: true } if self.record.rank == Some(0) => {
                 Lease::at(endpoint, id, settings).ok()
             }
@@ -90,14 +94,18 @@ impl Courier {
         };
         // A maker keeps it for all that come. A hub, or the matchmaker at an address, forgets it when set-up fails.
         let mut is_kept = false;
+        // But there the id recurs, and one that asks again is in the next set-up. So each is told once.
+        let (recurs, mut hub_has_it) = (matches!(venue, Venue::Address { .. }), false);
         while start.elapsed() < LIFETIME && self.is_wanted() {
-            let hub_has_it = self.deliver(Dialling::new(&id.hub(), id.key("set-up"), label, true, settings));
+            hub_has_it =
+                recurs && hub_has_it || self.deliver(Dialling::new(&id.hub(), id.key("set-up"), label, true, settings));
             let matchmaker_has_it =
                 is_kept || matchmaker::dial(id, label, settings).is_some_and(|dialling| self.deliver(dialling));
             let is_safe = hub_has_it || matchmaker_has_it && !matchmaker::runs_here(id);
-            is_kept = matchmaker_has_it && matches!(venue, Venue::Maker(_));
+            is_kept = matchmaker_has_it && (recurs || matches!(venue, Venue::Maker(_)));
             let is_awaited = report.send(is_safe).is_ok();
-            if is_kept && (is_safe || !is_awaited) {
+            let is_through = if recurs { hub_has_it && lease.is_none() } else { is_safe || !is_awaited };
+            if is_kept && is_through {
                 return;
             }
             thread::sleep((start.elapsed() / 4).clamp(TICK, LONGEST_PAUSE));

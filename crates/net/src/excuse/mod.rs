@@ -32,13 +32,15 @@ pub struct Excuse {
     token: u64,
     /// `None` if the rank's number is what is wrong.
     rank: Option<usize>,
+    /// Of the set-up that it is for, since an id may recur. `None` if that may be what is wrong.
+    size: Option<usize>,
     cause: String,
 }
 
 impl Excuse {
-    pub fn new(token: u64, rank: Option<usize>, cause: &str) -> Self {
+    pub fn new(token: u64, (rank, size): (Option<usize>, Option<usize>), cause: &str) -> Self {
         let end = (0..=MAX_CAUSE_BYTES).rfind(|&end| cause.is_char_boundary(end)).unwrap_or(0);
-        Self { token, rank, cause: format!("{}{}", &cause[..end], if end < cause.len() { "..." } else { "" }) }
+        Self { token, rank, size, cause: format!("{}{}", &cause[..end], if end < cause.len() { "..." } else { "" }) }
     }
 
     pub fn to_label(&self) -> Vec<u8> {
@@ -79,9 +81,9 @@ impl Excuses {
 
     /// At the top: fails once it is no use to wait for the `absent`, which are in ascending order. Those of them that
     /// have no excuse get a while to come, since they may not hear of the failure afterwards.
-    pub fn judge(&self, absent: &[usize]) -> Result<()> {
+    pub fn judge(&self, absent: &[usize], size: usize) -> Result<()> {
         let stands = |it: &&(_, Excuse)| it.1.rank.is_none_or(|rank| absent.binary_search(&rank).is_ok());
-        let standing = || self.heard.iter().filter(stands);
+        let standing = || self.heard.iter().filter(|it| it.1.size.is_none_or(|theirs| theirs == size)).filter(stands);
         let Some((since, Excuse { rank, cause, .. })) = standing().min_by_key(|it| it.1.rank.is_none()) else {
             return Ok(());
         };

@@ -223,6 +223,27 @@ fn an_excuse_reaches_every_host_and_every_latecomer() {
 }
 
 #[test]
+fn an_excuse_spoils_no_later_set_up_at_its_address() {
+    // The others go on without rank 1, whether or not they have tried with it, or another takes its place.
+    for (has_tried, size) in [(false, 2), (true, 2), (true, 3)] {
+        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+        let socket = settings(&[("NCCL_COMM_ID", &address)]).socket;
+        let job = format!("stale excuse {}", std::process::id());
+        let id = UniqueId::for_job(&job, socket.comm_id.as_ref(), &socket).unwrap();
+        stay_away(&id, 1, 3);
+        if has_tried {
+            assert_excused(errors([0, 2].map(|rank| attend(id, rank, 3))), 1);
+        }
+        let mut ranks = Vec::from_iter((0..size).filter(|&rank| rank != 1).map(|rank| attend(id, rank, size)));
+        // Longer than an excuse lets ranks wait.
+        thread::sleep(Duration::from_millis(1200));
+        assert!(!ranks[0].is_finished(), "{size} ranks: {:?}", ranks.remove(0).join());
+        ranks.push(attend(id, 1, size));
+        ranks.into_iter().for_each(|rank| _ = rank.join().unwrap().unwrap());
+    }
+}
+
+#[test]
 fn an_excuse_needs_no_maker() {
     let free = || TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     for (address, rank) in [(String::new(), 1), (free(), 1), (free(), 0)] {
