@@ -2,17 +2,20 @@
 //! as well after a failure.
 
 use std::sync::PoisonError;
+use std::time::Duration;
 
 use oxccl_core::{Breach, ErrorKind, Result};
 
 use crate::mesh::{Fate, Label};
 use crate::{Cluster, Route};
 
+/// For a host that had gone silent to show that it is back: enough to lose a packet.
+const SECOND_CHANCE: Duration = Duration::from_millis(1200);
+
 /// A request for a peer's notice.
 pub struct Enquiry {
     peer: usize,
     call: oxccl_net::Enquiry,
-    was_cut_off: bool,
 }
 
 /// What came of an [`Enquiry`].
@@ -36,23 +39,24 @@ impl Cluster {
         let (contact, is_local) =
             (&home.directory.cards()[peer].contact, home.directory.route(home.rank, peer) == Route::Shared);
         let call = oxccl_net::Enquiry::new(contact, home.key, &label, is_local, &home.settings)?;
-        Ok(Enquiry { peer, call, was_cut_off: false })
+        Ok(Enquiry { peer, call })
     }
 
     /// Does what it can without waiting. An error is this rank's own.
     pub fn advance(&self, enquiry: &mut Enquiry) -> Result<Option<Reply>> {
         // A silence that the links have sat through need not be waited for a second time.
-        let is_silent = self.try_mesh().is_some_and(|mesh| mesh.has_gone_silent(enquiry.peer));
+        let was_silent = || self.try_mesh().is_some_and(|mesh| mesh.has_gone_silent(enquiry.peer));
         let fate = match enquiry.call.advance() {
             Ok(Some(notice)) => return Ok(Some(Reply::Notice(notice))),
-            _ if is_silent => Fate::Silent,
+            Ok(None) if enquiry.call.unconnected_for() >= Some(SECOND_CHANCE) && was_silent() => Fate::Silent,
             Ok(None) => return Ok(None),
             // Only a port that is closed is proof.
-            Err(cause) if cause.breach() == Some(Breach::Closed) && !enquiry.was_cut_off => {
-                *enquiry = Enquiry { was_cut_off: true, ..self.enquire(enquiry.peer)? };
+            Err(cause) if cause.breach() == Some(Breach::Closed) => {
+                *enquiry = self.enquire(enquiry.peer)?;
                 return Ok(None);
             }
             Err(cause) if cause.breach() == Some(Breach::Silent) => Fate::Silent,
+            Err(cause) if cause.breach() == Some(Breach::Unreachable) && was_silent() => Fate::Silent,
             Err(cause) if cause.breach() == Some(Breach::Unreachable) => Fate::Unreachable(cause.to_string()),
             Err(cause) if cause.kind() == ErrorKind::Remote => Fate::Vanished,
             Err(cause) => return Err(cause),

@@ -37,8 +37,11 @@ pub struct Attempt {
     pub new_connections: u64,
     silence_timeout: Duration,
     state: State,
-    /// How often the listener has hung up before the proofs were through, and when it first did.
-    hang_ups: Option<(u32, Instant)>,
+    /// How often the listener has hung up before the proofs were through.
+    hang_ups: u32,
+    /// The same since it last proved the key, and when it first did so. Only these can be a stranger's.
+    doubts: Option<(u32, Instant)>,
+    was_proven: bool,
 }
 
 enum State {
@@ -56,13 +59,15 @@ impl Attempt {
             new_connections: 0,
             silence_timeout,
             state: State::PausedUntil(Instant::now()),
-            hang_ups: None,
+            hang_ups: 0,
+            doubts: None,
+            was_proven: false,
         }
     }
 
     /// Whether something there has accepted a connection. If its host then goes silent, the kernel says so.
     pub fn is_connected(&self) -> bool {
-        !matches!((&self.state, &self.target), (State::Connecting(_), Target::Tcp(_)))
+        self.was_proven || !matches!((&self.state, &self.target), (State::Connecting(_), Target::Tcp(_)))
     }
 
     pub fn has_answered(&self) -> bool {
@@ -95,13 +100,15 @@ impl Attempt {
                 State::Connecting(socket) => self.greet(socket)?,
                 State::Greeted(socket, mut incoming, hello) => match incoming.receive_more(&socket, proof::MAX_BYTES) {
                     Ok(None) => Ok(State::Greeted(socket, incoming, hello)),
-                    Ok(Some((challenge, _))) => match hello.answer(credentials, &challenge, label) {
-                        None => Err(Failure::Unproven),
-                        Some(answer) if may_answer && socket.send_more(&answer, None, &mut 0) == Ok(true) => {
-                            Ok(State::Answered(socket, incoming))
+                    Ok(Some((challenge, _))) => {
+                        match hello.answer(credentials, &challenge, label).inspect(|_| self.trust()) {
+                            None => Err(Failure::Unproven),
+                            Some(answer) if may_answer && socket.send_more(&answer, None, &mut 0) == Ok(true) => {
+                                Ok(State::Answered(socket, incoming))
+                            }
+                            Some(_) => self.broke(Some(Breach::Closed)),
                         }
-                        Some(_) => self.broke(Some(Breach::Closed)),
-                    },
+                    }
                     Err(error) => self.broke(error.breach()),
                 },
                 State::Answered(socket, mut incoming) => match incoming.receive_more(&socket, 0) {
@@ -160,17 +167,23 @@ impl Attempt {
         })
     }
 
+    /// The listener has shown that it is ours and alive, so it is only late.
+    fn trust(&mut self) {
+        (self.was_proven, self.doubts) = (true, None);
+    }
+
     /// A listener hangs up when it is crowded, when we were slow, or when it ends. Another try tells which.
     fn broke(&mut self, how: Option<Breach>) -> Result<State, Failure> {
         match how {
             Some(Breach::Closed) => {
                 self.was_accepted = true;
-                let (count, first) = self.hang_ups.get_or_insert((0, Instant::now()));
+                let (count, first) = self.doubts.get_or_insert((0, Instant::now()));
                 *count += 1;
+                self.hang_ups = self.hang_ups.saturating_add(1);
                 if *count > 3 && first.elapsed() >= self.silence_timeout {
                     return Err(Failure::NoWay("it hangs up every time".into()));
                 }
-                Ok(State::PausedUntil(Instant::now() + Duration::from_millis(1 << (*count).min(8))))
+                Ok(State::PausedUntil(Instant::now() + Duration::from_millis(1 << self.hang_ups.min(8))))
             }
             Some(Breach::Silent) => Err(Failure::Silent),
             _ => Err(Failure::Unproven),

@@ -163,6 +163,11 @@ impl Dialling {
         self.was_accepted
     }
 
+    /// Whether some address has accepted a connection, and has not been given up.
+    pub fn is_connected(&self) -> bool {
+        self.attempts.iter().any(Attempt::is_connected)
+    }
+
     pub fn met_a_stranger(&self) -> bool {
         self.failures.iter().any(|(_, failure)| matches!(failure, Failure::Unproven))
     }
@@ -196,8 +201,7 @@ impl Dialling {
     }
 
     fn head_start(&self) -> Duration {
-        let is_accepted = self.attempts.iter().any(Attempt::is_connected);
-        HEAD_START * if is_accepted { 5 } else { u32::from(!self.attempts.is_empty()) }
+        HEAD_START * if self.is_connected() { 5 } else { u32::from(!self.attempts.is_empty()) }
     }
 
     fn step(&mut self) -> Result<Option<Socket>> {
@@ -235,8 +239,7 @@ impl Dialling {
     fn check_hope(&self) -> Result<()> {
         let is_overdue = self.start.elapsed() >= self.silence_timeout
             || self.first_refusal.is_some_and(|refusal| refusal.elapsed() >= DOUBT);
-        let is_accepted = self.attempts.iter().any(Attempt::is_connected);
-        if is_accepted || !self.untried.is_empty() || !self.attempts.is_empty() && !is_overdue {
+        if self.is_connected() || !self.untried.is_empty() || !self.attempts.is_empty() && !is_overdue {
             return Ok(());
         }
         let (kind, breach) = match self.first_refusal {

@@ -1,7 +1,7 @@
 //! One question to a [`Port`](crate::Port), for a rank that asks many at once and can trust none to answer.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxccl_core::{Result, Settings};
 use rustix::event::PollFlags;
@@ -19,6 +19,7 @@ pub struct Enquiry {
     socket: Option<Socket>,
     incoming: Incoming,
     silence_timeout: Duration,
+    start: Instant,
 }
 
 impl Enquiry {
@@ -26,7 +27,7 @@ impl Enquiry {
     pub fn new(contact: &Contact, key: [u8; 32], label: &[u8], local: bool, settings: &Settings) -> Result<Self> {
         let dialling = Dialling::new(contact, key, label, local, &settings.socket)?;
         let silence_timeout = settings.socket.silence_timeout;
-        Ok(Self { dialling, socket: None, incoming: Incoming::default(), silence_timeout })
+        Ok(Self { dialling, socket: None, incoming: Incoming::default(), silence_timeout, start: Instant::now() })
     }
 
     /// Gives the answer once it has come.
@@ -37,6 +38,11 @@ impl Enquiry {
         }
         let Some(socket) = &self.socket else { return Ok(None) };
         Ok(self.incoming.receive_more(socket, MAX_ANSWER_BYTES)?.map(|(answer, _)| answer))
+    }
+
+    /// How long it has run, if it has yet to connect. A host that is up connects, however late its process is.
+    pub fn unconnected_for(&self) -> Option<Duration> {
+        (self.socket.is_none() && !self.dialling.is_connected()).then(|| self.start.elapsed())
     }
 
     /// Waits up to `limit` for one of them to get further.

@@ -13,8 +13,9 @@ use rustix::net::sockopt;
 
 use super::{LOOPBACK, settings};
 use crate::port::MAX_STRANGERS;
+use crate::proof::{Challenge, Credentials};
 use crate::socket::{TICK, ready};
-use crate::{Contact, Port, Socket, dial, dial_counting};
+use crate::{Contact, Enquiry, Port, Socket, dial, dial_counting};
 
 const KEY: [u8; 32] = [7; 32];
 
@@ -126,6 +127,35 @@ fn connections_that_are_started_again_are_counted() {
     hang_up.join().unwrap();
     // The next may still find the listener, before the last is refused.
     assert!(retries.get() >= 3, "{retries:?}");
+}
+
+#[test]
+fn a_port_that_hangs_up_is_late_if_it_proves_the_key_and_else_gone() {
+    for is_ours in [true, false] {
+        let (listener, mut contact) = (TcpListener::bind("127.0.0.1:0").unwrap(), open().contact().clone());
+        (contact.port, contact.addresses) = (listener.local_addr().unwrap().port(), vec![[127, 0, 0, 1].into()]);
+        listener.set_nonblocking(true).unwrap();
+        let impatient = settings(&[LOOPBACK, ("OXCCL_SILENCE_TIMEOUT", "0.1")]);
+        let (mut enquiry, mut hang_ups) = (Enquiry::new(&contact, KEY, b"", false, &impatient).unwrap(), 0);
+        // The pauses between so many add up to more than the timeout.
+        while hang_ups < 9 && enquiry.advance().is_ok() {
+            let Ok((mut caller, _)) = listener.accept() else {
+                thread::sleep(Duration::from_millis(1));
+                continue;
+            };
+            enquiry.advance().unwrap();
+            assert_eq!(enquiry.unconnected_for(), None);
+            let mut hello = [0; 4 + 24];
+            caller.read_exact(&mut hello).unwrap();
+            if is_ours {
+                let challenge =
+                    Challenge::new(&hello[4..]).unwrap().to_bytes(&Credentials { key: KEY, name: contact.name });
+                caller.write_all(&[&(challenge.len() as u32).to_le_bytes()[..], &challenge].concat()).unwrap();
+            }
+            hang_ups += 1;
+        }
+        assert_eq!(hang_ups == 9, is_ours);
+    }
 }
 
 #[test]

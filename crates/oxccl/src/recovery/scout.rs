@@ -16,6 +16,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 /// The leader asks all and is asked by all. So with more peers than this, each adds to the time between enquiries.
 const FEW_PEERS: usize = 8;
 const PAUSE_PER_PEER: Duration = Duration::from_millis(2);
+/// Among many, the others also rest in proportion to the time that the leader took to answer, up to this.
+const LONGEST_REST: Duration = Duration::from_secs(1);
 /// Peers that are not urgent are asked in turn, one in this time. Among many, all but the leader take longer.
 const ROUND_STEP: Duration = Duration::from_millis(25);
 /// Each enquiry takes a descriptor, so only this many run at once. One to a stopped peer soon ceases to count.
@@ -40,12 +42,14 @@ pub struct Scout {
     asked: BTreeMap<usize, Instant>,
     /// The last peer whose turn it was, and when the next one's comes.
     round: (usize, Instant),
+    /// How long the leader's last answer took.
+    round_trip: Duration,
 }
 
 impl Scout {
     pub fn new(company: Company, (rank, size): (usize, usize)) -> Self {
         let (start, enquiries, asked) = (Instant::now(), BTreeMap::new(), BTreeMap::new());
-        Self { company, size, start, enquiries, asked, round: (rank, start + ROUND_STEP) }
+        Self { company, size, start, enquiries, asked, round: (rank, start + ROUND_STEP), round_trip: Duration::ZERO }
     }
 
     /// Whether a peer's notice can be read only while the peer lives.
@@ -96,12 +100,15 @@ impl Scout {
 
     fn ask(&mut self, cluster: &Cluster, peers: &[usize], urgent: &[usize]) -> Result<()> {
         let crowding = PAUSE_PER_PEER * peers.len().saturating_sub(FEW_PEERS) as u32;
-        let (now, pause) = (Instant::now(), self.pause_length() + crowding);
         let leads = peers.first().is_none_or(|&first| cluster.rank() < first);
-        let step = if leads { ROUND_STEP } else { ROUND_STEP + 2 * crowding };
+        let rest = (self.round_trip * (peers.len() / FEW_PEERS) as u32).min(LONGEST_REST);
+        let lag = if leads || rest.is_zero() { Duration::ZERO } else { self.round_trip.min(LONGEST_REST) + rest };
+        let (now, pause) = (Instant::now(), self.pause_length() + crowding + lag);
+        let step = if leads { ROUND_STEP } else { ROUND_STEP + 2 * crowding + lag };
         let is_due = |peer: &usize| self.asked.get(peer).is_none_or(|&asked| now - asked >= pause);
         let mut due = Vec::from_iter(urgent.iter().copied().filter(is_due));
         due.sort_by_key(|peer| self.asked.get(peer).copied());
+        due.extend(self.heirs(cluster, peers));
         while now >= self.round.1 && !peers.is_empty() {
             let next = peers[peers.partition_point(|&peer| peer <= self.round.0) % peers.len()];
             self.round = (next, self.round.1.max(now - LONGEST_PAUSE) + step);
@@ -118,11 +125,29 @@ impl Scout {
         Ok(())
     }
 
+    /// While the lowest peer does not connect, those that may be lost with it or lead after it are asked once. So the
+    /// ranks of a silent host do not cost a timeout each.
+    fn heirs(&self, cluster: &Cluster, peers: &[usize]) -> Vec<usize> {
+        let stalled =
+            |peer| self.enquiries.get(peer).filter(|it| it.0.as_ref().unconnected_for() >= Some(SLOW_ENQUIRY));
+        let Some((_, since)) = peers.first().and_then(stalled) else { return Vec::new() };
+        let next = peers.iter().take_while(|peer| stalled(peer).is_some()).count() + ENQUIRIES;
+        let topology = cluster.directory().topology();
+        let neighbours =
+            topology.members(topology.host_of(peers[0])).iter().filter(|it| peers.binary_search(it).is_ok());
+        let is_unasked = |peer: &usize| self.asked.get(peer).is_none_or(|asked| asked < since);
+        peers.iter().take(next).chain(neighbours).copied().filter(is_unasked).collect()
+    }
+
     fn hear(&mut self, cluster: &Cluster, peers: &[usize]) -> Result<Vec<Sighting>> {
         self.enquiries.retain(|peer, _| peers.binary_search(peer).is_ok());
         let mut sightings = Vec::new();
-        for (&peer, (enquiry, _)) in &mut self.enquiries {
-            match cluster.advance(enquiry)? {
+        for (&peer, (enquiry, start)) in &mut self.enquiries {
+            let reply = cluster.advance(enquiry)?;
+            if peer == peers[0] && matches!(reply, Some(Reply::Notice(_))) {
+                self.round_trip = start.elapsed();
+            }
+            match reply {
                 Some(Reply::Notice(bytes)) => sightings.push(sighting((peer, self.size), Some(&bytes), None)?),
                 Some(Reply::Gone(fate)) => sightings.push(sighting((peer, self.size), None, Some(fate))?),
                 None => {}

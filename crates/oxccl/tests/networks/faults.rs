@@ -10,6 +10,7 @@ crate::tests!(
     a_partition_is_named,
     a_partition_during_set_up_is_named,
     survivors_need_neither_the_ids_maker_nor_a_silent_host,
+    a_host_that_is_back_is_not_lost,
     a_stopped_process_is_late_and_not_lost,
     a_forked_child_does_not_hide_a_death,
     stray_connections_do_not_disturb_set_up,
@@ -87,6 +88,20 @@ fn survivors_need_neither_the_ids_maker_nor_a_silent_host() {
     all_do(survivors, |rank| format!("grow {} 4", if rank == 1 { &id } else { "none" }));
     newcomer.says(&["done"]);
     check_sums(&ranks[2..]);
+}
+
+fn a_host_that_is_back_is_not_lost() {
+    let hosts = three_hosts();
+    let ranks = hosts.each_ref().map(impatient);
+    join_and_sum(&ranks);
+    hosts[2].cut_off();
+    ranks.iter().for_each(|rank| _ = rank.tell(&sum(&ranks, 300_007)));
+    ranks.iter().for_each(|rank| _ = rank.says(&["Remote", "silent"]));
+    hosts[2].reconnect();
+    hosts.iter().for_each(|host| host.sh("ip neigh flush all"));
+    ranks.iter().for_each(|rank| _ = rank.tell("recover"));
+    ranks.iter().for_each(|rank| _ = rank.says(&["lost []"]));
+    check_sums(&ranks);
 }
 
 fn a_stopped_process_is_late_and_not_lost() {

@@ -53,6 +53,10 @@ impl Host {
         sh(&format!("ip link set eth0-{} nomaster", self.number));
     }
 
+    pub fn reconnect(&self) {
+        sh(&format!("ip link set eth0-{} master switch", self.number));
+    }
+
     #[track_caller]
     pub fn sh(&self, script: &str) {
         sh(&format!("ip netns exec host{} sh -ec '{script}'", self.number));
