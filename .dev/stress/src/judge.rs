@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::director::{Record, Story};
 use crate::event::{Failure, Outcome};
 use crate::rank::Disagreement;
-use crate::trial::{Fault, Moment, Resource, Trial};
+use crate::trial::{Fault, Moment, Platform, Resource, Trial};
 
 /// How an error of a split says that its numbers are those of the new communicator.
 const NEW_RANKS: &str = "whose ranks are ";
@@ -131,8 +131,10 @@ pub fn account(trial: &Trial, record: &Record, rank: usize, error: &Failure) -> 
     };
     let has_left_for_it =
         |&other: &usize| other != rank && failure(record, other).is_some_and(|it| it.is_aside || error.is_aside);
-    let is_nameless = message.contains("a rank that came earlier")
-        || message.contains("the process that made the unique id") && culprits.contains(&trial.maker);
+    // Hosts find each other through the maker, and those that wait for it to do so miss each other.
+    let is_nameless = ["a rank that came earlier", "a rank on the host of"].iter().any(|words| message.contains(words))
+        || culprits.contains(&trial.maker) && message.contains("the process that made the unique id")
+        || trial.fault == Fault::Stop && trial.victim == trial.maker && trial.platform == Platform::Switch;
     [
         (is_named, Account::Named),
         (named.iter().any(has_left_for_it), Account::Relayed),

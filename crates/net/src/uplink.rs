@@ -83,7 +83,9 @@ impl Uplink {
 
     /// Why other hosts may not be heard from.
     pub fn trouble(&self) -> Option<&str> {
-        self.trouble.as_deref()
+        let is_unanswered =
+            matches!((&self.venue, &self.stage), (Venue::Maker(_), Stage::Calling(_) | Stage::CheckingIn(_)));
+        self.trouble.as_deref().or(is_unanswered.then_some("the process that made the unique id does not answer"))
     }
 
     /// Does what it can without waiting, and gives the hub's parent once it has one. It opens the `entrance` for other

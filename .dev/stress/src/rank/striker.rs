@@ -67,6 +67,8 @@ impl Striker {
     pub fn await_fault(&self) {
         if self.triggered.is_completed() {
             self.confirmed.wait();
+            // The director may have heard of it before it was done.
+            drop(self.comms.lock());
         }
     }
 

@@ -209,8 +209,10 @@ impl Work<'_> {
     /// Ends all communicators.
     pub fn leave(&mut self) {
         if let Some(stream) = self.stream {
-            // A failed call holds its stream.
-            self.teams.iter().filter(|team| team.comm.check().is_err()).for_each(|team| team.comm.abort());
+            // A failed call holds its stream, and the calls behind it may fail in turn.
+            if self.teams.iter().any(|team| team.comm.check().is_err()) {
+                self.teams.iter().for_each(|team| team.comm.abort());
+            }
             stream.synchronize().expect("the GPU works");
         }
         while self.teams.pop().is_some() {}
