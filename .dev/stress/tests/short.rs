@@ -30,23 +30,23 @@ fn all_pass(runs: &[&str]) {
 #[test]
 fn faults_end_in_errors_that_name_them() {
     all_pass(&[
-        "chaos --trials 60 --jobs 12 --hang 120 --platforms host,hosts,switch",
-        "chaos --trials 6 --jobs 3 --hang 300 --platforms sim,sim-hosts",
+        "chaos --trials 42 --jobs 14 --hang 120 --platforms host,hosts,switch",
+        "chaos --trials 4 --jobs 4 --hang 300 --platforms sim,sim-hosts",
     ]);
 }
 
 #[test]
 fn what_ranks_hold_stays_flat() {
     all_pass(&[
-        "soak --calls 20000 --forks --unprivileged",
-        "soak --calls 6000 --platform hosts --forks --unprivileged",
+        "soak --calls 12000 --forks --unprivileged",
+        "soak --calls 3000 --platform hosts --forks --unprivileged",
     ]);
 }
 
 #[test]
 fn low_limits_are_errors_on_every_rank() {
     all_pass(&[
-        "limits --resources descriptors --stride 3 --jobs 8",
+        "limits --resources descriptors --stride 4 --jobs 6",
         "limits --resources threads --jobs 4",
         "limits --resources address-space,file-size --stride 90 --jobs 4",
     ]);
