@@ -36,7 +36,12 @@ impl Lookout {
             let theirs = fellow.facts.iter().filter(|fact| fact.call == fellow.call && fact.peer != asker);
             own.extend(theirs.map(|fact| Fact { call, label: label.clone(), timeout, ..fact.clone() }));
         }
-        let gathered = scene.sitters.iter().flat_map(|sitter| sitter.facts.iter()).filter(|fact| fact.call != call);
+        let gathered = scene
+            .sitters
+            .iter()
+            .filter(|_| !own.is_empty())
+            .flat_map(|sitter| sitter.facts.iter())
+            .filter(|fact| fact.call != call);
         let facts = fact::leading_from(call, own.iter().chain(gathered)).into_iter().cloned().collect();
         let roots = fellow.or_else(|| scene.sitters_of(self).next()).map(|sitter| sitter.roots.clone());
         Reply { call, need, late: fellow.map(|fellow| fellow.late.clone()), roots, facts }
@@ -45,9 +50,9 @@ impl Lookout {
     fn holds(&self, asker: usize, Need { of, is_on_host }: Need, scene: &Scene) -> Vec<Hold> {
         let (tally, is_booked) = (&self.tallies[asker], self.is_booked());
         let has_made = match of {
-            Of::Meeting(number) if self.meetings.load(Relaxed) < number => return Vec::from_iter(scene.threads()),
+            Of::Meeting(number) if self.meetings.load(Relaxed) < number => return Vec::from_iter(scene.threads(self)),
             Of::Tagged { is_send, number } if tally.tagged[usize::from(!is_send)].load(Relaxed) < number => {
-                return Vec::from_iter(scene.threads());
+                return Vec::from_iter(scene.threads(self));
             }
             Of::Meeting(_) | Of::Tagged { .. } => return Vec::new(),
             Of::Collective(number) => self.collectives.load(Relaxed) >= number,
@@ -83,7 +88,7 @@ impl Lookout {
                 _ if is_room && may_meet(current) => None,
                 Some(caller) => Some((Reason::Call, vec![vec![caller.call]])),
                 None if is_booked => None,
-                None => scene.threads(),
+                None => scene.threads(self),
             });
         }
         if needs_gpu {

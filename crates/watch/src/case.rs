@@ -217,7 +217,8 @@ impl Case {
     fn follow(&self, trail: impl Fn(&Reply) -> &Option<Trail>) -> Trail {
         let mut all = Trail::new();
         for &peer in self.missing().iter().take(MOST_PEERS) {
-            let replies = self.inquiries.iter().filter(|(key, _)| key.0 == peer).flat_map(|(_, it)| &it.reply);
+            let replies =
+                self.inquiries.range((peer, Need::LEAST)..(peer + 1, Need::LEAST)).flat_map(|(_, it)| &it.reply);
             match replies.filter(|(_, at)| at.elapsed() < HEARSAY_LASTS).find_map(|(reply, _)| trail(reply).as_ref()) {
                 Some(theirs) => all.extend(theirs.iter().map(|&(rank, hops)| (rank, hops.saturating_add(1)))),
                 None => all.push((peer, 0)),

@@ -69,7 +69,8 @@ impl Lookout {
     pub fn answer(&self, peer: usize, letter: &[u8]) -> Vec<u8> {
         let letter = Some(letter).filter(|letter| letter.len() <= MAX_QUESTION_BYTES && peer < self.tallies.len());
         let questions: Vec<Question> = letter.and_then(|it| postcard::from_bytes(it).ok()).unwrap_or_default();
-        let (scene, room) = (process::Scene::now(), MAX_ANSWER_BYTES / questions.len().clamp(1, MOST_QUESTIONS) - 16);
+        let (scene, room) =
+            (process::Scene::recent(), MAX_ANSWER_BYTES / questions.len().clamp(1, MOST_QUESTIONS) - 16);
         let reply = |question| {
             let mut reply = self.reply(peer, question, &scene);
             while postcard::to_stdvec(&reply).is_ok_and(|bytes| bytes.len() > room) && !reply.facts.is_empty() {

@@ -73,6 +73,10 @@ pub enum Of {
     },
 }
 
+impl Need {
+    pub const LEAST: Self = Self { of: Of::Collective(0), is_on_host: false };
+}
+
 /// Calls that were made together.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {

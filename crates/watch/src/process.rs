@@ -21,7 +21,8 @@ const ROUND: Duration = Duration::from_millis(30);
 #[derive(Default)]
 struct Process {
     lookouts: Mutex<Vec<Weak<Lookout>>>,
-    last_round: Mutex<Option<Instant>>,
+    next_round: Mutex<Option<Instant>>,
+    scene: Mutex<Option<(Instant, Arc<Scene>)>>,
     census: Mutex<Census<Blocked>>,
 }
 
@@ -57,10 +58,11 @@ fn lookouts() -> Vec<Arc<Lookout>> {
 /// Attends to every rank's post, unless another thread does or just has.
 pub fn make_round() {
     let process = process();
-    let Ok(mut last) = process.last_round.try_lock() else { return };
-    if last.is_none_or(|last| last.elapsed() >= ROUND) {
+    let (Ok(mut next), start) = (process.next_round.try_lock(), Instant::now()) else { return };
+    if next.is_none_or(|next| start >= next) {
         lookouts().iter().for_each(|lookout| lookout.post.get().iter().for_each(|post| post.exchange(lookout)));
-        *last = Some(Instant::now());
+        // The thread that makes a round keeps its own peers waiting meanwhile.
+        *next = Some(Instant::now() + (start.elapsed() * 4).clamp(ROUND, ROUND * 10));
     }
 }
 
@@ -98,7 +100,19 @@ pub struct Scene {
 }
 
 impl Scene {
-    pub fn now() -> Self {
+    /// One serves a round's letters, of which there may be one for each pair of ranks. Its age does no harm.
+    pub fn recent() -> Arc<Self> {
+        let process = process();
+        let mut last = lock(&process.scene);
+        last.take_if(|(taken, _)| taken.elapsed() >= ROUND);
+        let take = || {
+            let scene = Arc::new(Self::now());
+            (Instant::now(), scene)
+        };
+        last.get_or_insert_with(take).1.clone()
+    }
+
+    fn now() -> Self {
         let (mut sitters, mut blocked) = (Vec::new(), Blocked::new());
         for lookout in lookouts() {
             let state = lookout.state();
@@ -118,14 +132,20 @@ impl Scene {
         self.sitters.iter().filter(move |sitter| (sitter.call.communicator, sitter.call.rank) == rank)
     }
 
-    /// What keeps the process from making a new call, if any thread is in one that waits.
-    pub fn threads(&self) -> Option<(Reason, Vec<Vec<CallId>>)> {
+    /// What keeps the process from making a new call for `lookout`, if any thread is in one that waits.
+    pub fn threads(&self, lookout: &Lookout) -> Option<(Reason, Vec<Vec<CallId>>)> {
         if self.blocked.is_empty() {
             return None;
         }
         lock(&process().census).take(&self.blocked, |thread| self.blocked.contains_key(&thread));
         // What that has found is for later scenes, since this one's counts may have been read before it.
-        let reason = if self.is_closed { Reason::Threads } else { Reason::SomeThreads };
-        Some((reason, self.blocked.values().cloned().collect()))
+        if self.is_closed {
+            return Some((Reason::Threads, self.blocked.values().cloned().collect()));
+        }
+        // Where ranks are threads, a late one has its own, so those of the others give no ground for suspicion.
+        let communicator = lookout.fingerprint.load(Relaxed);
+        let is_anothers = |call: &CallId| call.communicator == communicator && call.rank != lookout.rank;
+        let suspects = Vec::from_iter(self.blocked.values().filter(|calls| !calls.iter().any(is_anothers)).cloned());
+        (!suspects.is_empty()).then_some((Reason::SomeThreads, suspects))
     }
 }

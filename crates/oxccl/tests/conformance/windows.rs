@@ -208,7 +208,7 @@ fn bad_windows_leave_the_communicator_usable(rank: &Rank) {
     let refused = |outcome: Result<()>, text| assert_says(&outcome.unwrap_err(), ErrorKind::InvalidArgument, &[text]);
     refused(register(plain.as_ptr(), 64, true).map(drop), "ncclMemAlloc");
     refused(register(memory.as_ptr(), 0, true).map(drop), "size 0");
-    refused(register(memory.as_ptr(), 64, rank.rank == 0).map(drop), "symmetric on only one");
+    refused(register(memory.as_ptr(), 64, rank.rank == 0).map(drop), "symmetric flags, but rank 1 with default flags");
 
     // The parts differ in their lengths, and in their offsets within their allocations.
     let window = register(memory.as_ptr().wrapping_add(4096 * rank.rank), 100 + rank.rank, false).unwrap();
