@@ -61,8 +61,10 @@ pub fn run(trial: &Trial, rank: usize) -> Result<()> {
         work.arenas.iter_mut().for_each(Arena::touch);
     }
     if stream.is_some() {
-        // The driver keeps what it opens for a first communicator, and kernels may have to be compiled.
+        // The driver keeps what it opens for a first use, and kernels may have to be compiled.
         let rehearsal = join(&mut work, &mut orders).and_then(|()| work.barrier());
+        let rehearsal =
+            rehearsal.and_then(|()| if trial.is_soak() { work.join_afresh(&mut Rng::with_seed(0)) } else { Ok(()) });
         anyhow::ensure!(rehearsal.is_ok(), "the rehearsal failed: {:?}", outcome(&work, rehearsal));
         work.leave();
     }

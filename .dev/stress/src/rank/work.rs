@@ -190,7 +190,7 @@ impl Work<'_> {
         self.visit(random)
     }
 
-    fn join_afresh(&mut self, random: &mut Rng) -> Done {
+    pub fn join_afresh(&mut self, random: &mut Rng) -> Done {
         let Team { comm, members, .. } = self.team();
         let maker = random.usize(..comm.size());
         let mut id = if comm.rank() == maker { *UniqueId::new()?.as_bytes() } else { [0; UniqueId::BYTES] };
