@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import os
+import signal
 import sys
 import traceback
 from datetime import timedelta
@@ -87,6 +88,8 @@ def _serve(rank, size, is_apart, store, pipe):
     if is_apart:
         os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="=lo")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # A job that a shell has put in the background starts with it ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
     dist.init_process_group("oxccl", init_method=store.as_uri(), rank=rank, world_size=size, timeout=PATIENCE)
     while True:

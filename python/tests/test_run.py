@@ -57,7 +57,9 @@ def test_ours_answers_pytorch_under_torchrun(tmp_path):
         print(*{line.split()[-1] for line in open("/proc/self/maps") if "libnccl" in line})""")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--master-port", "0"]
     version, loaded = run(COMMAND, "run", "--", *torchrun, tmp_path / "train.py").splitlines()
-    assert (version, loaded) == ("(2, 32, 7) 128", str(PACKAGE.resolve() / "lib/libnccl.so"))
+    # PyTorch may also open its own NCCL by path. That has another version, and comes after ours.
+    assert version == "(2, 32, 7) 128"
+    assert str(PACKAGE.resolve() / "lib/libnccl.so") in loaded.split()
 
 
 def test_the_loaders_variables_are_kept(rival):

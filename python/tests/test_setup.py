@@ -51,6 +51,7 @@ def test_a_failed_set_up_leaves_no_id_for_the_next():
 
 
 def test_ctrl_c_ends_set_up():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         dist.init_process_group("oxccl", store=dist.HashStore(), rank=0, world_size=2, timeout=timedelta(seconds=30))
