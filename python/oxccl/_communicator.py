@@ -182,7 +182,7 @@ class Communicator:
         return None if child is None else self._around(child)
 
     def revoke(self) -> None:
-        """Gives up on all calls, from any thread. The rank stays, and can still shrink, grow and split."""
+        """Gives up on all calls, from any thread. The rank stays, and can still shrink and grow."""
         self._native.revoke()
 
     def lost_ranks(self) -> list[int]:

@@ -34,4 +34,4 @@ class AbortedError(Error):
 
 
 class RevokedError(Error):
-    """This rank revoked the communicator. It can still shrink, grow and split."""
+    """This rank revoked the communicator. It can still shrink and grow."""

@@ -150,14 +150,17 @@ unsafe fn split(comm: Handle, color: c_int, key: c_int, out: *mut Handle, config
     // SAFETY: the caller's promise.
     let options = if config.is_null() { parent.options } else { unsafe { Options::read(config)? } };
     if color == SPLIT_NOCOLOR {
-        return Ok(Job::new(parent, move |parent| parent.communicator()?.split(None, key.into(), None).map(drop)));
+        return Ok(Job::new(parent, move |parent| {
+            parent.communicator()?.split_or_recover(None, key.into(), None).map(drop)
+        }));
     }
     // SAFETY: the caller's promise.
     let (child, promise) = unsafe { promised(out, options)? };
     let made = child.clone();
     let job = Job::new(parent, move |parent| {
         // NCCL takes other negative colours too.
-        let comm = parent.communicator()?.split(Some(color.cast_unsigned()), key.into(), Some(&made.config()))?;
+        let comm =
+            parent.communicator()?.split_or_recover(Some(color.cast_unsigned()), key.into(), Some(&made.config()))?;
         made.settle(Ok(comm.expect("a rank with a colour gets a communicator")))
     });
     Ok(job.making(child).keeping(promise))

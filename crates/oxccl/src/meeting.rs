@@ -25,12 +25,8 @@ impl Communicator {
     /// Divides the ranks into new communicators, one for each `color`, and waits until this rank's is ready.
     ///
     /// Every rank calls it; one with no colour gets no communicator. New ranks are ordered by `key`, and then by their
-    /// rank here. They keep their device, and without a `config` they keep this communicator's. If one rank has revoked
-    /// it, all must have.
+    /// rank here. They keep their device, and without a `config` they keep this communicator's.
     pub fn split(&self, color: Option<u32>, key: i64, config: Option<&Config>) -> Result<Option<Self>> {
-        if self.is_revoked() {
-            return self.renew(config.unwrap_or(&self.config))?.split(color, key, config);
-        }
         self.check()?;
         let config = config.unwrap_or(&self.config).clone().device(self.device());
         if self.size() == 1 {

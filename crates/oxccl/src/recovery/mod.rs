@@ -37,7 +37,7 @@ pub struct Outset {
 
 impl Communicator {
     /// Gives up on the communicator's calls, from any thread and with no help from other ranks, as [`Self::abort`]
-    /// does. But the rank stays: it can still ask for the lost ranks, shrink, grow and split.
+    /// does. But the rank stays: it can still ask for the lost ranks, shrink and grow.
     ///
     /// It also ends a grow that is under way, and the first time any of the others too.
     pub fn revoke(&self) {
@@ -134,17 +134,20 @@ impl Communicator {
         Ok(())
     }
 
-    pub(crate) fn is_revoked(&self) -> bool {
-        self.standing.is_revoked.load(Ordering::Relaxed)
-    }
-
-    /// A working communicator of the same ranks, for a revoked one to be split.
-    pub(crate) fn renew(&self, config: &Config) -> Result<Self> {
-        let outset = self.outset();
+    /// NCCL's split, which is a call of recovery once this rank has revoked the communicator, as all then must.
+    ///
+    /// [`Self::split`] fails instead: a caller cannot tell whether another thread's revoke has just come, and so would
+    /// not know which of the two calls it makes.
+    #[doc(hidden)]
+    pub fn split_or_recover(&self, color: Option<u32>, key: i64, config: Option<&Config>) -> Result<Option<Self>> {
+        if !self.standing.is_revoked.load(Ordering::Relaxed) {
+            return self.split(color, key, config);
+        }
+        let (outset, config) = (self.outset(), config.unwrap_or(&self.config));
         let renewed = self.change(outset, Request::Split, None, Some(config))?;
         // The user has no handle of it to abort.
         renewed.standing.origin.get_or_init(|| self.watch_recovery(config, outset));
-        Ok(renewed)
+        renewed.split(color, key, Some(config))
     }
 
     /// Tells the ranks that recover, now or later, not to wait for this one.

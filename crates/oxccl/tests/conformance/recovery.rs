@@ -26,6 +26,8 @@ pub fn all() -> Vec<Scenario> {
         scenario!(survivors_go_on_without_a_killed_rank, [3], cluster_sizes: &[3, 6], applies: processes, victim: Some(0)),
         scenario!(a_revoke_ends_a_wait_and_keeps_the_rank, [3], applies: both_ways),
         scenario!(a_revoke_ends_a_wait_and_keeps_the_rank, [3], cluster_sizes: &[3, 4], applies: gpus),
+        scenario!(a_split_after_a_revoke_fails_on_all_ranks, [3], applies: both_ways),
+        scenario!(many_survivors_go_on, [], cluster_sizes: &[67]),
         scenario!(a_stopped_rank_is_excluded_and_later_told, [3], applies: |it| it.name.ends_with("_processes") || it.name == "cpu_hosts"),
         scenario!(a_rank_that_dies_in_a_shrink_is_named, [4], applies: both_ways, victim: Some(2)),
         scenario!(a_rank_that_dies_in_a_grow_is_named, [4], applies: both_ways, victim: Some(1)),
@@ -145,7 +147,36 @@ fn a_revoke_ends_a_wait_and_keeps_the_rank(rank: &Rank) {
         assert_says(&error, ErrorKind::Remote, &["which revoked its communicator"]);
     }
     comm.revoke();
-    verify(rank, &comm.split(Some(0), 0, None).unwrap().unwrap(), &Vec::from_iter(0..rank.size));
+    verify(rank, &comm.split_or_recover(Some(0), 0, None).unwrap().unwrap(), &Vec::from_iter(0..rank.size));
+    rank.meet();
+}
+
+/// As when another thread revokes just before it. No rank goes on until all splits have returned.
+fn a_split_after_a_revoke_fails_on_all_ranks(rank: &Rank) {
+    let comm = rank.join();
+    rank.meet();
+    (rank.rank == 0).then(|| comm.revoke());
+    let error = comm.split(Some(0), 0, None).unwrap_err();
+    assert_says(&error, [ErrorKind::Revoked, ErrorKind::Remote][rank.rank.min(1)], &["rank 0", "revoked"]);
+    rank.meet();
+    verify(rank, &comm.shrink(&[], None).unwrap(), &Vec::from_iter(0..rank.size));
+    rank.meet();
+}
+
+/// More than a notice names, and than one hub of a set-up serves. The first leader is among the lost.
+fn many_survivors_go_on(rank: &Rank) {
+    const LOST: [usize; 2] = [0, 41];
+    let comm = rank.join();
+    rank.meet();
+    if LOST.contains(&rank.rank) {
+        comm.abort();
+    } else {
+        assert_says(&comm.barrier().unwrap_err(), ErrorKind::Remote, &["abort"]);
+        assert_eq!(comm.lost_ranks().unwrap(), LOST);
+        let shrunk = comm.shrink(&LOST, None).unwrap();
+        assert_eq!(shrunk.hosts(), rank.platform.hosts((0..rank.size).filter(|it| !LOST.contains(it))));
+        rank.verify(&shrunk, Case::new(AllReduce, 1021));
+    }
     rank.meet();
 }
 
@@ -263,7 +294,7 @@ fn a_grow_ends_with_its_parent(rank: &Rank) {
         };
         let cause = oxccl::Error::new(ErrorKind::Timeout, "a call was late");
         assert_eq!(grow_until(&|| comm.abort_with(cause.clone())), cause);
-        assert_eq!(comm.split(None, 0, None).unwrap_err(), cause, "that of a revoked one would wait");
+        assert_eq!(comm.split_or_recover(None, 0, None).unwrap_err(), cause, "that of a revoked one would wait");
         // These revoke it by themselves.
         for _ in 0..2 {
             assert_eq!(grow_until(&|| comm.revoke()).kind(), ErrorKind::Revoked);
