@@ -78,13 +78,14 @@ impl HostEngine {
     #[inline]
     pub async unsafe fn transfer(&mut self, transfers: &[Transfer], pace: Pace<'_>) -> Result<()> {
         let (rank, mut unfinished) = (self.roster.rank(), self.start_queues(transfers));
-        // The first fragments go before all else, so that peers need not wait for that.
         // SAFETY: the caller's promise.
-        let first = unsafe { self.pass(transfers, &mut unfinished, pace) };
-        self.lookout.transfers(transfers);
-        first?;
-        // SAFETY: the caller's promise.
-        unsafe { Transfer::copy_to_self(transfers, rank) };
+        unsafe {
+            let served = self.send_fragments(transfers, &mut unfinished);
+            // Here it is free: the fence at the end of the pass would only wait for those stores.
+            self.lookout.transfers(transfers);
+            self.finish_pass(transfers, &mut unfinished, served, pace)?;
+            Transfer::copy_to_self(transfers, rank);
+        }
         while !unfinished.peers().is_empty() {
             let Self { area, links, roster, .. } = &*self;
             let can_move = |peer: usize| {
@@ -93,7 +94,10 @@ impl HostEngine {
             };
             roster.wait_for_any(unfinished.peers(), area.own_bell(rank), pace, can_move, || unfinished.name()).await?;
             // SAFETY: the caller's promise.
-            unsafe { self.pass(transfers, &mut unfinished, pace)? };
+            unsafe {
+                let served = self.send_fragments(transfers, &mut unfinished);
+                self.finish_pass(transfers, &mut unfinished, served, pace)?;
+            }
         }
         Ok(())
     }
@@ -111,12 +115,12 @@ impl HostEngine {
         unfinished
     }
 
-    /// Moves one fragment of every queue that can move, and wakes the peers concerned.
+    /// The first half of a pass. Returns the peers that got a fragment.
     ///
     /// # Safety
     /// As for [`Self::transfer`], and the queues are those of `transfers`.
-    #[inline]
-    unsafe fn pass(&mut self, transfers: &[Transfer], unfinished: &mut Unfinished, pace: Pace<'_>) -> Result<()> {
+    #[inline(always)]
+    unsafe fn send_fragments(&mut self, transfers: &[Transfer], unfinished: &mut Unfinished) -> RankSet {
         let (rank, mut served) = (self.roster.rank(), RankSet::default());
         for peer in unfinished.sends {
             let Link { ends, heads: [head, _], .. } = &mut self.links[peer];
@@ -128,7 +132,22 @@ impl HostEngine {
                 unfinished.sends.remove(peer);
             }
         }
-        let mut outcome = Ok(());
+        served
+    }
+
+    /// Receives the fragments that have come, and wakes their senders and the peers already `served`.
+    ///
+    /// # Safety
+    /// As for [`Self::send_fragments`].
+    #[inline(always)]
+    unsafe fn finish_pass(
+        &mut self,
+        transfers: &[Transfer],
+        unfinished: &mut Unfinished,
+        mut served: RankSet,
+        pace: Pace<'_>,
+    ) -> Result<()> {
+        let (rank, mut outcome) = (self.roster.rank(), Ok(()));
         for peer in unfinished.recvs {
             let Link { ends, heads: [_, head], received } = &mut self.links[peer];
             let (recv, pair) = (&transfers[head.index], self.area.pair(rank, peer));

@@ -67,12 +67,17 @@ impl Recorder {
         let entry = layout::entry(index);
         // Keeps the count of the entry before ahead of this one's words, for the fence in a reader's second look.
         fence(Release);
-        self.set(entry + deed::BEGIN, clock::ticks());
-        self.set(entry + deed::END, 0);
+        // Small host calls use neither. Reading them also fetches the entry, which a store would do only once the
+        // flags before it had gone.
+        if self.get(entry + deed::END) | self.get(entry + deed::TICKET) != 0 {
+            self.set(entry + deed::END, 0);
+            self.set(entry + deed::TICKET, 0);
+        }
+        let began = if joins { self.get(layout::entry(index.wrapping_sub(1)) + deed::BEGIN) } else { clock::ticks() };
+        self.set(entry + deed::BEGIN, began);
         self.set(entry + deed::SHAPE, deed.shape() | if joins { deed::JOINS } else { 0 });
         self.set(entry + deed::COUNT, deed.count as u64);
         self.set(entry + deed::NUMBER, deed.number);
-        self.set(entry + deed::TICKET, 0);
         if let Act::Meeting(letters) = deed.act {
             let [first, second] = bytemuck::cast(letters);
             self.set(entry + deed::STREAM, first);

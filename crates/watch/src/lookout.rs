@@ -129,7 +129,10 @@ impl Lookout {
     /// Notes sends and receives that are made together.
     #[inline(always)]
     pub fn transfers(&self, transfers: &[Transfer]) {
-        for (nth, transfer) in transfers.iter().enumerate().filter(|_| !self.is_paused.load(Relaxed)) {
+        if self.is_paused.load(Relaxed) {
+            return;
+        }
+        for (nth, transfer) in transfers.iter().enumerate() {
             let number = advance(&self.tallies[transfer.peer].transfers[transfer.direction as usize], 1);
             self.recorder.begin(&Deed::transfer(transfer, number), nth > 0);
             self.count_bytes(transfer.peer, transfer.direction, transfer.bytes());
