@@ -1,33 +1,18 @@
 //! The memory behind the buffer protocol and DLPack.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::{mem, slice};
+use std::ffi::{CStr, c_int, c_void};
+use std::{ptr, slice};
 
 use oxccl::DataType;
 use pyo3::exceptions::PyBufferError;
-use pyo3::ffi;
 use pyo3::prelude::*;
-
-/// `Py_buffer`. It joined the stable ABI in Python 3.11, as it had been in 3.10, so the bindings for 3.10 lack it.
-#[repr(C)]
-struct RawBuffer {
-    start: *mut c_void,
-    owner: *mut ffi::PyObject,
-    bytes: isize,
-    item_bytes: isize,
-    is_read_only: c_int,
-    dimensions: c_int,
-    format: *const c_char,
-    others: [*mut c_void; 4],
-}
-
-/// `PyBUF_FULL_RO`: any layout, with its format.
-const ANY_BUFFER: c_int = 0x11c;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::PyMemoryView;
+use pyo3::{ffi, intern};
 
 unsafe extern "C" {
-    fn PyObject_GetBuffer(object: *mut ffi::PyObject, buffer: *mut RawBuffer, flags: c_int) -> c_int;
-    fn PyBuffer_IsContiguous(buffer: *const RawBuffer, order: c_char) -> c_int;
-    fn PyBuffer_Release(buffer: *mut RawBuffer);
+    /// Python's headers have dropped it, but the stable ABI keeps it. `PyObject_GetBuffer` joined that only in 3.11.
+    fn PyObject_AsReadBuffer(object: *mut ffi::PyObject, start: *mut *const c_void, bytes: *mut isize) -> c_int;
 }
 
 /// DLPack's `DLTensor`.
@@ -57,21 +42,6 @@ struct Versioned {
 const READ_ONLY: u64 = 1;
 const COPIED: u64 = 2;
 
-/// The buffer may point into itself, so it does not move.
-struct Export(Box<RawBuffer>);
-
-// SAFETY: it is only released, with the GIL.
-unsafe impl Send for Export {}
-// SAFETY: as above.
-unsafe impl Sync for Export {}
-
-impl Drop for Export {
-    fn drop(&mut self) {
-        // SAFETY: it was filled by `PyObject_GetBuffer`.
-        Python::try_attach(|_| unsafe { PyBuffer_Release(&raw mut *self.0) });
-    }
-}
-
 /// Holds an object's memory in place.
 #[pyclass(frozen, module = "oxccl._native")]
 pub struct View {
@@ -92,46 +62,44 @@ pub struct View {
     is_contiguous: bool,
     #[pyo3(get)]
     gpu: Option<usize>,
-    _owner: Box<dyn Send + Sync>,
+    _owner: Py<PyAny>,
 }
 
 #[pymethods]
 impl View {
     #[staticmethod]
     fn of_buffer(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        // SAFETY: zeros are a valid buffer, which the call fills unless it fails. Its format is null or a string.
-        let (export, format, is_contiguous) = unsafe {
-            let mut buffer = Box::new(mem::zeroed::<RawBuffer>());
-            if PyObject_GetBuffer(object.as_ptr(), &raw mut *buffer, ANY_BUFFER) != 0 {
-                return Err(PyErr::fetch(object.py()));
-            }
-            let format = if buffer.format.is_null() { c"B" } else { CStr::from_ptr(buffer.format) }.to_string_lossy();
-            let is_contiguous = PyBuffer_IsContiguous(&raw const *buffer, b'C' as c_char) == 1;
-            (Export(buffer), format, is_contiguous)
-        };
+        let (py, view) = (object.py(), PyMemoryView::from(object)?);
+        let format: PyBackedStr = view.getattr(intern!(py, "format"))?.extract()?;
         // Between colons are the names of fields.
         if format.split(':').step_by(2).any(|codes| codes.contains('O')) {
             return Err(PyBufferError::new_err("its elements are Python objects"));
         }
-        let RawBuffer { start, bytes, item_bytes, is_read_only, .. } = *export.0;
+        let item_bytes: usize = view.getattr(intern!(py, "itemsize"))?.extract()?;
+        let nbytes = view.getattr(intern!(py, "nbytes"))?.extract()?;
+        let (is_contiguous, mut start) = (view.getattr(intern!(py, "c_contiguous"))?.is_truthy()?, ptr::null());
+        // SAFETY: it only writes the two results. The address stays valid while the view lives.
+        if is_contiguous && unsafe { PyObject_AsReadBuffer(view.as_ptr(), &raw mut start, &mut 0) } != 0 {
+            return Err(PyErr::fetch(py));
+        }
         let dtype = match format.trim_start_matches(['@', '=', '<']) {
             "b" | "h" | "i" | "l" | "q" | "n" => format!("i{}", 8 * item_bytes),
             "B" | "H" | "I" | "L" | "Q" | "N" => format!("u{}", 8 * item_bytes),
             "e" | "f" | "d" => format!("f{}", 8 * item_bytes),
             "Zf" | "Zd" | "F" | "D" => format!("complex{}", 8 * item_bytes),
             "?" => "bool".into(),
-            _ => format!("format {format:?}"),
+            _ => format!("format {:?}", &*format),
         };
         Ok(Self {
             address: start.expose_provenance(),
-            nbytes: bytes as usize,
-            itemsize: item_bytes as usize,
+            nbytes,
+            itemsize: item_bytes,
             is_known_type: is_known(&dtype),
             dtype,
-            is_read_only: is_read_only != 0,
-            is_contiguous,
+            is_read_only: view.getattr(intern!(py, "readonly"))?.is_truthy()?,
+            is_contiguous: is_contiguous || nbytes == 0,
             gpu: None,
-            _owner: Box::new(export),
+            _owner: view.into_any().unbind(),
         })
     }
 
@@ -188,7 +156,7 @@ impl View {
             is_read_only: flags & (READ_ONLY | COPIED) != 0,
             is_contiguous: nbytes == 0 || shape.iter().zip(strides).rev().try_fold(1, next_stride).is_some(),
             gpu,
-            _owner: Box::new(capsule.unbind()),
+            _owner: capsule.unbind(),
         })
     }
 }
