@@ -2,7 +2,7 @@
 
     cargo.py CARGO FOLDER ARGUMENT...
 
-Before CARGO builds the extension, this builds the command and libnccl.so and copies them to FOLDER. They get the
+Asked for the extension, it has CARGO build the command and libnccl.so too, and copies them to FOLDER. They get the
 target, profile and linker that maturin chose, so they run wherever the extension does, and each crate is compiled once.
 """
 
@@ -36,10 +36,17 @@ def main(cargo: str, folder: str, *arguments: str) -> None:
         build = subprocess.run(command + shared_flags(list(arguments)), stdout=subprocess.PIPE, text=True)
         if build.returncode:
             sys.exit(build.returncode)
+        extension = None
         for line in build.stdout.splitlines():
-            for file in json.loads(line).get("filenames", []) if line.startswith("{") else []:
-                if Path(file).name in ("oxccl", "libnccl.so"):
+            for file in map(Path, json.loads(line).get("filenames", []) if line.startswith("{") else []):
+                if file.name in ("oxccl", "libnccl.so"):
                     shutil.copy(file, folder)
+                elif file.name == "liboxccl_python.so" and "--" not in arguments:
+                    # Built alone, it would get other flags for link-time optimisation, and so would all its crates.
+                    extension = line
+        if extension:
+            return print(extension)
+    # Flags for the compiler, after `--`, need the `cargo rustc` that maturin asked for.
     os.execvp(cargo, [cargo, *arguments])
 
 
