@@ -1,4 +1,4 @@
-"""Checks the backend on GPU tensors. Ranks may share a GPU. `benches/on-gpu` runs it.
+"""Checks the backend and `oxccl.Communicator` on GPU tensors. Ranks may share a GPU. `benches/on-gpu` runs it.
 
 torchrun --standalone --nproc-per-node 2 python/tests/on_gpu.py
 """
@@ -6,6 +6,7 @@ torchrun --standalone --nproc-per-node 2 python/tests/on_gpu.py
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import torch
@@ -159,6 +160,49 @@ def nccl_can_take_the_gpu_tensors():
     assert not list(group._gpus)
 
 
+def check_binding(comms):
+    """For this process's ranks of a communicator. PyTorch's kernels go between the calls, where no rank waits."""
+
+    def on_all(body):
+        with ThreadPoolExecutor(len(comms), initializer=lambda: torch.cuda.set_device(comms[0].device)) as pool:
+            return {comm.rank: result for comm, result in zip(comms, pool.map(body, comms), strict=True)}
+
+    def calls(comm):
+        rank = comm.rank
+        comm.exchange([(small[rank], (rank + 1) % size)], [(got[rank], (rank - 1) % size)])
+        comm.all_reduce(small[rank])
+        comm.all_reduce(large[rank], stream=streams[rank])
+        comm.synchronize()
+        address = large[rank].data_ptr()
+        return comm._native.route("all_reduce", address, address, large[rank].numel(), "f32")
+
+    size, total = comms[0].size, sum(range(comms[0].size + 1))
+    large = on_all(lambda comm: comm.empty((4, 1 << 22), torch.float32))
+    small = {rank: torch.zeros(1000, device="cuda", dtype=torch.bfloat16) for rank in large}
+    got, streams = {rank: small[rank].clone() for rank in large}, {rank: torch.cuda.Stream() for rank in large}
+    # The calls must wait for what the tensors' own stream has yet to write.
+    linger()
+    for rank in large:
+        small[rank].fill_(rank + 1)
+        large[rank].fill_(rank + 1)
+    assert set(on_all(calls).values()) == {"direct"}
+    on_all(lambda comm: (comm.release(large[comm.rank]), comm.close()))
+    for rank in large:
+        assert large[rank].is_cuda
+        assert large[rank].eq(total).all()
+        assert small[rank].eq(total).all()
+        assert got[rank].eq((rank - 1) % size + 1).all()
+
+
+def the_binding_between_processes():
+    check_binding([oxccl.Communicator.from_env(device=f"cuda:{torch.cuda.current_device()}", timeout=30)])
+
+
+def the_binding_between_threads():
+    if RANK == 0:
+        check_binding(oxccl.Communicator.local(2, device=f"cuda:{torch.cuda.current_device()}", timeout=30))
+
+
 def a_mismatch_is_raised():
     group = dist.new_group()
     try:
@@ -185,6 +229,8 @@ def main():
         registered_tensors,
         training_equals_one_ranks,
         nccl_can_take_the_gpu_tensors,
+        the_binding_between_processes,
+        the_binding_between_threads,
         a_mismatch_is_raised,
     ):
         start = time.monotonic()

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -34,11 +35,12 @@ class OnGpu:
 def main(comm):
     assert comm.device == "cuda:0"
     data, out, peer = OnGpu(comm.allocate(1 << 16)), OnGpu(comm.allocate(1 << 16)), 1 - comm.rank
-    stream = ctypes.c_void_p()
     driver = ctypes.CDLL(os.environ["OXCCL_CUDA_LIBRARY"])
     context = ctypes.c_void_p()
     assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == driver.cuCtxPushCurrent_v2(context) == 0
-    assert driver.cuStreamCreate(ctypes.byref(stream), 1) == 0
+    stream = new_stream(driver)
+    if comm.rank == 0:
+        threads_share_the_gpu([new_stream(driver), new_stream(driver)])
 
     data.values[:] = comm.rank + 1
     comm.exchange([(data, peer)], [(out, peer)])
@@ -88,6 +90,31 @@ def main(comm):
     else:
         with raises(oxccl.RemoteError, "rank 0, which aborted"):
             stuck.recv(data, 0)
+
+
+def new_stream(driver):
+    stream = ctypes.c_void_p()
+    assert driver.cuStreamCreate(ctypes.byref(stream), 1) == 0
+    return stream
+
+
+def threads_share_the_gpu(streams):
+    """First on the null stream, where neither may wait for the other."""
+
+    def body(comm):
+        data, out, peer = OnGpu(comm.allocate(4096)), OnGpu(comm.allocate(4096)), 1 - comm.rank
+        data.values[:] = comm.rank + 1
+        comm.exchange([(data, peer)], [(out, peer)])
+        comm.all_reduce(data)
+        comm.all_reduce(out, stream=streams[comm.rank].value)
+        comm.synchronize()
+        comm.release(data)
+        comm.close()
+        return data, out
+
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(body, oxccl.Communicator.local(2, device="cuda:0", timeout=60)))
+    assert all((array.values == 3).all() for arrays in results for array in arrays)
 
 
 def shared_id(comm):
