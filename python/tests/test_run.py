@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from installed import ABI_VERSION, COMMAND, NAMES, PACKAGE, SOURCES, environment, install, needs_installation, run
 
@@ -49,8 +48,9 @@ def test_preloading_by_hand(name, rival):
     assert run(rival / "version", LD_PRELOAD=PACKAGE / "lib" / name) == f"{ABI_VERSION} once"
 
 
-@pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no NCCL")
 def test_ours_answers_pytorch_under_torchrun(tmp_path):
+    if pytest.importorskip("torch").version.cuda is None:
+        pytest.skip("this PyTorch has no NCCL")
     (tmp_path / "train.py").write_text("""if True:
         import torch
         print(torch.distributed.ProcessGroupNCCL.get_runtime_nccl_version(), len(torch.cuda.nccl.unique_id()))
