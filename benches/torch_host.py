@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Times an all-reduce of two ranks on one host through torch.distributed, beside Gloo's and the library's own."""
+"""Times an all-reduce of two ranks on one host through torch.distributed, beside Gloo's and the library's own.
+
+The floor is PyTorch's time with a backend that does nothing, and bare is the extension's with no PyTorch.
+"""
 
 import argparse
 import json
@@ -30,18 +33,26 @@ MOST_ADDED_US = 10
 Times = dict[str, float]
 
 
+class Idle(dist.ProcessGroup):
+    def allreduce(self, tensors: object, opts: object) -> None:  # type: ignore[override]
+        pass
+
+
 class Rank:
     def __init__(self, rank: int, largest: int) -> None:
         inputs = torch.randint(1, 256, (2, PERIOD), generator=torch.Generator().manual_seed(0)) / 16
         periods = largest // 4 // PERIOD + 1
         self.input, self.sum = inputs[rank].repeat(periods), inputs.sum(0).repeat(periods)
         self.gloo = dist.new_group(backend="gloo")
+        dist.Backend.register_backend("idle", lambda store, rank, size, timeout: Idle(rank, size), devices=["cpu"])
+        self.idle = dist.new_group(backend="idle")
 
     def contenders(self, tensor: torch.Tensor) -> dict[str, Callable[[], object]]:
-        submit, address = dist.group.WORLD._submit, tensor.data_ptr()  # type: ignore[union-attr]
+        submit, address = dist.group.WORLD._host.comm.submit, tensor.data_ptr()  # type: ignore[union-attr]
         return {
             "gloo": partial(dist.all_reduce, tensor, group=self.gloo),
             "oxccl": partial(dist.all_reduce, tensor),
+            "floor": partial(dist.all_reduce, tensor, group=self.idle),
             "bare": partial(submit, "all_reduce", address, address, len(tensor), "f32", "sum", 0),
         }
 
@@ -56,7 +67,7 @@ class Rank:
             call()
         seconds = torch.tensor(time.perf_counter() - start, dtype=torch.float64)
         dist.all_reduce(seconds, dist.ReduceOp.MAX)
-        if not torch.equal(tensor.mul_(0.5**calls), self.sum[: len(tensor)]):
+        if name != "floor" and not torch.equal(tensor.mul_(0.5**calls), self.sum[: len(tensor)]):
             sys.exit(f"{name}: wrong result on rank {dist.get_rank()} at {tensor.nbytes} bytes")
         return seconds.item() * 1e6 / calls
 
@@ -110,15 +121,15 @@ def main() -> None:
         parser.error("--rounds must be at least 1, and --sizes multiples of 4")
 
     bound, unbound = (through_pytorch(args.sizes, args.rounds, is_bound) for is_bound in (True, False))
-    print(f"{'bytes':>6}{'Gloo':>11}{'oxccl':>11}{'speedup':>9}{'bare':>11}{'Rust':>11}{'added':>9}   (microseconds)")
+    titles = "Gloo", "oxccl", "speedup", "floor", "bare", "Rust", "added"
+    print(f"{'bytes':>6}", *(f"{title:>10}" for title in titles), "  (microseconds)")
     rows, misses = {}, []
     for size, one, other in zip(args.sizes, bound, unbound, strict=True):
-        gloo, ours, bare = (min(one[name], other[name]) for name in ("gloo", "oxccl", "bare"))
+        gloo, ours, floor, bare = (min(one[name], other[name]) for name in ("gloo", "oxccl", "floor", "bare"))
         rust = in_rust(args.oxccl, size)
         rows[size] = {"bound": one, "unbound": other, "rust": rust}
-        print(
-            f"{size_name(size):>6}{gloo:11.1f}{ours:11.1f}{gloo / ours:9.1f}{bare:11.1f}{rust:11.1f}{ours - rust:9.1f}"
-        )
+        figures = gloo, ours, gloo / ours, floor, bare, rust, ours - rust
+        print(f"{size_name(size):>6}", *(f"{figure:10.1f}" for figure in figures))
         if gloo / ours < (10 if size <= 1 << 20 else 3):
             misses.append(f"the speedup at {size_name(size)}")
         if ours - rust >= MOST_ADDED_US:

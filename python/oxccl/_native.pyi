@@ -8,7 +8,10 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TypeAlias, final
 
-__all__ = ["Communicator", "Memory", "View", "Work", "unique_id"]
+from oxccl._torch.options import Layout
+from oxccl._torch.shortcuts import Tensors
+
+__all__ = ["Communicator", "Memory", "Shortcut", "View", "Work", "unique_id"]
 
 # Collective, send, recv, count, type, operator and root, with the names and meanings of the Rust crate's `Call`.
 # An address that this rank does not use is 0.
@@ -107,6 +110,12 @@ class Work:
         So add one that makes calls before the next call is made, or ranks may differ in their order. It may wait for
         other work, but not for that work's callbacks.
         """
+
+@final
+class Shortcut:
+    def __new__(cls, collective: str, tensors: Tensors, options: Layout) -> Shortcut: ...
+    def attempt(self, comm: Communicator, arguments: tuple[object, ...]) -> bool:
+        """Makes the call that a process group got these arguments for, if it is a blocking one on ordinary tensors."""
 
 @final
 class Memory:

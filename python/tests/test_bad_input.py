@@ -41,6 +41,7 @@ UNSUPPORTED = {
     "pre-multiplied sum takes floats": lambda: dist.all_reduce(ones(1).int(), dist._make_nccl_premul_sum(2.0)),
     "on meta": lambda: dist.broadcast(ones(1, device="meta"), 0),
     "sparse": lambda: dist.all_reduce(ones(1).to_sparse()),
+    "nested": lambda: dist.all_reduce(torch.nested.nested_tensor([ones(1), ones(2)])),
     "quantized": lambda: dist.broadcast(torch.quantize_per_tensor(ones(1), 1.0, 0, torch.qint8), 0),
 }
 

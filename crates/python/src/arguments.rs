@@ -24,10 +24,24 @@ pub enum Scale {
 
 #[inline]
 pub fn call((collective, send, recv, count, dtype, op, root): CallTuple<impl AsRef<str>>) -> Result<Call> {
-    let collective = named("collective", Collective::ALL, Collective::name, collective.as_ref())?;
-    let dtype = named("type", DataType::ALL, DataType::name, dtype.as_ref())?;
-    let op = named("op", ReduceOp::ALL, ReduceOp::name, op.as_ref())?;
+    let (collective, dtype) = (self::collective(collective.as_ref())?, data_type(dtype.as_ref())?);
+    let op = operator(op.as_ref())?;
     Ok(Call::new(collective, pointer(send), pointer(recv), count, dtype).with_op(op).with_root(root))
+}
+
+#[inline]
+pub fn collective(name: &str) -> Result<Collective> {
+    named("collective", Collective::ALL, Collective::name, name)
+}
+
+#[inline]
+pub fn data_type(name: &str) -> Result<DataType> {
+    named("type", DataType::ALL, DataType::name, name)
+}
+
+#[inline]
+pub fn operator(name: &str) -> Result<ReduceOp> {
+    named("op", ReduceOp::ALL, ReduceOp::name, name)
 }
 
 pub fn batch(calls: Vec<CallTuple>, transfers: &[TransferTuple], stream: usize, scale: Option<Scale>) -> Result<Batch> {

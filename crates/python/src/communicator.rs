@@ -26,9 +26,9 @@ pub fn unique_id() -> PyResult<String> {
 #[pyclass(frozen, module = "oxccl._native")]
 pub struct Communicator {
     #[pyo3(get)]
-    rank: usize,
+    pub rank: usize,
     #[pyo3(get)]
-    size: usize,
+    pub size: usize,
     #[pyo3(get)]
     gpu: Option<usize>,
     /// It is locked only for a moment, and with the GIL, so that a forked child finds it free.
@@ -240,7 +240,7 @@ impl Communicator {
 
 impl Communicator {
     #[inline]
-    fn in_turn<T: Send>(
+    pub fn in_turn<T: Send>(
         &self,
         py: Python<'_>,
         name: &str,

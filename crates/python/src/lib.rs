@@ -9,6 +9,8 @@ mod exit;
 mod interrupt;
 mod memory;
 mod neglect;
+mod shortcut;
+mod torch;
 mod view;
 mod work;
 
@@ -20,6 +22,8 @@ mod _native {
     use crate::communicator::{Communicator, unique_id};
     #[pymodule_export]
     use crate::memory::Memory;
+    #[pymodule_export]
+    use crate::shortcut::Shortcut;
     #[pymodule_export]
     use crate::view::View;
     #[pymodule_export]

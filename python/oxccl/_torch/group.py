@@ -6,22 +6,22 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, Protocol, TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
-from torch import Tensor, cuda, strided
+from torch import Tensor, cuda
+from torch._C import _distributed_c10d as c10d
 from torch._C._distributed_c10d import Store
-from torch.distributed import AllreduceOptions, ProcessGroup, ReduceOp, Work
+from torch.distributed import ProcessGroup, ReduceOp, Work
 
 from oxccl._errors import InvalidArgumentError, UnsupportedError
 from oxccl._torch.base import BaseGroup, Options, unannounced_batch
 from oxccl._torch.calls import Calls
 from oxccl._torch.plan import Plan
-from oxccl._torch.reductions import OPERATORS, TYPES
-from oxccl._torch.work import FINISHED, limit
+from oxccl._torch.shortcuts import Method, shortcut
+from oxccl._torch.work import limit
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
-_Method = TypeVar("_Method", bound=Callable[..., Work])
 
 _SUM = ReduceOp(ReduceOp.SUM)
 
@@ -37,13 +37,13 @@ class _Rooted(Options, Protocol):
 class _RootedReducing(_Rooted, _Reducing, Protocol): ...
 
 
-def _operation(*kinds: type) -> Callable[[_Method], _Method]:
+def _operation(*kinds: type) -> Callable[[Method], Method]:
     """For a method whose arguments have these types, and are followed by options.
 
     Any other form is a shorthand, which the base class spells out and passes back. GPU tensors may be NCCL's.
     """
 
-    def decorate(method: _Method) -> _Method:
+    def decorate(method: Method) -> Method:
         name = method.__name__
 
         @functools.wraps(method)
@@ -61,40 +61,17 @@ def _operation(*kinds: type) -> Callable[[_Method], _Method]:
                 return cast(Work, getattr(nccl, name)(*args, **keywords))
             return target(group, *args, **keywords)
 
-        return cast(_Method, operation)
+        return cast(Method, operation)
 
     return decorate
-
-
-def _shortcut(allreduce: _Method) -> _Method:
-    """The commonest call, a blocking all-reduce of a dense CPU tensor, takes less time than making its plan would."""
-
-    def shortcut(group: "OxcclGroup", *args: Any, **keywords: object) -> Work:  # noqa: ANN401
-        if len(args) == 2 and type(args[1]) is AllreduceOptions and type(args[0]) is list and len(args[0]) == 1:
-            [tensor], opts = args
-            if (
-                type(tensor) is Tensor
-                and tensor.is_cpu
-                and tensor.layout is strided
-                and tensor.is_contiguous()
-                and not (opts.asyncOp or tensor.is_neg() or tensor.is_nested)
-                and (dtype := TYPES.get(tensor.dtype))
-                and (operator := OPERATORS.get(opts.reduceOp.op))
-            ):
-                address = tensor.data_ptr()
-                group._submit("all_reduce", address, address, tensor.numel(), dtype, operator, 0)
-                return FINISHED
-        return allreduce(group, *args, **keywords)
-
-    return cast(_Method, shortcut)
 
 
 class OxcclGroup(BaseGroup):
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(store, rank, size, timeout)
-        self._calls, self._submit = Calls(rank, size), self._host.comm.submit
+        self._calls = Calls(rank, size)
 
-    @_shortcut
+    @shortcut("all_reduce", c10d.AllreduceOptions)
     @_operation(list)
     def allreduce(self, tensors: list[Tensor], opts: _Reducing | None = None) -> Work:
         self._calls.all_reduce(plan := Plan("all_reduce", tensors), _only(tensors), _operator(opts))
@@ -107,11 +84,13 @@ class OxcclGroup(BaseGroup):
             self._calls.all_reduce(plan, tensor, _operator(opts))
         return self._run(plan, opts)
 
+    @shortcut("reduce", c10d.ReduceOptions)
     @_operation(list)
     def reduce(self, tensors: list[Tensor], opts: _RootedReducing | None = None) -> Work:
         self._calls.reduce(plan := Plan("reduce", tensors), _only(tensors), _operator(opts), _root(opts))
         return self._run(plan, opts)
 
+    @shortcut("broadcast", c10d.BroadcastOptions)
     @_operation(list)
     def broadcast(self, tensors: list[Tensor], opts: _Rooted | None = None) -> Work:
         self._calls.broadcast(plan := Plan("broadcast", tensors), _only(tensors), _root(opts))
@@ -133,6 +112,7 @@ class OxcclGroup(BaseGroup):
             self._calls.all_gather_list(plan, [row[index] for row in rows], tensor)
         return self._run(plan, opts)
 
+    @shortcut("all_gather", c10d.AllgatherOptions)
     @_operation(Tensor, Tensor)
     def _allgather_base(self, output: Tensor, input: Tensor, opts: Options | None = None) -> Work:
         self._calls.all_gather(plan := Plan("all_gather", [output]), output, input)
@@ -153,6 +133,7 @@ class OxcclGroup(BaseGroup):
         self._calls.reduce_scatter_list(plan, _only(outputs), _only(inputs), _operator(opts))
         return self._run(plan, opts)
 
+    @shortcut("reduce_scatter", c10d.ReduceScatterOptions)
     @_operation(Tensor, Tensor)
     def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: _Reducing | None = None) -> Work:
         self._calls.reduce_scatter(plan := Plan("reduce_scatter", [output]), output, input, _operator(opts))
@@ -189,6 +170,7 @@ class OxcclGroup(BaseGroup):
         self._calls.all_to_all_list(plan := Plan("all_to_all", outputs), outputs, inputs)
         return self._run(plan, opts)
 
+    @shortcut("all_to_all", c10d.AllToAllOptions)
     @_operation(Tensor, Tensor, Sequence, Sequence)
     def alltoall_base(
         self, output: Tensor, input: Tensor, takes: list[int], gives: list[int], opts: Options | None = None

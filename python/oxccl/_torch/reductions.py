@@ -25,23 +25,25 @@ TYPES = {
     torch.float8_e4m3fn: "f8e4m3",
     torch.float8_e5m2: "f8e5m2",
 }
+# By number, since looking up one of PyTorch's names takes a microsecond.
 OPERATORS = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.AVG: "avg",
-    ReduceOp.PRODUCT: "prod",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
-    ReduceOp.BAND: "and",
-    ReduceOp.BOR: "or",
-    ReduceOp.BXOR: "xor",
+    ReduceOp.SUM.value: "sum",
+    ReduceOp.AVG.value: "avg",
+    ReduceOp.PRODUCT.value: "prod",
+    ReduceOp.MIN.value: "min",
+    ReduceOp.MAX.value: "max",
+    ReduceOp.BAND.value: "and",
+    ReduceOp.BOR.value: "or",
+    ReduceOp.BXOR.value: "xor",
 }
+_PREMUL_SUM = ReduceOp.PREMUL_SUM.value
 
 
 def add(plan: Plan, collective: str, buffers: tuple[int, int], like: Tensor, op: ReduceOp, root: int = 0) -> None:
     """Adds a reduction of as many elements as `like` has, from the first address to the second."""
     dtype, count, kind = like.dtype, like.numel(), op.op  # type: ignore[attr-defined]
-    is_scaled = kind == ReduceOp.PREMUL_SUM
-    operator = "sum" if is_scaled else OPERATORS.get(kind)
+    is_scaled = (number := kind.value) == _PREMUL_SUM
+    operator = "sum" if is_scaled else OPERATORS.get(number)
     if operator is None:
         raise UnsupportedError(f"{plan.name}: {kind.name} is not an operator")
     if dtype.is_complex:
