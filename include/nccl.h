@@ -3,12 +3,28 @@
 #ifndef NCCL_H_
 #define NCCL_H_
 
+#ifdef __CUDACC_RTC__
+/* NVRTC has no system headers. These are the types that those would give. */
+typedef signed char int8_t;
+typedef unsigned char uint8_t;
+typedef short int16_t;
+typedef unsigned short uint16_t;
+typedef int int32_t;
+typedef unsigned int uint32_t;
+typedef long int64_t;
+typedef unsigned long uint64_t;
+#ifndef INT_MAX
+#define INT_MAX 0x7fffffff
+#define INT_MIN (-INT_MAX - 1)
+#endif
+#else
 #include <limits.h>
 #include <stddef.h>
 #include <stdint.h>
+#endif
 
 /* Programs written for NCCL count on this header for CUDA's. Define OXCCL_NO_CUDA_HEADERS to go without them. */
-#if !defined(OXCCL_NO_CUDA_HEADERS) && !defined(OXCCL_FOR_HIP) && defined(__has_include)
+#if !defined(OXCCL_NO_CUDA_HEADERS) && !defined(OXCCL_FOR_HIP) && !defined(__CUDACC_RTC__) && defined(__has_include)
 #if __has_include(<cuda_runtime.h>)
 #include <cuda_runtime.h>
 #define OXCCL_HAS_CUDA_HEADERS 1
@@ -110,7 +126,7 @@ typedef enum {
 typedef struct ncclComm* ncclComm_t;
 #define NCCL_COMM_NULL NULL
 
-/* One rank's handle for a window. It is not an address either, and kernels cannot use it. */
+/* One rank's handle for a window. On a GPU, kernels take it too: see nccl_device.h. The host must not follow it. */
 typedef struct ncclWindow_vidmem* ncclWindow_t;
 
 /* Names a communicator before it exists. Whoever has it can join, so treat it as a secret. Use each id once. */
@@ -217,6 +233,9 @@ typedef struct ncclCollConfig_v23200 {
     NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN,                    \
     NULL, 1, INT_MIN, 0, NULL                                    \
   }
+
+/* NVRTC refuses the host's functions. */
+#ifndef __CUDACC_RTC__
 
 /* ---- The library ---- */
 
@@ -371,7 +390,7 @@ ncclResult_t ncclCommDeregister(const ncclComm_t comm, void* handle);
 #define NCCL_WIN_DEFAULT 0
 #define NCCL_WIN_COLL_SYMMETRIC 1  /* Collectives reach buffers in the window directly. Alike on all ranks. */
 #define NCCL_WIN_STRICT_ORDERING 2 /* Changes nothing. */
-#define NCCL_WIN_GIN_ONLY 4        /* Not built. */
+#define NCCL_WIN_GIN_ONLY 4        /* Accepted, and changes nothing. */
 #define NCCL_WIN_CFT_COUNTED 8     /* Not built. */
 #define NCCL_WIN_REQUIRED_ALIGNMENT 4096
 
@@ -581,6 +600,8 @@ OXCCL_ALIAS(ncclParamGetStr) OXCCL_ALIAS(ncclParamGet) OXCCL_ALIAS(ncclParamGetP
 OXCCL_ALIAS(ncclParamGetAllParameterKeys) OXCCL_ALIAS(ncclParamDumpAll) OXCCL_ALIAS(ncclResetDebugInit)
 OXCCL_ALIAS(ncclResetDebugInitInternal) OXCCL_ALIAS(ncclCommShrink) OXCCL_ALIAS(ncclCommGrow)
 OXCCL_ALIAS(ncclCommGetUniqueId) OXCCL_ALIAS(ncclCommRevoke)
+
+#endif
 
 #ifdef __cplusplus
 }

@@ -209,7 +209,7 @@ struct Call {
   // Holds the stream until the host lets go, so that later work cannot consume an unfinished result.
   DEVICE void fail(u32 fault, u32 peer, u64 peer_shape, u64 peer_count) const {
     report(fault, peer, peer_shape, peer_count);
-    while (!is_released()) __nanosleep(100000);
+    while (!is_released()) nap();
   }
 
  private:

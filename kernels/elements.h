@@ -103,7 +103,7 @@ struct SmallFloat : F32 {
 typedef SmallFloat<u8, 4, 3, 0x7e, false, 0x7e> F8E4M3;
 typedef SmallFloat<u8, 5, 2, 0x7b, true, 0x7b> F8E5M2;
 
-#if defined(HAS_F16_INSTRUCTIONS)
+#if defined(OXCCL_HAS_F16_INSTRUCTIONS)
 struct F16 : F32 {
   typedef u16 Stored;
   static DEVICE float widen(u16 bits) { return f16_to_float(bits); }

@@ -55,6 +55,11 @@ impl Place {
     /// The low bits are the offset in the rank's buffer, and the others the window's slot plus one.
     pub const OFFSET_BITS: u32 = 44;
 
+    /// The spot `offset` bytes into `window`, if any window can be that long.
+    pub fn new(window: Window, offset: usize) -> Option<Self> {
+        (offset >> Self::OFFSET_BITS == 0).then_some(Self(((window.slot + 1) << Self::OFFSET_BITS | offset) as u64))
+    }
+
     /// Whether it is in a window.
     #[inline]
     pub fn exists(self) -> bool {

@@ -12,8 +12,14 @@ use oxccl_core::{Result, Settings, ensure, error, limits, log, read_file};
 use crate::driver::table::{Handle, Nvrtc};
 use crate::layout;
 
+macro_rules! files_in {
+    ($folder:literal: $($name:literal),*) => {
+        &[$(($name, include_str!(concat!("../../../", $folder, "/", $name)))),*]
+    };
+}
+
 macro_rules! kernel_files {
-    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../../kernels/", $name)))),*] };
+    ($($name:literal),*) => { files_in!("kernels": $($name),*) };
 }
 
 /// A file's name and text.
@@ -32,6 +38,26 @@ const HEADERS: &[Source] = kernel_files!(
     "transfers.h",
     "tree.h",
     "vectors.h"
+);
+
+/// The kernels are written on the device API's.
+const PUBLIC_HEADERS: &[Source] = files_in!("include":
+    "nccl.h",
+    "nccl_device.h",
+    "nccl_device/coop.h",
+    "nccl_device/host.h",
+    "nccl_device/lsa_barrier.h",
+    "nccl_device/platform.h",
+    "nccl_device/platform_builtins.h",
+    "nccl_device/platform_cuda.h",
+    "nccl_device/platform_hip.h",
+    "nccl_device/platform_sim.h",
+    "nccl_device/sym_ptr.h",
+    "nccl_device/target.h",
+    "nccl_device/team.h",
+    "nccl_device/types.h",
+    "nccl_device/wait.h",
+    "nccl_device/window.h"
 );
 
 /// The last three are what the numerics demand: no fused multiply-add, subnormals kept, and true division.
@@ -132,7 +158,8 @@ impl Program {
     fn new(compiler: &'static Nvrtc, source: Source, target: &str) -> Self {
         let c_string = |text: &str| CString::new(text).expect("source text has no zero byte");
         let (header, architecture) = (layout::header(), format!("--gpu-architecture={target}"));
-        let files = [source].into_iter().chain(HEADERS.iter().copied()).chain([("layout.h", header.as_str())]);
+        let headers = HEADERS.iter().chain(PUBLIC_HEADERS).copied();
+        let files = [source].into_iter().chain(headers).chain([("layout.h", header.as_str())]);
         let (names, texts) = files.map(|(name, text)| (c_string(name), c_string(text))).unzip();
         let options = OPTIONS.iter().copied().chain([architecture.as_str()]).map(c_string).collect();
         Self { compiler, names, texts, options }

@@ -118,13 +118,13 @@ impl GpuEngine {
     pub fn suspend(&mut self) -> Result<()> {
         self.await_replays()?;
         let _context = self.gpu.enter_relaxed()?;
-        self.resources.as_mut().expect("only the drop takes them").suspend()
+        self.resources_mut().suspend()
     }
 
     /// Maps new scratch memory at the old addresses, so that graphs still work. Every rank calls this.
     pub fn resume(&mut self, exchange: &mut impl Exchange) -> Result<()> {
         let _context = self.gpu.enter_relaxed()?;
-        self.resources.as_mut().expect("only the drop takes them").resume(exchange)
+        self.resources_mut().resume(exchange)
     }
 
     /// The device memory of this rank's inbox.
@@ -172,6 +172,10 @@ impl GpuEngine {
         self.resources.as_ref().expect("only the drop takes them")
     }
 
+    pub(crate) fn resources_mut(&mut self) -> &mut Resources {
+        self.resources.as_mut().expect("only the drop takes them")
+    }
+
     /// This rank's number in the communicator, and the communicator's size.
     #[inline]
     pub(crate) fn rank_and_size(&self) -> (usize, usize) {
@@ -185,7 +189,7 @@ impl GpuEngine {
 
     /// Keeps `memory` until no work can use it any more, which after an abort may be later than this engine's end.
     pub fn keep_until_idle(&mut self, memory: Box<dyn Any + Send>) {
-        self.resources.as_mut().expect("only the drop takes them").kept.push(memory);
+        self.resources_mut().kept.push(memory);
     }
 
     /// Waiting kernels must all be resident, and leave whole multiprocessors for the work ahead of a late one.

@@ -9,6 +9,7 @@ mod collective;
 mod compile;
 mod copy_engines;
 mod device;
+pub mod device_api;
 mod driver;
 mod engine;
 mod foreign_event;

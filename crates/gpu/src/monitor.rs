@@ -8,10 +8,11 @@ use oxccl_core::{Error, ErrorKind, Exchange, Patience, Place, Result, Signature,
 use oxccl_node::{RankSet, Roster, SharedMemory};
 use oxccl_watch::{Medium, Position, Stall, Waiter};
 
-use crate::layout::{self, Board, DOORBELL_OPEN};
+use crate::device_api::Watcher;
+use crate::layout::{self, Board, DOORBELL_OPEN, Watch};
 use crate::rendezvous::{self, Standstill};
 
-/// Every rank's [`Board`].
+/// Every rank's [`Board`], and then every rank's [`Watch`].
 #[derive(Clone, Debug)]
 pub struct Boards {
     memory: Arc<SharedMemory>,
@@ -22,8 +23,8 @@ pub struct Boards {
 impl Boards {
     /// Collective.
     pub fn open(exchange: &mut impl Exchange) -> Result<Self> {
-        let bytes = (exchange.size() * size_of::<Board>()).next_multiple_of(rustix::param::page_size());
         let (rank, size) = (exchange.rank(), exchange.size());
+        let bytes = Self::watch_offset(size, size).next_multiple_of(rustix::param::page_size());
         Ok(Self { memory: Arc::new(SharedMemory::open(exchange, bytes)?), rank, size })
     }
 
@@ -41,10 +42,20 @@ impl Boards {
         unsafe { &*self.memory.as_ptr().cast::<Board>().add(rank) }
     }
 
+    pub fn watch_offset(rank: usize, size: usize) -> usize {
+        (size * size_of::<Board>()).next_multiple_of(align_of::<Watch>()) + rank * size_of::<Watch>()
+    }
+
+    pub fn watch(&self) -> &Watch {
+        // SAFETY: the mapping has a watch for each rank, and a watch is all atomics.
+        unsafe { &*self.memory.as_ptr().add(Self::watch_offset(self.rank, self.size)).cast() }
+    }
+
     /// Lets this rank's kernels and streams run to their end, whatever they wait for.
     pub fn release(&self, has_failed: bool) {
         rendezvous::release(self, has_failed);
         self.own().release.store(1, Relaxed);
+        self.watch().stop();
         self.open_doorbells();
     }
 
@@ -80,11 +91,12 @@ pub struct Monitor {
     /// What seemed to be wrong at the last looks, with which call, and at how many in a row.
     suspicion: Option<(Error, u64, u32)>,
     printed: bool,
+    watcher: Watcher,
 }
 
 impl Monitor {
     pub fn new(boards: Boards, roster: Arc<Roster>) -> Self {
-        Self { boards, roster, waiting: None, suspicion: None, printed: false }
+        Self { watcher: Watcher::new(&roster), boards, roster, waiting: None, suspicion: None, printed: false }
     }
 
     pub fn tick(&mut self) {
@@ -92,11 +104,16 @@ impl Monitor {
             self.boards.release(true);
         }
         let outcome = self.roster.check().and_then(|()| self.look().map_err(|error| self.roster.fail(error)));
+        let has_failed = outcome.is_err();
         // Some clients never ask for asynchronous errors, and would seem to hang.
         let is_news = |error: &Error| !matches!(error.kind(), ErrorKind::Aborted | ErrorKind::Revoked);
         if let Some(error) = outcome.err().filter(|error| is_news(error) && !self.printed) {
             self.printed = true;
             log::warn(format_args!("{error}"));
+        }
+        // An application's kernel cannot hold its stream, as ours do: its waits end as soon as there is a cause.
+        if has_failed {
+            self.boards.watch().stop();
         }
     }
 
@@ -111,6 +128,7 @@ impl Monitor {
         if let Some(error) = self.fault() {
             return Err(error);
         }
+        self.watcher.look(self.boards.watch(), roster)?;
 
         let at_doorbells = board.at_doorbells.load(Relaxed) != 0;
         let missing = roster.peers().such_that(|peer| {

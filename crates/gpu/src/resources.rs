@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering;
 
 use oxccl_core::{Error, Exchange, Result, Settings, StreamHandle, error, log};
 
+use crate::device_api::WindowSpace;
 use crate::driver::cuda;
 use crate::driver::table::Address;
 use crate::inbox::Inboxes;
@@ -34,6 +35,7 @@ pub struct Resources {
     side_streams: [OnceCell<Stream>; 3],
     /// The part of the kernels' argument that no call changes.
     pub launch: Launch,
+    pub windows: WindowSpace,
     _state: Allocation,
     _boards: Registered,
     pub inboxes: Inboxes,
@@ -94,7 +96,18 @@ impl Resources {
             Inboxes::on_host(exchange, &stream, calls)
         })?;
         let (launch, side_streams, kept) = (inboxes.describe(launch), Default::default(), Vec::new());
-        Ok(Self { launch, stream, side_streams, _state: state, _boards: registered, inboxes, staging_cause, kept })
+        let windows = WindowSpace::new(gpu, &launch, inboxes.are_on_devices());
+        Ok(Self {
+            launch,
+            stream,
+            side_streams,
+            windows,
+            _state: state,
+            _boards: registered,
+            inboxes,
+            staging_cause,
+            kept,
+        })
     }
 
     /// It is made on first use, since streams share the GPU's few hardware queues.

@@ -101,13 +101,18 @@ impl AddressRange {
 
     /// Keeps the addresses. No kernel may use them until they are mapped again.
     pub fn unmap(&mut self) {
-        for (at, bytes) in self.mapped.drain(..) {
+        self.unmap_where(|_| true);
+    }
+
+    /// The same, for the allocations whose offsets are chosen.
+    pub fn unmap_where(&mut self, is_chosen: impl Fn(usize) -> bool) {
+        for (at, bytes) in self.mapped.extract_if(.., |(at, _)| is_chosen((*at - self.address) as usize)) {
             // SAFETY: it is our mapping, and the owner has waited for the kernels that use it.
             self.gpu.clean_up(|driver| unsafe { (driver.cuMemUnmap)(at, bytes) });
         }
     }
 
-    fn map(&mut self, offset: usize, bytes: usize, physical: &Physical) -> Result<()> {
+    pub fn map(&mut self, offset: usize, bytes: usize, physical: &Physical) -> Result<()> {
         assert!(offset + bytes <= self.bytes);
         let at = self.address + offset as u64;
         // SAFETY: the addresses are within our reservation, and the driver refuses those that are already mapped.

@@ -1,6 +1,5 @@
 //! Mapping the ranks' parts of a window.
 
-use std::mem::offset_of;
 use std::ops::Range;
 
 use oxccl_core::{Exchange, Mapping, Result, error};
@@ -8,8 +7,8 @@ use oxccl_node::{Pace, block_on};
 use serde::{Deserialize, Serialize};
 
 use crate::GpuEngine;
+use crate::device_api::{Placed, Record};
 use crate::driver::table::Address;
-use crate::layout::Control;
 use crate::shareable::{AddressRange, Physical};
 
 /// One rank's buffer, which may start and end anywhere in a row of physical allocations.
@@ -50,51 +49,70 @@ impl GpuEngine {
         })
     }
 
-    /// Maps every rank's checked `buffer`, as the window in `slot`. Every rank calls this.
-    pub fn map_window(&mut self, exchange: &mut impl Exchange, buffer: &Range<usize>, slot: usize) -> Result<Mapping> {
-        if !self.reaches_peers() {
-            return Ok(Mapping { views: Vec::new(), owner: Box::new(()) });
-        }
-        let (_context, rank, own) =
-            (self.gpu.enter_relaxed()?, self.roster.rank(), self.gpu.allocations_behind(buffer)?);
+    /// Maps the checked `buffer` of every rank that this one reaches, as the window in `slot`, and describes it to kernels
+    /// in `record`. Every rank calls this.
+    pub fn map_window(
+        &mut self,
+        exchange: &mut impl Exchange,
+        buffer: &Range<usize>,
+        (slot, record): (usize, Option<Record>),
+    ) -> Result<Mapping> {
+        let (gpu, rank, reaches_peers) = (self.gpu, self.roster.rank(), self.reaches_peers());
+        let (_context, own) = (gpu.enter_relaxed()?, gpu.allocations_behind(buffer)?);
+        let record = record.map_or_else(|| self.reserve_record(), Ok)?;
         let segments = own.iter().map(|segment| (segment.end - segment.start) as usize).collect();
         let lead = buffer.start - own[0].start as usize;
         let parts = exchange.all_gather(&Part { lead, bytes: buffer.len(), segments })?;
-        let stride = parts.iter().try_fold(0, |stride, part| Some(part.span()?.max(stride)));
-        let stride = stride.filter(|stride| stride.checked_mul(parts.len()).is_some());
-        let stride = stride.ok_or_else(|| error!(Internal, "a rank's part of a window lies outside its memory"))?;
-        let mut range = AddressRange::reserve(self.gpu, parts.len() * stride)?;
+        let outside = || error!(Internal, "a rank's part of a window lies outside its memory");
+        // Parts that start equally far into a granule are shifted by whole granules, until they are evenly spaced.
+        let granule = gpu.granularity()?;
+        let most_lead = parts.iter().map(|part| part.lead - part.lead % granule).max().unwrap_or(0);
+        let shift = |part: &Part| most_lead - (part.lead - part.lead % granule);
+        let span = parts.iter().try_fold(0, |span, part| Some(part.span()?.checked_add(shift(part))?.max(span)));
+        let space = &mut self.resources_mut().windows;
+        let place = space.flats.reserve(span.filter(|span| span >> 48 == 0).ok_or_else(outside)?)?;
 
-        let mut views = Vec::new();
-        for (owner, part) in parts.iter().enumerate() {
-            let mut offset = owner * stride;
+        let (range, mut views) = (space.flats.range(&place), Vec::new());
+        for (owner, part) in parts.iter().enumerate().filter(|(owner, _)| reaches_peers || *owner == rank) {
+            let mut offset = place.offset_of(owner) + shift(part);
             let start = if owner == rank { buffer.start } else { range.address as usize + offset + part.lead };
-            views.push(start..start + part.bytes);
+            views.extend(reaches_peers.then_some(start..start + part.bytes));
             for (nth, &bytes) in part.segments.iter().enumerate() {
-                let file = (owner == rank).then(|| Physical::at(self.gpu, own[nth].start)?.export()).transpose()?;
-                AddressRange::share(Ok(&mut range), exchange, file, (offset, bytes))??;
+                let physical = (owner == rank).then(|| Physical::at(gpu, own[nth].start)).transpose()?;
+                physical.iter().try_for_each(|physical| range.map(offset, bytes, physical))?;
+                if reaches_peers {
+                    let file = physical.map(|physical| physical.export()).transpose()?;
+                    AddressRange::share(Ok(range), exchange, file, (offset, bytes))??;
+                }
                 offset += bytes;
             }
         }
-        self.set_window(slot, &views.iter().map(|view| view.start as u64).collect::<Vec<_>>())?;
-        Ok(Mapping { views, owner: Box::new(range) })
+        let is_even = parts[space.lsa.clone()].iter().all(|part| part.lead % granule == lead % granule);
+        let sizes = parts.iter().map(|part| part.bytes).collect();
+        let lead = most_lead + lead % granule;
+        let window = Placed { record, place, lead, is_even, buffer: buffer.clone(), sizes, views: views.clone() };
+        self.publish_window(exchange, slot, window)?;
+        Ok(Mapping { views, owner: Box::new(()) })
     }
 
-    /// Tells the kernels that `slot` is free.
-    pub fn forget_window(&self, slot: usize) -> Result<()> {
-        self.set_window(slot, &vec![0; self.roster.size()])
+    /// Tells the kernels that `slot` is free, and unmaps its window.
+    pub fn forget_window(&mut self, slot: usize) -> Result<()> {
+        self.describe_window(slot, None)?;
+        self.resources_mut().windows.remove(slot);
+        Ok(())
     }
 
-    fn set_window(&self, slot: usize, views: &[Address]) -> Result<()> {
-        let (_context, stream, bytes) =
-            (self.gpu.enter_relaxed()?, self.resources().stream.as_raw(), size_of_val(views));
-        let entries =
-            self.resources().launch.inbox(self.roster.rank()) + (offset_of!(Control, windows) + slot * bytes) as u64;
-        // SAFETY: the stream is ours and the table has room for every slot. A copy from pageable memory is done with
-        // it when it returns, but may wait in the driver for the stream, where no failure could end the wait.
+    /// Writes each of `texts` to its address in this rank's device memory.
+    ///
+    /// # Safety
+    /// The memory is the engine's, and no kernel reads it meanwhile.
+    pub(crate) unsafe fn write_tables(&self, texts: &[(Address, &[u8])]) -> Result<()> {
+        let (_context, stream) = (self.gpu.enter_relaxed()?, self.resources().stream.as_raw());
+        // SAFETY: the caller's promise, and the stream is ours. A copy from pageable memory is done with it when it
+        // returns, but may wait in the driver for the stream, where no failure could end the wait.
         unsafe {
             block_on(self.finish(stream, Pace::Block))?;
-            self.gpu.copy(entries, views.as_ptr() as Address, bytes, stream)?;
+            texts.iter().try_for_each(|(to, text)| self.gpu.copy(*to, text.as_ptr() as Address, text.len(), stream))?;
             block_on(self.finish(stream, Pace::Block))
         }
     }

@@ -24,6 +24,9 @@ pub type Held = Reference<'static, Entry, CAPACITY>;
 #[repr(transparent)]
 pub struct Handle(*mut ());
 
+// SAFETY: it is a number, and no address.
+unsafe impl Send for Handle {}
+
 impl Handle {
     pub const NULL: Self = Self(ptr::null_mut());
 

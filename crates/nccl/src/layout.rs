@@ -120,3 +120,60 @@ pub struct Team {
     pub rank: c_int,
     pub stride: c_int,
 }
+
+/// `ncclDevCommRequirements_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct DevCommRequirements {
+    pub preamble: Preamble,
+    pub resourceRequirementsList: *const ResourceRequirements,
+    pub teamRequirementsList: *const TeamRequirements,
+    pub lsaMultimem: u8,
+    pub barrierCount: c_int,
+    pub lsaBarrierCount: c_int,
+    pub railGinBarrierCount: c_int,
+    pub lsaLLA2ABlockCount: c_int,
+    pub lsaLLA2ASlotCount: c_int,
+    pub ginForceEnable: u8,
+    pub ginContextCount: c_int,
+    pub ginSignalCount: c_int,
+    pub ginCounterCount: c_int,
+    pub ginConnectionType: c_int,
+    pub ginExclusiveContexts: u8,
+    pub ginQueueDepth: c_int,
+    pub ginTrafficClass: c_int,
+    pub worldGinBarrierCount: c_int,
+    pub ginStrongSignalsRequired: u8,
+    pub ginVaSignalsRequired: u8,
+    pub ginCustomStride: c_int,
+    pub ginType: c_int,
+    pub useRuntimeVersion: u8,
+    pub cftCaps: c_int,
+    pub cftBarrierCount: c_int,
+    pub ginCustomArray: *const c_int,
+    pub ginCustomArrayCount: c_int,
+}
+
+/// `ncclDevResourceRequirements_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ResourceRequirements {
+    pub next: *const Self,
+    pub bufferSize: usize,
+    pub bufferAlign: usize,
+    pub outBufferHandle: *mut u32,
+    pub ginSignalCount: c_int,
+    pub ginCounterCount: c_int,
+    pub outGinSignalStart: *mut u32,
+    pub outGinCounterStart: *mut u32,
+}
+
+/// `ncclTeamRequirements_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct TeamRequirements {
+    pub next: *const Self,
+    pub team: Team,
+    pub multimem: u8,
+    pub outMultimemHandle: *mut u64,
+}

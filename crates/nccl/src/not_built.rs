@@ -6,9 +6,7 @@ use oxccl::Result;
 use oxccl_core::{error, log};
 
 use crate::export::export;
-use crate::group;
 use crate::layout::Team;
-use crate::teams::Number;
 
 macro_rules! not_built {
     ($refuse:ident -> $value:ty: $($name:ident)*) => {
@@ -17,32 +15,11 @@ macro_rules! not_built {
 }
 
 not_built! { refuse -> ():
-    ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer ncclGetMultimemDevicePointer ncclGetPeerDevicePointer
     ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo ncclGetPeerDeviceLeInfo
-    ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
-    ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement
+    ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
 }
 
 not_built! { refuse_aloud -> Team: ncclTeamCft ncclTeamCftMultimem }
-not_built! { refuse_aloud -> Number: ncclLLA2ACalcSlots }
-
-export! {
-    /// It writes nothing, since the size of its output depends on the caller's headers.
-    fn ncclDevCommCreate() -> Result<()> {
-        group::member(|| {
-            Err(error!(
-                Unsupported,
-                "ncclDevCommCreate is not built yet in this version of oxccl, and kernels compiled against NVIDIA's \
-                 nccl_device.h cannot run on it: rebuild the program without them, or turn them off"
-            ))
-        })
-    }
-
-    /// None was ever made, so none is left. PyTorch calls this from a static destructor, even on a dead communicator.
-    fn ncclDevCommDestroy() -> Result<()> {
-        Ok(())
-    }
-}
 
 fn refuse<T>(function: &str) -> Result<T> {
     Err(error!(Unsupported, "{function} is not built yet in this version of oxccl"))

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 
+use oxccl::device_api::DEVICE_MAGIC;
 use oxccl::{Communicator, Device, Error, ErrorKind, Result};
 use oxccl_core::{ensure, error};
 
@@ -11,7 +12,7 @@ use crate::handle::Handle;
 use crate::layout::Properties;
 use crate::library::VERSION;
 use crate::versioned::{MAGIC, Versioned, field};
-use crate::{last_error, status, teams};
+use crate::{dev_comm, last_error, status, teams};
 
 /// What CUDA calls the host where it expects a device.
 const NO_DEVICE: c_int = -1;
@@ -59,14 +60,16 @@ export! {
     fn ncclCommQueryProperties(comm: Handle, props: *mut Properties) -> Result<()> {
         ensure!(!props.is_null(), InvalidArgument, "props is null");
         // SAFETY: the caller's promise.
-        let props = unsafe { Versioned::new("props", props, MAGIC, "NCCL_COMM_PROPERTIES_INITIALIZER") }
+        let magic = unsafe { dev_comm::magic_of(props) }.filter(|&magic| dev_comm::is_from_our_headers(magic));
+        // SAFETY: the caller's promise.
+        let props = unsafe { Versioned::new("props", props, magic.unwrap_or(MAGIC), "NCCL_COMM_PROPERTIES_INITIALIZER") }
             // NCCL's code for this one struct.
             .map_err(|cause| Error::new(ErrorKind::InvalidUsage, cause.message()))?;
         let version = props.version();
         let is_known = version <= VERSION as u32;
         ensure!(is_known, InvalidUsage, "props is from the headers of version {version}, and this is {VERSION}");
         // SAFETY: the caller's promise.
-        comm.with(|comm| unsafe { describe(comm, &props) })
+        comm.with(|comm| unsafe { describe(comm, &props, magic == Some(DEVICE_MAGIC)) })
     }
 }
 
@@ -74,10 +77,14 @@ fn ordinal(comm: &Communicator) -> c_int {
     if let Device::Gpu(gpu) = comm.device() { gpu.ordinal() as c_int } else { NO_DEVICE }
 }
 
+/// The device API is only for a caller whose kernels `fit` this library.
+///
 /// # Safety
 /// `props` can be written.
-unsafe fn describe(comm: &Communicator, props: &Versioned<Properties>) -> Result<()> {
+unsafe fn describe(comm: &Communicator, props: &Versioned<Properties>, fit: bool) -> Result<()> {
     let (reaches_peers, lsa_teams) = (comm.reaches_peers()?, teams::rail(comm)?.nRanks);
+    let has_device_api = fit && comm.has_device_api()?;
+    let device_api = field!(Properties, deviceApiSupport);
     let numbers = [
         (field!(Properties, rank), comm.rank() as c_int),
         (field!(Properties, nRanks), comm.size() as c_int),
@@ -91,6 +98,7 @@ unsafe fn describe(comm: &Communicator, props: &Versioned<Properties>) -> Result
         // In every version, zeros say that there is no device API, multimem, GIN or CFT.
         props.clear();
         numbers.into_iter().for_each(|(field, value)| props.set(field, value));
+        props.set(device_api, has_device_api);
         props.set(rma, reaches_peers);
         props.set(hash, comm.fingerprint());
     }

@@ -10,7 +10,7 @@ use crate::layout::Team;
 
 /// A rank or a count, for a function that has no result code.
 #[repr(transparent)]
-pub struct Number(c_int);
+pub struct Number(pub c_int);
 
 export! {
     fn ncclTeamWorld(comm: Handle) -> Result<Team> {
@@ -40,7 +40,8 @@ fn world(comm: &Communicator) -> Team {
 
 /// The ranks whose windows this one can load from and store to.
 fn lsa(comm: &Communicator) -> Result<Team> {
-    Ok(if comm.maps_peers()? { world(comm) } else { Team { nRanks: 1, rank: 0, stride: 1 } })
+    let size = comm.lsa_size()?;
+    Ok(Team { nRanks: size as c_int, rank: (comm.rank() % size) as c_int, stride: 1 })
 }
 
 /// The ranks that have this one's place in their own load-and-store teams.

@@ -1,8 +1,9 @@
-//! `ncclWindow_t`.
+//! `ncclWindow_t`. On a GPU it is the address of the record that kernels read, and else a token.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use oxccl::raw::Memory;
 use oxccl::{Result, Window};
@@ -11,15 +12,16 @@ use oxccl_core::{ensure, error};
 use crate::argument::put;
 use crate::entry::Entry;
 use crate::export::export;
-use crate::handle::Handle;
+use crate::handle::{Handle, Held};
 use crate::job::{Job, Promise};
-use crate::registry::Token;
+use crate::registry::{Key, Token};
 use crate::work::{Phase, Work};
 use crate::{group, memory};
 
 const COLL_SYMMETRIC: c_int = 1;
 /// Puts arrive in order anyway.
 const STRICT_ORDERING: c_int = 2;
+/// It saves nothing here.
 const GIN_ONLY: c_int = 4;
 const CFT_COUNTED: c_int = 8;
 
@@ -28,6 +30,28 @@ pub struct Registration {
     window: OnceLock<Window>,
     /// If the memory were freed first, a new buffer at its address would be taken for the window.
     _memory: Option<Arc<Memory>>,
+    /// Its `ncclWindow_t`, and its key among its communicator's windows.
+    names: OnceLock<(usize, Key)>,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let (Some(&(address, key)), mut owners) = (self.names.get(), owners()) else { return };
+        // A communicator's memory goes before its registrations do, so another may have the address by now.
+        if owners.get(&address).is_some_and(|owner| owner.1 == key) {
+            owners.remove(&address);
+        }
+    }
+}
+
+/// The communicator and the key of every `ncclWindow_t`.
+fn owners() -> MutexGuard<'static, BTreeMap<usize, (Handle, Key)>> {
+    static OWNERS: Mutex<BTreeMap<usize, (Handle, Key)>> = Mutex::new(BTreeMap::new());
+    OWNERS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn owner_of(win: Token) -> Option<(Handle, Key)> {
+    owners().get(&win.0.addr()).copied()
 }
 
 export! {
@@ -50,7 +74,7 @@ export! {
         let window = find(&entry, "win", win)?;
         // A failed communicator takes no more calls, and its windows go with it.
         entry.communicator()?.deregister_window(window).or_else(|error| entry.failure().map(drop).ok_or(error))?;
-        win.key().and_then(|key| entry.windows.remove(key));
+        owner_of(win).and_then(|(_, key)| entry.windows.remove(key));
         Ok(())
     }
 
@@ -67,9 +91,16 @@ pub fn find(entry: &Entry, name: &str, token: Token) -> Result<Window> {
     let unknown = || {
         error!(InvalidArgument, "{name} {:p} is not a window of this communicator, or has been deregistered", token.0)
     };
-    let registration = token.key().and_then(|key| entry.windows.get(key)).ok_or_else(unknown)?;
+    let registration = owner_of(token).and_then(|(_, key)| entry.windows.get(key)).ok_or_else(unknown)?;
     let unfinished = || error!(InvalidArgument, "{name} is not registered yet: its group or its call is in progress");
     registration.window.get().copied().ok_or_else(unfinished)
+}
+
+/// The same, and its communicator, for a call that names none.
+pub fn find_anywhere(name: &str, token: Token) -> Result<(Held, Window)> {
+    let unknown = || error!(InvalidArgument, "{name} {:p} is not a window, or has been deregistered", token.0);
+    let entry = owner_of(token).ok_or_else(unknown)?.0.hold()?;
+    find(&entry, name, token).map(|window| (entry, window))
 }
 
 /// # Safety
@@ -79,24 +110,27 @@ unsafe fn register(comm: Handle, buff: *mut u8, size: usize, win: *mut Token, fl
     unsafe { put("win", win, Token::NULL)? };
     let is_known = flags & !(COLL_SYMMETRIC | STRICT_ORDERING | GIN_ONLY | CFT_COUNTED) == 0;
     ensure!(is_known, InvalidArgument, "winFlags is {flags}, which is not made of NCCL_WIN flags");
-    let is_for_kernels = flags & (GIN_ONLY | CFT_COUNTED) != 0;
-    ensure!(!is_for_kernels, Unsupported, "windows for GIN or CFT are not built yet in this version of oxccl");
+    ensure!(flags & CFT_COUNTED == 0, Unsupported, "windows for CFT are not built yet in this version of oxccl");
     let (entry, start) = (comm.hold()?, buff.expose_provenance());
-    comm.with(|comm| comm.check_window(start, size))?;
+    let record = comm.with(|comm| comm.check_window(start, size).and_then(|_| comm.reserve_record()))?;
 
-    let registration = Arc::new(Registration { window: OnceLock::new(), _memory: memory::around(start) });
+    let registration =
+        Arc::new(Registration { window: OnceLock::new(), _memory: memory::around(start), names: OnceLock::new() });
     let (key, owner) = (entry.windows.insert(registration.clone()), entry.clone());
+    let address = record.as_ref().map_or(Token::new(key).0.addr(), |record| record.address() as usize);
+    registration.names.get_or_init(|| (address, key));
+    owners().insert(address, (comm, key));
     // SAFETY: the caller's promise.
-    unsafe { win.write(Token::new(key)) };
+    unsafe { win.write(Token(ptr::without_provenance_mut(address))) };
     let promise = Promise::new(move || {
         owner.windows.remove(key);
         // SAFETY: the caller's promise.
         unsafe { win.write(Token::NULL) };
     });
     let job = Job::new(entry, move |entry| {
-        let (comm, start) = (entry.communicator()?, ptr::with_exposed_provenance_mut(start));
+        let (comm, is_symmetric) = (entry.communicator()?, flags & COLL_SYMMETRIC != 0);
         // SAFETY: the registration keeps our own memory, and for any other it is the promise of the C caller.
-        let window = unsafe { comm.register_raw_window(start, size, flags & COLL_SYMMETRIC != 0)? };
+        let window = unsafe { comm.register_recorded_window((start, size), is_symmetric, record)? };
         registration.window.get_or_init(|| window);
         Ok(())
     });

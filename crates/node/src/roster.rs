@@ -146,6 +146,11 @@ impl Roster {
         self.seat(peer).state() != PRESENT
     }
 
+    /// Whether `peer` has gone by destroying its communicator.
+    pub fn has_left(&self, peer: usize) -> bool {
+        self.seat(peer).state() == LEFT
+    }
+
     /// The peers that are known to be gone. Unlike [`Self::is_gone`] it writes nothing, and may miss a death.
     pub fn departed(&self) -> RankSet {
         self.peers.such_that(|peer| self.seat(peer).is_known_gone())

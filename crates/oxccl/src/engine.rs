@@ -8,11 +8,13 @@ use oxccl_core::{
     Algorithm, Call, Exchange, Mapping, MemoryStats, Put, Region, Result, Transfer, Wait, Window, Windows,
 };
 use oxccl_cpu::HostEngine;
+use oxccl_gpu::device_api::Record;
 use oxccl_gpu::{GpuEngine, Rejoin, Residence};
 use oxccl_net::Watch;
 use oxccl_node::{Lifeline, Pace, Roster, block_on};
 use oxccl_watch::Lookout;
 
+use crate::device_api::DeviceComm;
 use crate::proxy::Proxy;
 use crate::submit::Checked;
 use crate::{Communicator, Device};
@@ -22,6 +24,7 @@ pub struct Engine {
     /// That of a GPU rank in a cluster. It outlives the back end.
     proxy: Option<Proxy>,
     pub windows: Windows,
+    pub device_comms: Vec<DeviceComm>,
     lookout: Arc<Lookout>,
 }
 
@@ -46,7 +49,13 @@ impl Engine {
                 Backend::Gpu(GpuEngine::open(exchange, gpu, roster.clone(), lifeline, first_count)?.into())
             }
         };
-        Ok(Self { backend, proxy: None, windows: Windows::default(), lookout: comm.lookout()?.clone() })
+        Ok(Self {
+            backend,
+            proxy: None,
+            windows: Windows::default(),
+            device_comms: Vec::new(),
+            lookout: comm.lookout()?.clone(),
+        })
     }
 
     /// For all others. Every rank calls this.
@@ -56,7 +65,13 @@ impl Engine {
             Some((gpu, proxy)) => (Backend::Gpu(gpu.into()), Some(proxy)),
             None => (Backend::Cluster(cluster.clone()), None),
         };
-        Ok(Self { backend, proxy, windows: Windows::default(), lookout: comm.lookout()?.clone() })
+        Ok(Self {
+            backend,
+            proxy,
+            windows: Windows::default(),
+            device_comms: Vec::new(),
+            lookout: comm.lookout()?.clone(),
+        })
     }
 
     /// Makes `call`, and as many of those that follow it as it can fuse with it. Returns how many it made.
@@ -182,6 +197,11 @@ impl Engine {
         }
     }
 
+    /// The back end, if it is a GPU's, and its proxy.
+    pub fn on_gpu(&mut self) -> Option<(&mut GpuEngine, Option<&mut Proxy>)> {
+        if let Backend::Gpu(gpu) = &mut self.backend { Some((gpu, self.proxy.as_mut())) } else { None }
+    }
+
     pub fn reaches_peers(&self) -> bool {
         if let Backend::Gpu(gpu) = &self.backend { self.proxy.is_some() || gpu.reaches_peers() } else { true }
     }
@@ -194,7 +214,12 @@ impl Engine {
         }
     }
 
-    pub fn map_window(&mut self, exchange: &mut impl Exchange, buffer: &Range<usize>, slot: usize) -> Result<Mapping> {
+    pub fn map_window(
+        &mut self,
+        exchange: &mut impl Exchange,
+        buffer: &Range<usize>,
+        (slot, record): (usize, Option<Record>),
+    ) -> Result<Mapping> {
         match &mut self.backend {
             Backend::Host(host) => host.map_window(exchange, buffer),
             Backend::Cluster(cluster) => {
@@ -203,8 +228,8 @@ impl Engine {
                 unsafe { cluster.share_window(exchange, slot, &Region::host(buffer.clone()), Box::new(allocation)) }
             }
             Backend::Gpu(gpu) => match &mut self.proxy {
-                Some(proxy) => proxy.map_window(gpu, exchange, buffer, slot),
-                None => gpu.map_window(exchange, buffer, slot),
+                Some(proxy) => proxy.map_window(gpu, exchange, buffer, (slot, record)),
+                None => gpu.map_window(exchange, buffer, (slot, record)),
             },
         }
     }
@@ -227,11 +252,11 @@ impl Engine {
     /// Unmaps the windows that have been deregistered, unless queued calls may still use them.
     pub fn release_retired_windows(&mut self) -> Result<()> {
         for slot in self.windows.retired() {
-            if let Backend::Gpu(gpu) = &self.backend {
-                if !self.settle(gpu.is_idle())? {
+            if let Backend::Gpu(gpu) = &mut self.backend {
+                let forgotten = gpu.is_idle().and_then(|is_idle| is_idle.then(|| gpu.forget_window(slot)).transpose());
+                if self.settle(forgotten)?.is_none() {
                     break;
                 }
-                self.settle(gpu.forget_window(slot))?;
             }
             self.windows.remove(slot);
         }
@@ -301,6 +326,10 @@ unsafe fn run_in_cluster_now(cluster: &Cluster, lookout: &Lookout, call: &Call) 
 impl Drop for Engine {
     fn drop(&mut self) {
         if let Backend::Gpu(gpu) = &mut self.backend {
+            if !self.device_comms.is_empty() {
+                let _ = gpu.gpu().await_idle(|| self.lookout.health.check());
+                self.device_comms.clear();
+            }
             self.proxy.iter().for_each(Proxy::await_silence);
             gpu.keep_until_idle(Box::new(std::mem::take(&mut self.windows)));
         }

@@ -38,6 +38,8 @@ pub mod background;
 mod collectives;
 mod communicator;
 mod config;
+#[doc(hidden)]
+pub mod device_api;
 mod engine;
 mod group;
 mod join;

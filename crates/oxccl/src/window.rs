@@ -5,7 +5,9 @@ use std::ops::Range;
 
 use oxccl_core::{Element, Exchange, MAX_WINDOWS, Mapping, Place, Region, Result, Window, ensure, error, log};
 use oxccl_gpu::DeviceBuffer;
+use oxccl_gpu::device_api::Record;
 
+use crate::meeting::Forum;
 use crate::{Communicator, Device, HostBuffer, OnStream};
 
 /// Keeps a buffer registered with the network. See [`Communicator::register_buffer`].
@@ -70,12 +72,6 @@ impl Communicator {
         Ok(Registration { _held: region.ok().and_then(|region| unsafe { cluster.register(&region) }) })
     }
 
-    /// Whether every rank has all ranks' windows in its own address space.
-    #[doc(hidden)]
-    pub fn maps_peers(&self) -> Result<bool> {
-        Ok(self.reaches_peers()? && self.cluster().is_none())
-    }
-
     /// The checks of a registration that need no other rank. Returns the buffer's addresses.
     #[doc(hidden)]
     pub fn check_window(&self, start: usize, bytes: usize) -> Result<Range<usize>> {
@@ -87,33 +83,54 @@ impl Communicator {
         self.engine()?.check_window(&buffer).map(|()| buffer)
     }
 
-    /// `keep` lives as long as the window.
+    /// As [`Self::register_raw_window`], at a record that was reserved for kernels to know it by.
+    ///
+    /// # Safety
+    /// As there.
+    #[doc(hidden)]
+    pub unsafe fn register_recorded_window(
+        &self,
+        (start, bytes): (usize, usize),
+        symmetric: bool,
+        record: Option<Record>,
+    ) -> Result<Window> {
+        let buffer = self.check_window(start, bytes)?;
+        self.meet("register_window", &self.config, |forum, _| {
+            self.register_in(forum, buffer, symmetric, (record, Box::new(())))
+        })?
+    }
+
     fn register(&self, start: usize, bytes: usize, symmetric: bool, keep: Box<dyn Any + Send>) -> Result<Window> {
         let buffer = self.check_window(start, bytes)?;
-        // The inner error is the same on every rank, and leaves the communicator usable.
-        self.meet("register_window", &self.config, |forum, _| {
-            let mut engine = self.engine()?;
-            engine.release_retired_windows()?;
-            let offers = forum.all_gather(&(engine.windows.slots(), symmetric))?;
-            if let Some(rank) = offers.iter().position(|offer| offer.1 != offers[0].1) {
-                let [ours, theirs] = [0, rank].map(|rank| if offers[rank].1 { "symmetric" } else { "default" });
-                return Ok(Err(error!(
-                    InvalidArgument,
-                    "ranks disagree: rank 0 called register_window with {ours} flags, but rank {rank} with {theirs} flags"
-                )));
-            }
-            let is_free = |slot: &usize| offers.iter().all(|offer| offer.0.binary_search(slot).is_err());
-            let Some(slot) = (0..MAX_WINDOWS).find(is_free) else {
-                return Ok(Err(error!(
-                    InvalidUsage,
-                    "the communicator has {MAX_WINDOWS} windows, and can have no more"
-                )));
-            };
-            let Mapping { views, owner } = engine.map_window(forum, &buffer, slot)?;
-            log!(Reg, "{self:?}: window {slot} is {bytes} bytes at {start:#x}, symmetric: {symmetric}");
-            let mapping = Mapping { views, owner: Box::new((owner, keep)) };
-            Ok(Ok(engine.windows.insert(slot, buffer, symmetric, mapping)))
-        })?
+        self.meet("register_window", &self.config, |forum, _| self.register_in(forum, buffer, symmetric, (None, keep)))?
+    }
+
+    /// `keep` lives as long as the window. The inner error is the same on every rank, and leaves the communicator usable.
+    pub(crate) fn register_in(
+        &self,
+        forum: &mut Forum,
+        buffer: Range<usize>,
+        symmetric: bool,
+        (record, keep): (Option<Record>, Box<dyn Any + Send>),
+    ) -> Result<Result<Window>> {
+        let mut engine = self.engine()?;
+        engine.release_retired_windows()?;
+        let offers = forum.all_gather(&(engine.windows.slots(), symmetric))?;
+        if let Some(rank) = offers.iter().position(|offer| offer.1 != offers[0].1) {
+            let [ours, theirs] = [0, rank].map(|rank| if offers[rank].1 { "symmetric" } else { "default" });
+            return Ok(Err(error!(
+                InvalidArgument,
+                "ranks disagree: rank 0 called register_window with {ours} flags, but rank {rank} with {theirs} flags"
+            )));
+        }
+        let is_free = |slot: &usize| offers.iter().all(|offer| offer.0.binary_search(slot).is_err());
+        let Some(slot) = (0..MAX_WINDOWS).find(is_free) else {
+            return Ok(Err(error!(InvalidUsage, "the communicator has {MAX_WINDOWS} windows, and can have no more")));
+        };
+        let Mapping { views, owner } = engine.map_window(forum, &buffer, (slot, record))?;
+        log!(Reg, "{self:?}: window {slot} is {} bytes at {:#x}, symmetric: {symmetric}", buffer.len(), buffer.start);
+        let mapping = Mapping { views, owner: Box::new((owner, keep)) };
+        Ok(Ok(engine.windows.insert(slot, buffer, symmetric, mapping)))
     }
 }
 

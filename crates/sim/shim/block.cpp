@@ -3,6 +3,8 @@
 // A sweep gives each ready thread one turn, which lasts until it reaches a barrier, sleeps or returns. Barriers open
 // between sweeps. Each sweep has a new random order, so that code which lacks a barrier reads stale data.
 
+#include <time.h>
+
 #include "fiber.h"
 
 __thread dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -15,6 +17,7 @@ struct Block {
     char* stacks;
     size_t stack_bytes;
     void (*back_off)(unsigned idle_turns);
+    void* (*multicast)(const void* address, int nth);
     unsigned index, blocks, threads, seed;
 };
 
@@ -24,7 +27,7 @@ constexpr unsigned max_threads = 128;
 constexpr size_t max_parameter_bytes = 4096;
 constexpr size_t canary = 0x5afe57ac;
 
-enum class State : char { ready, at_block_barrier, at_wave_barrier, returned };
+enum class State : char { ready, at_block_barrier, at_named_barrier, at_wave_barrier, returned };
 
 class Scheduler {
 public:
@@ -44,9 +47,26 @@ public:
         return outcome;
     }
 
+    // For a wave's barrier, `terms` are its lanes. For a named one, they are its name and its count of threads.
+    void wait_at(State barrier, unsigned long long terms) {
+        barrier_terms[running] = terms;
+        end_turn(barrier);
+    }
+
+    unsigned shuffle(unsigned long long lanes, unsigned value, int source) {
+        offers[running] = value;
+        wait_at(State::at_wave_barrier, lanes);
+        value = offers[running - running % warpSize + source];
+        wait_at(State::at_wave_barrier, lanes);
+        return value;
+    }
+
+    const Block& block;
+
 private:
     bool sweep();
-    bool open_barrier(State barrier, unsigned first, unsigned end);
+    bool open_block_barrier();
+    bool open_barrier_of(unsigned thread);
     bool open_barriers();
     char* stack(unsigned thread) const { return block.stacks + thread * block.stack_bytes; }
 
@@ -59,11 +79,12 @@ private:
         reinterpret_cast<void (*)(Parameters)>(block.kernel)(*reinterpret_cast<Parameters*>(parameters));
     }
 
-    const Block& block;
     unsigned live, running = 0;
     unsigned long long random;
     bool votes = false, outcome = false;
     State states[max_threads];
+    unsigned long long barrier_terms[max_threads];
+    unsigned offers[max_threads];
     Fiber home, fibers[max_threads];
     alignas(16) char parameters[max_parameter_bytes];
 };
@@ -126,28 +147,44 @@ bool Scheduler::sweep() {
     return slept;
 }
 
-bool Scheduler::open_barrier(State barrier, unsigned first, unsigned end) {
-    bool any = false;
-    for (unsigned thread = first; thread < end; thread++) {
-        if (states[thread] == barrier) any = true;
-        else if (states[thread] != State::returned) return false;
+bool Scheduler::open_block_barrier() {
+    for (unsigned thread = 0; thread < block.threads; thread++) {
+        if (states[thread] != State::at_block_barrier && states[thread] != State::returned) return false;
     }
-    for (unsigned thread = first; thread < end; thread++) {
-        if (states[thread] == barrier) states[thread] = State::ready;
+    for (unsigned thread = 0; thread < block.threads; thread++) {
+        if (states[thread] == State::at_block_barrier) states[thread] = State::ready;
     }
-    return any;
+    outcome = votes;
+    votes = false;
+    return true;
+}
+
+bool Scheduler::open_barrier_of(unsigned thread) {
+    const State barrier = states[thread];
+    const unsigned long long terms = barrier_terms[thread];
+    const bool is_named = barrier == State::at_named_barrier;
+    const unsigned first = is_named ? 0 : thread - thread % warpSize;
+    const unsigned end = is_named || first + warpSize > block.threads ? block.threads : first + warpSize;
+    const auto is_here = [&](unsigned other) { return states[other] == barrier && barrier_terms[other] == terms; };
+    unsigned arrivals = 0;
+    for (unsigned other = first; other < end; other++) {
+        arrivals += is_here(other);
+        if (!is_named && terms >> (other - first) & 1 && !is_here(other) && states[other] != State::returned) return false;
+    }
+    if (is_named && arrivals < unsigned(terms)) return false;
+    for (unsigned other = first; other < end; other++) {
+        if (is_here(other)) states[other] = State::ready;
+    }
+    return true;
 }
 
 bool Scheduler::open_barriers() {
-    if (open_barrier(State::at_block_barrier, 0, block.threads)) {
-        outcome = votes;
-        votes = false;
-        return true;
-    }
+    if (open_block_barrier()) return true;
     bool any = false;
-    for (unsigned first = 0; first < block.threads; first += warpSize) {
-        const unsigned end = first + warpSize;
-        any |= open_barrier(State::at_wave_barrier, first, end < block.threads ? end : block.threads);
+    for (unsigned thread = 0; thread < block.threads; thread++) {
+        if (states[thread] == State::at_named_barrier || states[thread] == State::at_wave_barrier) {
+            any |= open_barrier_of(thread);
+        }
     }
     return any;
 }
@@ -156,8 +193,21 @@ bool Scheduler::open_barriers() {
 
 void __syncthreads() { scheduler->vote(false); }
 int __syncthreads_or(int predicate) { return scheduler->vote(predicate != 0); }
-void __syncwarp() { scheduler->end_turn(State::at_wave_barrier); }
+void __barrier_sync_count(unsigned name, unsigned threads) {
+    scheduler->wait_at(State::at_named_barrier, 1ull * name << 32 | threads);
+}
+void __syncwarp(unsigned long long lanes) { scheduler->wait_at(State::at_wave_barrier, lanes); }
+unsigned __shfl_sync(unsigned long long lanes, unsigned value, int source) {
+    return scheduler->shuffle(lanes, value, source);
+}
 void __nanosleep(unsigned) { scheduler->end_turn(State::ready); }
+void* __oxccl_sim_multicast(const void* address, int nth) { return scheduler->block.multicast(address, nth); }
+
+long long clock64() {
+    timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ll + now.tv_nsec;
+}
 
 // Returns what went wrong, or null.
 extern "C" __global__ const char* oxccl_sim_run_block(const Block* block) {

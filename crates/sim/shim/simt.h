@@ -27,5 +27,16 @@ constexpr int warpSize = __OXCCL_SIM_WAVE__;
 // A block's threads take turns, and only these calls end a turn: a spin loop without one never ends.
 void __syncthreads();
 int __syncthreads_or(int predicate);
-void __syncwarp();
+void __barrier_sync_count(unsigned name, unsigned threads);
+void __syncwarp(unsigned long long lanes = ~0ull);
+unsigned __shfl_sync(unsigned long long lanes, unsigned value, int source);
 void __nanosleep(unsigned nanoseconds);
+
+// No two threads ever run together.
+inline unsigned long long __activemask() { return 1ull << threadIdx.x % warpSize; }
+
+// A cycle is a nanosecond.
+long long clock64();
+
+// What multimem instructions are made of: the nth GPU's memory behind a multicast address, or null after the last.
+void* __oxccl_sim_multicast(const void* address, int nth);

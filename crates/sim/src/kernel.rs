@@ -1,14 +1,14 @@
 //! Launches. Each block gets an OS thread, on which the module's copy of `shim/block.cpp` runs its threads as fibers.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_char, c_uint};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::{Arc, mpsc};
 
 use crate::abi::{Address, Error, Handle, Result, array, new_handle, require};
 use crate::device::{Gpu, Machine};
 use crate::pages::{Pages, page_bytes};
 use crate::threads::{self, back_off};
-use crate::{module, stream};
+use crate::{module, multicast, stream};
 
 /// As on a real GPU, the rest of a very large grid waits for earlier blocks to return.
 const RESIDENT_BLOCKS: c_uint = 256;
@@ -34,6 +34,7 @@ pub struct Block {
     stacks: Address,
     stack_bytes: usize,
     back_off: extern "C" fn(c_uint),
+    multicast: extern "C" fn(Address, c_int) -> Address,
     index: c_uint,
     blocks: c_uint,
     threads: c_uint,
@@ -82,6 +83,7 @@ impl Launch {
                 stacks: STACKS.with(|stacks| stacks.start),
                 stack_bytes: STACK_BYTES,
                 back_off,
+                multicast: multicast::copy_behind,
                 index,
                 blocks: self.blocks,
                 threads: self.threads,

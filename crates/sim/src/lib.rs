@@ -28,6 +28,7 @@ mod graph;
 mod kernel;
 mod memory;
 mod module;
+mod multicast;
 mod nvrtc;
 mod pages;
 mod queue;

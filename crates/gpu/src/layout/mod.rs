@@ -1,6 +1,7 @@
 //! All that the host and the kernels both know, defined once. [`header`] writes it out as the kernels' `layout.h`.
 
 mod declare;
+mod device_api;
 mod relay;
 
 use std::fmt::Write;
@@ -9,6 +10,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use oxccl_core::{Collective, DataType, MAX_LOCAL_RANKS, MAX_WINDOWS, Place, ReduceOp, SIGNALS, SMALL_SENDS};
 
 use self::declare::{CType, shared_structs};
+pub use self::device_api::*;
 pub use self::relay::*;
 
 pub const MAX_THREADS: usize = 512;
@@ -180,6 +182,9 @@ shared_structs! {
         /// Where this rank has mapped each rank's part of each window, by slot first. Zero for a free slot.
         windows: [u64; MAX_WINDOWS * MAX_LOCAL_RANKS],
         messages: [u64; 2 * MAX_MESSAGES],
+        /// The address of each window's [`WindowRecord`], by slot, and the room for those.
+        record_addresses: [u64; MAX_WINDOWS],
+        records: [u64; RECORDS * size_of::<WindowRecord>() / 8],
     }
 
     /// A rank's counters, in device memory.
@@ -284,5 +289,6 @@ pub fn header() -> String {
     );
     declare_structs(&mut out);
     relay::declare_structs(&mut out);
+    device_api::check_structs(&mut out);
     out
 }

@@ -9,7 +9,7 @@ const NCCL_NAMES: &str = include_str!("nccl-2.32-exports.txt");
 const RCCL_NAMES: &str =
     "ncclAlltoAllv ncclAllToAll ncclAllToAllv ncclAllReduceWithBias rcclGetCollImplInfo rcclGetAlgoName";
 const OUR_NAMES: &str = "oxcclBarrier oxcclCommInitFromEnv oxcclCommLostRanks";
-const DEVICE_HEADER: &str = include_str!("../../../../include/nccl_device.h");
+const DEVICE_HEADER: &str = include_str!("../../../../include/nccl_device/host.h");
 
 fn exported() -> BTreeSet<String> {
     let symbols = succeed(Command::new("nm").args(["-D", "--defined-only"]).arg(library())).stdout;
@@ -55,8 +55,8 @@ fn the_headers_declare_the_exports_and_nothing_else() {
 #[test]
 fn what_the_headers_call_not_built_says_so() {
     let names = names_before('(', DEVICE_HEADER.split_once("---- Not built ----").unwrap().1);
-    let names: Vec<_> = names.filter(|name| *name != "ncclDevCommDestroy").collect();
-    assert_eq!(names.len(), 16);
+    let names: Vec<_> = names.collect();
+    assert_eq!(names.len(), 7);
     let stderr = succeed(Program::build("not_built.c").command().args(names)).stderr;
     assert!(stderr.contains("ncclTeamCft is not built yet"), "a function with no result code must speak up");
 }

@@ -46,6 +46,17 @@ fn both_sides_have_nccls() {
             hostRmaSupport 44 railedGinType 48 commHash 56 ginMinStride 64 ginConnectionType 68 ginSupport 72
             devCommRuntimeVersionSize 136 cftSupport 144 cftMulticastSupport 145 cftCountedSupport 146;
         WaitDesc, ncclWaitSignalDesc_t, 16: opCnt 0 peer 4 sigIdx 8 ctx 12;
+        DevCommRequirements, ncclDevCommRequirements_t, 136:
+            resourceRequirementsList 16 teamRequirementsList 24 lsaMultimem 32 barrierCount 36 lsaBarrierCount 40
+            railGinBarrierCount 44 lsaLLA2ABlockCount 48 lsaLLA2ASlotCount 52 ginForceEnable 56 ginContextCount 60
+            ginSignalCount 64 ginCounterCount 68 ginConnectionType 72 ginExclusiveContexts 76 ginQueueDepth 80
+            ginTrafficClass 84 worldGinBarrierCount 88 ginStrongSignalsRequired 92 ginVaSignalsRequired 93
+            ginCustomStride 96 ginType 100 useRuntimeVersion 104 cftCaps 108 cftBarrierCount 112 ginCustomArray 120
+            ginCustomArrayCount 128;
+        ResourceRequirements, ncclDevResourceRequirements_t, 56:
+            bufferSize 8 bufferAlign 16 outBufferHandle 24 ginSignalCount 32 ginCounterCount 36 outGinSignalStart 40
+            outGinCounterStart 48;
+        TeamRequirements, ncclTeamRequirements_t, 32: team 8 multimem 20 outMultimemHandle 24;
         Team, ncclTeam_t, 12: nRanks 0 rank 4 stride 8;
     };
     let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();

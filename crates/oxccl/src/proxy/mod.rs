@@ -12,8 +12,9 @@ use std::thread::JoinHandle;
 
 use oxccl_cluster::Cluster;
 use oxccl_core::{Exchange, Mapping, Result, Settings, error, log};
+use oxccl_gpu::device_api::Record;
 use oxccl_gpu::{Gpu, GpuEngine, Site, Spread};
-use oxccl_net::Watch;
+use oxccl_net::{Session, Watch};
 use oxccl_node::{Lifeline, Roster};
 
 use self::neighbours::Neighbours;
@@ -42,6 +43,12 @@ impl Proxy {
             if let (Some((engine, _)), true) = (&mut rank, all_do) {
                 engine.use_rails(&Vec::from_iter((0..comm.size()).map(|rank| topology.host_of(rank))));
             }
+            // A rank that maps no peer's memory is a circle of its own.
+            let circle = |(engine, proxy): &(GpuEngine, Self)| {
+                if engine.reaches_peers() { proxy.neighbours.ranks[0] } else { comm.rank() }
+            };
+            let circles = links.all_gather(&rank.as_ref().map(circle))?;
+            rank.iter_mut().for_each(|(engine, _)| engine.divide_into_lsa_teams(&circles));
             Ok(rank)
         })
     }
@@ -52,9 +59,10 @@ impl Proxy {
         engine: &mut GpuEngine,
         exchange: &mut impl Exchange,
         buffer: &Range<usize>,
-        slot: usize,
+        (slot, record): (usize, Option<Record>),
     ) -> Result<Mapping> {
-        let near = self.neighbours.meet("register_window", None, |session| engine.map_window(session, buffer, slot))?;
+        let map = |session: &mut _| engine.map_window(session, buffer, (slot, record));
+        let near = self.neighbours.meet("register_window", None, map)?;
         let Neighbours { cluster, ranks, .. } = &self.neighbours;
         // SAFETY: the CPU never touches the memory, and a NIC's registration holds on to it.
         let far = unsafe { cluster.share_window(exchange, slot, &engine.gpu().region(buffer.clone())?, Box::new(()))? };
@@ -62,6 +70,16 @@ impl Proxy {
         views[cluster.rank()] = buffer.clone();
         ranks.iter().zip(near.views).for_each(|(&rank, view)| views[rank] = view);
         Ok(Mapping { views, owner: Box::new((far.owner, near.owner)) })
+    }
+
+    /// Runs `business` among the neighbours, who can pass files. Every GPU rank calls this.
+    #[expect(dead_code, reason = "multimem will use it")]
+    pub fn among_neighbours<T>(
+        &mut self,
+        purpose: &'static str,
+        business: impl FnOnce(&mut Session) -> Result<T>,
+    ) -> Result<T> {
+        self.neighbours.meet(purpose, None, business)
     }
 
     /// See [`Cluster::await_silence`].

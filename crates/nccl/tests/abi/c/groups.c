@@ -49,8 +49,8 @@ static void refusal_cancels_all(void) {
 
   OK(ncclGroupStart());
   OK(add(0));
-  FAILS(ncclDevCommCreate(comms[0], NULL, NULL), ncclInvalidUsage, "not built");
-  FAILS(ncclGroupEnd(), ncclInvalidUsage, "ncclDevCommCreate is not built");
+  FAILS(ncclDevCommCreate(comms[0], NULL, NULL), ncclInvalidArgument, "reqs is null");
+  FAILS(ncclGroupEnd(), ncclInvalidArgument, "reqs is null");
 
   check_usable(comms, 2);
   CHECK(values[0] == 1 && values[1] == 2);

@@ -8,9 +8,7 @@
 static void check_not_built(const char* name, void* function) {
   CHECK(function);
   REFUSED(ncclGetVersion(NULL), "version");
-  if (strstr(name, "CalcSlots")) {
-    CHECK(((int (*)(void))function)() == -1);
-  } else if (strstr(name, "ncclTeam")) {
+  if (strstr(name, "ncclTeam")) {
     ncclTeam_t team = ((ncclTeam_t(*)(ncclComm_t))function)(NULL);
     CHECK(team.nRanks == 0 && team.rank == -1);
   } else {

@@ -66,7 +66,7 @@ static void properties(void) {
   REFUSED(ncclCommQueryProperties(comms[0], NULL), "props is null");
   bad.version++;
   FAILS(ncclCommQueryProperties(comms[0], &bad), ncclInvalidUsage, "version 23208");
-  bad.version--, bad.magic++;
+  bad.version--, bad.magic = 0;
   FAILS(ncclCommQueryProperties(comms[0], &bad), ncclInvalidUsage, "NCCL_COMM_PROPERTIES_INITIALIZER");
 }
 
@@ -100,8 +100,10 @@ static void odds_and_ends(void) {
   REFUSED(ncclSetEncryption(&encryption), "config.mode 2");
 
   ncclDevCommRequirements_t reqs = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
-  ncclDevComm_t untouched = {7, 8};
+  ncclDevComm_t untouched = {.magic = 7, .version = 8};
   OK(ncclCommInitAll(comms, 1, NULL));
+  FAILS(ncclDevCommCreate(comms[0], &reqs, &untouched), ncclInvalidUsage, "all ranks are on GPUs");
+  reqs.magic = NCCL_API_MAGIC;
   FAILS(ncclDevCommCreate(comms[0], &reqs, &untouched), ncclInvalidUsage, "rebuild");
   HOLDS(&untouched, 7, 8);
   OK(ncclCommDestroy(comms[0]));

@@ -72,7 +72,7 @@ static void refusals(void) {
   REFUSED(ncclCommWindowRegister(comms[0], buffers[0], 0, windows, 0), "size 0");
   REFUSED(ncclCommWindowRegister(comms[0], buffers[0], 1 << 30, windows, 0), "buff");
   REFUSED(enrol(0, 16), "winFlags");
-  FAILS(enrol(0, NCCL_WIN_GIN_ONLY), ncclInvalidUsage, "not built");
+  FAILS(enrol(0, NCCL_WIN_CFT_COUNTED), ncclInvalidUsage, "not built");
 
   /* One rank's bad buffer must not leave the other waiting. */
   OK(ncclGroupStart());

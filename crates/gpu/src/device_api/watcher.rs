@@ -1,0 +1,125 @@
+//! The host's side of `include/nccl_device/wait.h`: it turns what an application's waiting kernels report into warnings
+//! and errors.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::{Duration, Instant};
+
+use oxccl_core::{Patience, Result, error};
+use oxccl_node::{RankSet, Roster};
+
+use crate::layout::Watch;
+
+/// `Awaited::Kind`, from 1.
+const KINDS: [&str; 6] =
+    ["LSA barrier", "LL all-to-all block", "GIN barrier", "GIN signal", "GIN counter", "GIN context"];
+/// For the first kinds, a peer's own stores end the wait. GIN's proxy notices for itself that a peer is lost.
+const LSA_KINDS: u8 = 2;
+
+/// After this long with no report of a late rank, the next one is news again.
+const QUIET: Duration = Duration::from_secs(1);
+
+pub struct Watcher {
+    start: Instant,
+    /// The first time on the clock that was shown after each rank of the roster had gone.
+    gone_at: Vec<Option<u32>>,
+    patience: Patience,
+    last_late: Instant,
+}
+
+/// What a waiting thread last said.
+struct Report {
+    kind: u8,
+    index: u32,
+    peer: Option<usize>,
+    /// Times on the clock. After `at`, the thread still lacked what it waits for.
+    since: u32,
+    at: u32,
+}
+
+impl Watch {
+    /// Ends all waits, for good.
+    pub fn stop(&self) {
+        self.clock.fetch_or(1 << 32, Relaxed);
+    }
+}
+
+impl Watcher {
+    pub fn new(roster: &Roster) -> Self {
+        let (start, patience) = (Instant::now(), Patience::new(roster.settings()));
+        Self { start, gone_at: vec![None; roster.size()], patience, last_late: start }
+    }
+
+    pub fn look(&mut self, watch: &Watch, roster: &Roster) -> Result<()> {
+        let now = (self.start.elapsed().as_millis() as u32).max(1);
+        for peer in roster.peers().filter(|&peer| roster.is_gone(peer)) {
+            // A thread may have read this same millisecond at the last look.
+            self.gone_at[peer].get_or_insert(now.wrapping_add(1));
+        }
+        // Release: pairs with the acquire in `Waiter::goes_on`, so that its next poll sees all that those ranks did.
+        let _ = watch.clock.fetch_update(Release, Relaxed, |old| Some(old >> 32 << 32 | u64::from(now)));
+
+        let misuse = watch.misuse.load(Relaxed);
+        if misuse != 0 {
+            let (thing, index, count) = (name(misuse as u8), misuse >> 32, misuse as u32 >> 8);
+            let rank = roster.number();
+            return Err(error!(
+                InvalidUsage,
+                "a kernel of rank {rank} used {thing} {index}, but its device communicator has {count}: \
+                 ask ncclDevCommCreate for more"
+            ));
+        }
+        // Reads first, since swaps at every look would be most of an idle rank's work.
+        let written = watch.reports.iter().filter(|words| words.iter().any(|word| word.load(Relaxed) != 0));
+        let reports = written.filter_map(|words| Report::read(words.each_ref().map(|word| word.swap(0, Relaxed))));
+        let reports = Vec::from_iter(reports);
+        reports.iter().try_for_each(|report| self.check_presence(report, roster))?;
+
+        let waited = |report: &Report| Duration::from_millis(now.wrapping_sub(report.since).into());
+        match reports.iter().max_by_key(|report| waited(report)).filter(|it| !self.patience.lasts(waited(it))) {
+            Some(late) => {
+                self.last_late = Instant::now();
+                let whom = late.peer.map_or_else(String::new, |peer| format!("rank {peer} in "));
+                self.patience.check(roster.number(), waited(late), || whom.clone() + &late.label())
+            }
+            None => {
+                if self.last_late.elapsed() > QUIET {
+                    self.patience = Patience::new(roster.settings());
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// A peer may do its part and then exit, so only a wait that has outlasted it counts.
+    fn check_presence(&self, report: &Report, roster: &Roster) -> Result<()> {
+        let is_needed = |peer| report.peer.is_none_or(|number| roster.number_of(peer) == number);
+        let had_gone = |peer: usize| self.gone_at[peer].is_some_and(|time| report.at.wrapping_sub(time) as i32 >= 0);
+        let mut gone = RankSet::from_iter(roster.peers().filter(|&peer| is_needed(peer) && had_gone(peer)));
+        // A wait that cannot name its peer may well have no need of one that has finished and left.
+        if report.peer.is_none() {
+            gone = gone.such_that(|peer| !roster.has_left(peer));
+        }
+        if gone.is_empty() || report.kind > LSA_KINDS { Ok(()) } else { Err(roster.loss(gone, &report.label())) }
+    }
+}
+
+impl Report {
+    /// Both words are new, unless a look came between them.
+    fn read([first, second]: [u64; 2]) -> Option<Self> {
+        (first != 0 && second != 0).then(|| Self {
+            kind: first as u8,
+            index: second as u32,
+            peer: (first as u32 as usize >> 8).checked_sub(1),
+            since: (second >> 32) as u32,
+            at: (first >> 32) as u32,
+        })
+    }
+
+    fn label(&self) -> String {
+        format!("a kernel's {} {}", name(self.kind), self.index)
+    }
+}
+
+fn name(kind: u8) -> &'static str {
+    KINDS.get(usize::from(kind).wrapping_sub(1)).unwrap_or(&"wait")
+}

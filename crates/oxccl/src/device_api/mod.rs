@@ -1,0 +1,135 @@
+//! The host's half of the device API, for the C ABI. `include/nccl_device/host.h` describes the calls and their types.
+//!
+//! A device communicator's buffers and barriers are its *resources*, which lie in a window of their own.
+
+#![allow(missing_docs)]
+
+mod requirements;
+
+use oxccl_core::{Exchange, Place, Result, Window, ensure, error, log};
+use oxccl_gpu::GpuEngine;
+pub use oxccl_gpu::device_api::{DEVICE_MAGIC, DevComm, Record};
+
+pub use self::requirements::{Grant, Requirements, Resource};
+use crate::{Communicator, Device};
+
+const CREATE: &str = "ncclDevCommCreate";
+
+/// What a rank holds for a device communicator.
+pub(crate) struct DeviceComm {
+    described: DevComm,
+    resources: Window,
+}
+
+/// A new device communicator, with the answers to its lists.
+#[derive(Clone, Debug)]
+pub struct Created {
+    pub comm: DevComm,
+    pub grants: Vec<Grant>,
+    pub multimem_bases: Vec<u64>,
+}
+
+impl Communicator {
+    /// Whether all ranks are on GPUs.
+    pub fn has_device_api(&self) -> Result<bool> {
+        Ok(self.on_gpu(|gpu| gpu.lsa_size())?.flatten().is_some())
+    }
+
+    /// The ranks in an LSA team. A team's ranks are consecutive.
+    pub fn lsa_size(&self) -> Result<usize> {
+        let on_cpus = if self.device() == Device::Cpu && self.cluster().is_none() { self.size() } else { 1 };
+        Ok(self.on_gpu(|gpu| gpu.lsa_size())?.flatten().unwrap_or(on_cpus))
+    }
+
+    /// On a GPU, the record for a window that is about to be registered.
+    pub fn reserve_record(&self) -> Result<Option<Record>> {
+        self.on_gpu(|gpu| gpu.reserve_record())?.transpose()
+    }
+
+    /// The address of a spot in the part of `window` that a rank of the LSA team has.
+    pub fn lsa_address(&self, window: Window, offset: usize, lsa_rank: usize) -> Result<usize> {
+        let size = self.lsa_size()?;
+        ensure!(lsa_rank < size, InvalidArgument, "lsaRank {lsa_rank} is out of range: the LSA team has {size} ranks");
+        let mut engine = self.engine()?;
+        let own = engine.windows.buffer(window)?;
+        if let Some((gpu, _)) = engine.on_gpu() {
+            return gpu.lsa_address(window.slot(), offset, lsa_rank).map(|address| address as usize);
+        }
+        let address = match size {
+            1 => (offset < own.len()).then(|| own.start + offset),
+            _ => Place::new(window, offset).and_then(|place| engine.windows.address(lsa_rank, place, 1)),
+        };
+        address.ok_or_else(|| error!(InvalidArgument, "offset {offset} is outside that rank's part of the window"))
+    }
+
+    /// The multicast address of a spot in `window`, for the team whose handle is `base`, or else for the LSA team if that
+    /// has multimem.
+    pub fn multimem_address(&self, window: Window, _offset: usize, _base: Option<u64>) -> Result<Option<usize>> {
+        self.window_buffer(window).map(|_| None)
+    }
+
+    /// The checks of [`Self::create_dev_comm`] that need no other rank.
+    pub fn check_requirements(&self, needs: &Requirements) -> Result<()> {
+        ensure!(self.has_device_api()?, Unsupported, "the device API is not supported unless all ranks are on GPUs");
+        ensure!(!needs.lsa_multimem && needs.multimem_teams.is_empty(), Unsupported, "multimem is not supported");
+        needs.lay_out(&mut self.blank_dev_comm()?).map(drop)
+    }
+
+    /// Every rank calls it.
+    pub fn create_dev_comm(&self, needs: &Requirements) -> Result<Created> {
+        self.check_requirements(needs)?;
+        let bytes = needs.lay_out(&mut self.blank_dev_comm()?)?.0.bytes;
+        // The inner error is the same on every rank, and leaves the communicator usable.
+        self.meet(CREATE, &self.config, |forum, _id| {
+            if let Err(disagreement) = Requirements::compare(&forum.all_gather(needs)?) {
+                return Ok(Err(disagreement));
+            }
+            let memory = self.with_gpu(|gpu| gpu.allocate_resources(bytes))??;
+            let buffer = memory.address as usize..memory.address as usize + bytes;
+            let resources = match self.register_in(forum, buffer, false, (None, Box::new(memory)))? {
+                Ok(window) => window,
+                Err(refusal) => return Ok(Err(refusal)),
+            };
+            let mut comm = self.with_gpu(|gpu| gpu.bare_dev_comm(resources.slot()))?;
+            let (budget, grants) = needs.lay_out(&mut comm)?;
+            if needs.needs_gin() {
+                return Ok(Err(error!(Unsupported, "GIN is not built yet: {budget:?}")));
+            }
+            log!(Init, "{self:?}: a device communicator has {bytes} bytes of resources, for {needs:?}");
+            self.engine()?.device_comms.push(DeviceComm { described: comm, resources });
+            Ok(Ok(Created { comm, grants, multimem_bases: Vec::new() }))
+        })?
+    }
+
+    /// Frees a device communicator once the GPU is idle. Peers need not call it, and theirs keep the memory alive.
+    pub fn destroy_dev_comm(&self, comm: &DevComm) -> Result<()> {
+        let find = |all: &[DeviceComm]| {
+            let found = all.iter().position(|it| it.described.resource_window == comm.resource_window);
+            found.ok_or_else(|| error!(InvalidArgument, "devComm has been destroyed, or is another communicator's"))
+        };
+        self.check()?;
+        find(&self.engine()?.device_comms)?;
+        self.with_gpu(|gpu| gpu.gpu())?.await_idle(|| self.check())?;
+        let mut engine = self.engine()?;
+        let place = find(&engine.device_comms)?;
+        let resources = engine.device_comms.remove(place).resources;
+        engine.retire_window(resources)
+    }
+
+    fn blank_dev_comm(&self) -> Result<DevComm> {
+        Ok(DevComm { n_ranks: self.size() as u32, lsa_size: self.lsa_size()? as u32, ..DevComm::default() })
+    }
+
+    /// Asks this rank's engine, if it is a GPU's.
+    fn on_gpu<T>(&self, ask: impl FnOnce(&mut GpuEngine) -> T) -> Result<Option<T>> {
+        self.check()?;
+        if self.device() == Device::Cpu {
+            return Ok(None);
+        }
+        Ok(self.engine()?.on_gpu().map(|(gpu, _)| ask(gpu)))
+    }
+
+    fn with_gpu<T>(&self, ask: impl FnOnce(&mut GpuEngine) -> T) -> Result<T> {
+        self.on_gpu(ask)?.ok_or_else(|| error!(Internal, "a rank on the CPU has no device communicators"))
+    }
+}

@@ -1,0 +1,94 @@
+// The device API's one wait. It ends when the communicator fails or is aborted, and tells the host whom it waits for.
+//
+// A wait that has lasted about a millisecond reads the host's clock, and then reports what it lacks and since when. The
+// host does the rest: it warns of a late rank, applies OXCCL_TIMEOUT, and fails the communicator if that rank has gone.
+
+#ifndef OXCCL_NCCL_DEVICE_WAIT_H_
+#define OXCCL_NCCL_DEVICE_WAIT_H_
+
+#include "nccl_device/platform.h"
+
+namespace oxccl {
+
+// What a wait is for, for the host's messages.
+struct Awaited {
+  enum Kind { kLsaBarrier = 1, kLlA2a, kGinBarrier, kGinSignal, kGinCounter, kGinProxy };
+  // In a peer's place: the wait cannot tell which rank it needs.
+  enum { kAnyRank = -1 };
+
+  Kind kind;
+  uint32_t index;
+  // In the world team.
+  int peer;
+};
+
+// Whether a wait has been given up. Its kernel runs on with wrong data, so nothing more may be signalled to a peer.
+OXCCL_DEVICE bool has_stopped(const ncclDevComm& comm) { return load_relaxed(comm.hasStopped) != 0; }
+
+// Fails the communicator, since a kernel has named `index` of only `count` such things. This thread has then stopped.
+OXCCL_DEVICE void report_misuse(const ncclDevComm& comm, Awaited::Kind kind, uint32_t index, uint32_t count) {
+  if (has_stopped(comm)) return;
+  store_relaxed(&comm.watch->misuse, uint64_t(index) << 32 | (count < 0xffffff ? count : 0xffffff) << 8 | kind);
+  // The kernel must not end before the communicator has its error.
+  while (load_relaxed(&comm.watch->clock) >> 32 == 0) nap();
+  store_relaxed(comm.hasStopped, 1);
+}
+
+// In a timeout's place.
+constexpr uint64_t kForever = ~uint64_t(0);
+
+// Follows one thread through one wait.
+class Waiter {
+ public:
+  OXCCL_DEVICE Waiter(const ncclDevComm& comm, Awaited awaited) : comm(comm), awaited(awaited) {}
+
+  // Call it after each poll that has failed. False once the communicator has.
+  OXCCL_DEVICE bool goes_on() {
+    spin_hint();
+    // Soon, or a kernel with a million barriers ahead of it would take a millisecond over each.
+    if (++spins == 16 && has_stopped(comm)) return false;
+    // A poll has failed since the clock was read, so whatever the peer did before that time was not enough.
+    if (spins % kSpinsPerCheck == 1 && now != since) {
+      const uint32_t whom = awaited.peer + 1;
+      store_pair(comm.watch->reports[whom % 64], uint64_t(now) << 32 | whom << 8 | awaited.kind,
+                 uint64_t(since) << 32 | awaited.index);
+    }
+    if (spins % kSpinsPerCheck != 0) return true;
+    // Pairs with the host's release of the clock, which follows its look at who has gone.
+    const uint64_t clock = load_acquire(&comm.watch->clock);
+    now = uint32_t(clock);
+    if (since == 0) since = now;
+    if (clock >> 32 != 0) store_relaxed(comm.hasStopped, 1);
+    return clock >> 32 == 0;
+  }
+
+ private:
+  const ncclDevComm& comm;
+  const Awaited awaited;
+  uint32_t spins = 0, since = 0, now = 0;
+};
+
+// Polls `ready`. The result is ncclSuccess, ncclTimeout once `timeout_cycles` have passed, or ncclRemoteError if the
+// communicator has failed.
+template <class Ready>
+OXCCL_DEVICE ncclResult_t wait_until(const ncclDevComm& comm, Awaited awaited, Ready ready,
+                                     uint64_t timeout_cycles = kForever) {
+  const uint64_t start = timeout_cycles == kForever ? 0 : cycles();
+  OXCCL_NO_UNROLL for (Waiter waiter(comm, awaited); !ready();) {
+    if (timeout_cycles != kForever && cycles() - start >= timeout_cycles) return ncclTimeout;
+    if (!waiter.goes_on()) return ncclRemoteError;
+  }
+  return ncclSuccess;
+}
+
+}  // namespace oxccl
+
+// Whether this rank's waits have been given up, because its communicator has failed. A loop that polls memory by itself
+// should ask this now and then. It reads host memory, so it takes about a microsecond.
+OXCCL_DEVICE bool oxcclHasFailed(const ncclDevComm& comm) {
+  if (oxccl::load_relaxed(&comm.watch->clock) >> 32 == 0) return false;
+  oxccl::store_relaxed(comm.hasStopped, 1);
+  return true;
+}
+
+#endif
