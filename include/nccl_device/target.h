@@ -28,7 +28,7 @@
 #define OXCCL_DEVICE_COMPILER 1
 #define OXCCL_DEVICE __forceinline__
 #define OXCCL_HOST_DEVICE __forceinline__
-#define OXCCL_DEVICE_NOINLINE __noinline__ inline
+#define OXCCL_DEVICE_NOINLINE __attribute__((noinline)) inline
 #define OXCCL_SHARED __shared__
 #else
 #define OXCCL_HOST_DEVICE inline

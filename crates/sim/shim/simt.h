@@ -19,6 +19,8 @@ using size_t = __SIZE_TYPE__;
 
 struct dim3 {
     unsigned x, y, z;
+
+    constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
 
 extern __thread dim3 threadIdx, blockIdx, blockDim, gridDim;

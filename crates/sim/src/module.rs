@@ -86,3 +86,13 @@ unsafe extern "C" fn cuModuleGetFunction(function: Out<Handle>, module: Handle, 
     lock(&FUNCTIONS).insert(handle, Function { gpu, kernel: own as Address, run_block });
     function.set(handle)
 }
+
+/// For `shim/cuda_runtime.h`: a kernel that is linked into the program, with the program's own copy of the shim.
+#[unsafe(no_mangle)]
+extern "C" fn oxccl_sim_linked_function(function: Out<Handle>, kernel: Address, run_block: RunBlock) -> Result {
+    let (gpu, mut functions) = (context::current()?, lock(&FUNCTIONS));
+    let known = functions.iter().find(|(_, known)| (known.gpu, known.kernel) == (gpu, kernel));
+    let handle = known.map_or_else(new_handle, |(&handle, _)| handle);
+    functions.insert(handle, Function { gpu, kernel, run_block });
+    function.set(handle)
+}

@@ -1,5 +1,6 @@
 //! The library as C programs see it.
 
+mod device;
 mod exports;
 mod headers;
 mod layouts;
