@@ -19,6 +19,8 @@
 
 #ifdef OXCCL_DEVICE_COMPILER
 #include "nccl_device/coop.h"
+#include "nccl_device/gin.h"
+#include "nccl_device/gin_barrier.h"
 #include "nccl_device/lsa_barrier.h"
 #include "nccl_device/wait.h"
 #include "nccl_device/window.h"

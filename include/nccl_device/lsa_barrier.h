@@ -7,6 +7,7 @@
 #ifndef OXCCL_NCCL_DEVICE_LSA_BARRIER_H_
 #define OXCCL_NCCL_DEVICE_LSA_BARRIER_H_
 
+#include "nccl_device/gin_queue.h"
 #include "nccl_device/wait.h"
 #include "nccl_device/window.h"
 
@@ -66,8 +67,12 @@ class ncclLsaBarrierSession {
       const uint32_t* const word = words_of(team.rank) + (is_counted ? kCount : kArrivals + other(nth));
       const uint32_t least = is_counted ? passed * team.nRanks : passed;
       const int peer = is_counted ? int(oxccl::Awaited::kAnyRank) : ncclTeamRankToWorld(comm, team, other(nth));
-      // Pairs with the fence in `arrive`. The sync below extends it to the whole coop.
-      const auto has_arrived = [=] { return int32_t(oxccl::load_ordered(word, order) - least) >= 0; };
+      uint32_t polls = 0;
+      const auto has_arrived = [&] {
+        oxccl::gin::help_now_and_then(comm, ++polls);
+        // Pairs with the fence in `arrive`. The sync below extends it to the whole coop.
+        return int32_t(oxccl::load_ordered(word, order) - least) >= 0;
+      };
       result = oxccl::wait_until(comm, {oxccl::Awaited::kLsaBarrier, index, peer}, has_arrived, timeoutCycles);
     }
     coop.sync();

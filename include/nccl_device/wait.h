@@ -12,7 +12,7 @@ namespace oxccl {
 
 // What a wait is for, for the host's messages.
 struct Awaited {
-  enum Kind { kLsaBarrier = 1, kLlA2a, kGinBarrier, kGinSignal, kGinCounter, kGinProxy };
+  enum Kind { kLsaBarrier = 1, kLlA2a, kGinBarrier, kGinSignal, kGinWindowSignal, kGinCounter, kGinProxy };
   // In a peer's place: the wait cannot tell which rank it needs.
   enum { kAnyRank = -1 };
 
@@ -40,7 +40,7 @@ constexpr uint64_t kForever = ~uint64_t(0);
 // Follows one thread through one wait.
 class Waiter {
  public:
-  OXCCL_DEVICE Waiter(const ncclDevComm& comm, Awaited awaited) : comm(comm), awaited(awaited) {}
+  OXCCL_DEVICE Waiter(const ncclDevComm& comm, Awaited awaited) : awaited(awaited), comm(comm) {}
 
   // Call it after each poll that has failed. False once the communicator has.
   OXCCL_DEVICE bool goes_on() {
@@ -62,9 +62,10 @@ class Waiter {
     return clock >> 32 == 0;
   }
 
+  Awaited awaited;
+
  private:
   const ncclDevComm& comm;
-  const Awaited awaited;
   uint32_t spins = 0, since = 0, now = 0;
 };
 

@@ -11,6 +11,7 @@ const ENVELOPE: u64 = 1;
 const CHUNK: u64 = 2;
 const PUT: u64 = 3;
 const PUT_CHUNK: u64 = 4;
+const RECEIPT: u64 = 5;
 const KIND_BITS: u32 = 3;
 
 /// The most messages from one rank to another in one round of a collective.
@@ -36,6 +37,11 @@ impl CallKeys {
 /// Says how long the `nth` send is.
 pub fn envelope(nth: u64) -> Key {
     Key(ENVELOPE, nth)
+}
+
+/// Says for the `nth` time that a batch of letters has been taken.
+pub fn receipt(nth: u64) -> Key {
+    Key(RECEIPT, nth)
 }
 
 pub fn chunk(nth: u64, bytes: usize, index: usize) -> Key {

@@ -9,6 +9,7 @@
 mod chunks;
 mod cluster;
 mod collective;
+mod conduit;
 mod directory;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
@@ -28,6 +29,7 @@ pub use oxccl_transport::{Memory, Registration};
 pub use crate::chunks::{CHUNK_BYTES, Chunks, InPlace};
 pub use crate::cluster::{Candidate, Cluster};
 pub use crate::collective::{PIECE_BYTES, Scope};
+pub use crate::conduit::{Absence, Conduit};
 pub use crate::directory::{Card, Directory, Route, Seat};
 pub use crate::mesh::Parcel;
 pub use crate::notice::{Enquiry, Reply};

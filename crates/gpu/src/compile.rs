@@ -27,6 +27,7 @@ pub type Source = (&'static str, &'static str);
 
 pub const COLLECTIVES: Source = kernel_files!("collectives.cu")[0];
 pub const RELAY: Source = kernel_files!("relay.cu")[0];
+pub const GIN: Source = kernel_files!("gin.cu")[0];
 const HEADERS: &[Source] = kernel_files!(
     "buffers.h",
     "call.h",
@@ -45,6 +46,10 @@ const PUBLIC_HEADERS: &[Source] = files_in!("include":
     "nccl.h",
     "nccl_device.h",
     "nccl_device/coop.h",
+    "nccl_device/gin.h",
+    "nccl_device/gin_actions.h",
+    "nccl_device/gin_barrier.h",
+    "nccl_device/gin_queue.h",
     "nccl_device/host.h",
     "nccl_device/lsa_barrier.h",
     "nccl_device/platform.h",
@@ -246,7 +251,7 @@ mod tests {
             let _ = writeln!(std::io::stderr(), "skipped nvrtc_compiles_the_kernels: {error}");
             return;
         }
-        for (source, target) in [COLLECTIVES, RELAY].into_iter().flat_map(|it| [(it, "sm_80"), (it, "sm_90")]) {
+        for (source, target) in [COLLECTIVES, RELAY, GIN].into_iter().flat_map(|it| [(it, "sm_80"), (it, "sm_90")]) {
             assert!(kernel_image(source, target, &settings).unwrap().starts_with(b"\x7fELF"));
         }
     }

@@ -38,6 +38,7 @@ pub enum Kernel {
     Probe,
     Relay,
     RelayAndRings,
+    Porter,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +56,7 @@ pub struct Kernels {
     direct: Vec<Function>,
     others: Vec<Function>,
     relay: OnceLock<Result<[Function; 2]>>,
+    porter: OnceLock<Result<Function>>,
     pub threads_per_block: usize,
     pub multiprocessors: usize,
     pub sharers: Sharers,
@@ -83,6 +85,12 @@ impl Kernels {
         self.relay.get_or_init(load).clone().map(drop)
     }
 
+    /// The same for GIN's.
+    pub fn load_gin(&self, settings: &Settings) -> Result<()> {
+        let load = || load_module(self.gpu, compile::GIN, settings)?("oxccl_porter".into());
+        self.porter.get_or_init(load).clone().map(drop)
+    }
+
     fn load(gpu: Gpu, settings: &Settings) -> Result<Self> {
         let find = &load_module(gpu, compile::COLLECTIVES, settings)?;
         let family = |family| FLAVOUR_NAMES.iter().map(move |flavour| find(format!("oxccl_{family}_{flavour}")));
@@ -93,6 +101,7 @@ impl Kernels {
             direct: family("direct").collect::<Result<_>>()?,
             others: OTHER_NAMES.iter().map(|name| find(format!("oxccl_{name}"))).collect::<Result<_>>()?,
             relay: OnceLock::new(),
+            porter: OnceLock::new(),
             threads_per_block: gpu.attribute(table::ATTRIBUTE_MAX_THREADS_PER_BLOCK)?.min(MAX_THREADS),
             multiprocessors: gpu.attribute(table::ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             sharers: Sharers::default(),
@@ -121,6 +130,7 @@ impl Kernels {
             Kernel::Put => self.others[4],
             Kernel::Signal => self.others[5],
             Kernel::Probe => self.others[6],
+            Kernel::Porter => self.porter.get().expect("GIN loads it").clone()?,
             Kernel::Relay | Kernel::RelayAndRings => {
                 self.relay.get().expect("a relay loads them").clone()?[usize::from(kernel == Kernel::RelayAndRings)]
             }

@@ -16,6 +16,7 @@ mod foreign_event;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod gate;
+pub mod gin;
 mod held_stream;
 mod inbox;
 mod inventory;

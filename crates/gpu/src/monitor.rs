@@ -1,14 +1,14 @@
 //! The host's side of the board: it turns what waiting kernels write there into warnings and errors.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use oxccl_core::{Error, ErrorKind, Exchange, Patience, Place, Result, Signature, Transfer, Windows, error, log};
 use oxccl_node::{RankSet, Roster, SharedMemory};
 use oxccl_watch::{Medium, Position, Stall, Waiter};
 
-use crate::device_api::Watcher;
+use crate::device_api::{GinLosses, Watcher};
 use crate::layout::{self, Board, DOORBELL_OPEN, Watch};
 use crate::rendezvous::{self, Standstill};
 
@@ -18,6 +18,7 @@ pub struct Boards {
     memory: Arc<SharedMemory>,
     pub rank: usize,
     pub size: usize,
+    pub gin_losses: Arc<OnceLock<Arc<dyn GinLosses>>>,
 }
 
 impl Boards {
@@ -25,7 +26,7 @@ impl Boards {
     pub fn open(exchange: &mut impl Exchange) -> Result<Self> {
         let (rank, size) = (exchange.rank(), exchange.size());
         let bytes = Self::watch_offset(size, size).next_multiple_of(rustix::param::page_size());
-        Ok(Self { memory: Arc::new(SharedMemory::open(exchange, bytes)?), rank, size })
+        Ok(Self { memory: Arc::new(SharedMemory::open(exchange, bytes)?), rank, size, gin_losses: Arc::default() })
     }
 
     pub fn memory(&self) -> &Arc<SharedMemory> {
@@ -128,7 +129,7 @@ impl Monitor {
         if let Some(error) = self.fault() {
             return Err(error);
         }
-        self.watcher.look(self.boards.watch(), roster)?;
+        self.watcher.look(self.boards.watch(), roster, self.boards.gin_losses.get().map(Arc::as_ref))?;
 
         let at_doorbells = board.at_doorbells.load(Relaxed) != 0;
         let missing = roster.peers().such_that(|peer| {

@@ -11,6 +11,7 @@ use crate::export::export;
 use crate::handle::Handle;
 use crate::layout::Properties;
 use crate::library::VERSION;
+use crate::requirements::{GIN_CONNECTION_FULL, GIN_TYPE_PROXY};
 use crate::versioned::{MAGIC, Versioned, field};
 use crate::{dev_comm, last_error, status, teams};
 
@@ -92,6 +93,13 @@ unsafe fn describe(comm: &Communicator, props: &Versioned<Properties>, fit: bool
         (field!(Properties, nvmlDev), NO_DEVICE),
         (field!(Properties, nLsaTeams, since 22904), lsa_teams),
     ];
+    let gin = [
+        (field!(Properties, ginType), GIN_TYPE_PROXY),
+        (field!(Properties, railedGinType), GIN_TYPE_PROXY),
+        (field!(Properties, ginMinStride), 1),
+        (field!(Properties, ginConnectionType), GIN_CONNECTION_FULL),
+    ];
+    let gin_types = field!(Properties, ginSupport);
     let (rma, hash) = (field!(Properties, hostRmaSupport, since 22904), field!(Properties, commHash, since 23100));
     // SAFETY: the caller's promise.
     unsafe {
@@ -99,6 +107,10 @@ unsafe fn describe(comm: &Communicator, props: &Versioned<Properties>, fit: bool
         props.clear();
         numbers.into_iter().for_each(|(field, value)| props.set(field, value));
         props.set(device_api, has_device_api);
+        if has_device_api {
+            gin.into_iter().for_each(|(field, value)| props.set(field, value));
+            props.set(gin_types, std::array::from_fn(|it| it == GIN_TYPE_PROXY as usize));
+        }
         props.set(rma, reaches_peers);
         props.set(hash, comm.fingerprint());
     }

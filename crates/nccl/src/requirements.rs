@@ -14,7 +14,8 @@ use crate::layout::{DevCommRequirements, ResourceRequirements, Team, TeamRequire
 use crate::library::VERSION;
 use crate::teams::Number;
 
-const GIN_TYPE_PROXY: c_int = 2;
+pub const GIN_TYPE_PROXY: c_int = 2;
+pub const GIN_CONNECTION_FULL: c_int = 1;
 const GIN_CONNECTION_CUSTOM_ARRAY: c_int = 4;
 /// A longer list is taken for one that leads back to itself.
 const LONGEST_LIST: usize = 1 << 16;

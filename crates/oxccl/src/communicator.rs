@@ -12,6 +12,7 @@ use oxccl_node::{Birthplace, Lifeline, Pace, Roster, block_on};
 use oxccl_watch::Lookout;
 
 use crate::engine::Engine;
+use crate::gin::Commons;
 use crate::recovery::Standing;
 use crate::{Config, Device};
 
@@ -33,6 +34,7 @@ pub struct Communicator {
     pub(crate) health: Arc<Health>,
     pub(crate) standing: Arc<Standing>,
     pub(crate) lookout: OnceLock<Arc<Lookout>>,
+    pub(crate) gin: Arc<Commons>,
     birthplace: Birthplace,
 }
 
@@ -65,6 +67,7 @@ impl Communicator {
             health: Arc::default(),
             standing: Arc::default(),
             lookout: OnceLock::new(),
+            gin: Arc::default(),
             birthplace: Birthplace::here(),
         }
     }

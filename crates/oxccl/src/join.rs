@@ -114,11 +114,22 @@ impl Communicator {
 
     /// This rank, ready for links to the ranks in `seats`.
     pub(crate) fn candidate(&self, seats: &[Seat], settings: &Settings) -> Result<Candidate> {
+        self.candidate_under(&self.id, seats, settings)
+    }
+
+    /// This rank, ready for one more set of links to all its ranks, which is known by `id`.
+    pub(crate) fn candidate_for_another_mesh(&self, id: &UniqueId, settings: &Settings) -> Result<Candidate> {
+        let Some(cluster) = self.cluster() else { return Candidate::near(id, settings) };
+        let seats = Vec::from_iter((0..self.size()).map(|rank| cluster.directory().seat(rank)));
+        self.candidate_under(id, &seats, settings)
+    }
+
+    fn candidate_under(&self, id: &UniqueId, seats: &[Seat], settings: &Settings) -> Result<Candidate> {
         let gpu = if let Device::Gpu(gpu) = self.device() { Some(gpu) } else { None };
         let identity = gpu.map(|gpu| gpu.identity()).transpose()?;
         let identity = identity.as_ref().map(|(bus_id, uuid)| (&**bus_id, *uuid));
         let on_gpu = gpu.map(|gpu| Arc::new(move |job: &mut dyn FnMut()| gpu.run_in_context(job)) as _);
-        Candidate::new(&self.id, (self.rank(), seats), settings, identity, on_gpu)
+        Candidate::new(id, (self.rank(), seats), settings, identity, on_gpu)
     }
 
     pub(crate) fn connect_cluster(&self, candidate: Candidate, cards: Vec<Card>, watch: Watch) -> Result<Peers> {

@@ -41,6 +41,7 @@ mod config;
 #[doc(hidden)]
 pub mod device_api;
 mod engine;
+mod gin;
 mod group;
 mod join;
 mod launchers;

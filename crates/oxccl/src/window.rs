@@ -38,7 +38,12 @@ impl Communicator {
     /// GPU rank with links to other hosts or to CPU ranks does wait for its queued calls.
     pub fn deregister_window(&self, window: Window) -> Result<()> {
         self.check()?;
-        self.engine()?.retire_window(window)
+        let mut engine = self.engine()?;
+        engine.windows.buffer(window)?;
+        if let Some((gpu, _)) = engine.on_gpu() {
+            self.gin.remove_window(gpu.window_record(window.slot()).1.id)?;
+        }
+        engine.retire_window(window)
     }
 
     /// The addresses of this rank's part of a window.
@@ -115,7 +120,7 @@ impl Communicator {
     ) -> Result<Result<Window>> {
         let mut engine = self.engine()?;
         engine.release_retired_windows()?;
-        let offers = forum.all_gather(&(engine.windows.slots(), symmetric))?;
+        let offers = forum.all_gather(&(engine.windows.slots(), symmetric, buffer.len()))?;
         if let Some(rank) = offers.iter().position(|offer| offer.1 != offers[0].1) {
             let [ours, theirs] = [0, rank].map(|rank| if offers[rank].1 { "symmetric" } else { "default" });
             return Ok(Err(error!(
@@ -128,6 +133,10 @@ impl Communicator {
             return Ok(Err(error!(InvalidUsage, "the communicator has {MAX_WINDOWS} windows, and can have no more")));
         };
         let Mapping { views, owner } = engine.map_window(forum, &buffer, (slot, record))?;
+        if let Some((gpu, _)) = engine.on_gpu() {
+            let sizes = offers.iter().map(|offer| offer.2).collect();
+            self.gin.add_window(gpu.window_record(slot).1.id, buffer.start, sizes);
+        }
         log!(Reg, "{self:?}: window {slot} is {} bytes at {:#x}, symmetric: {symmetric}", buffer.len(), buffer.start);
         let mapping = Mapping { views, owner: Box::new((owner, keep)) };
         Ok(Ok(engine.windows.insert(slot, buffer, symmetric, mapping)))

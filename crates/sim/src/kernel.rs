@@ -1,10 +1,10 @@
 //! Launches. Each block gets an OS thread, on which the module's copy of `shim/block.cpp` runs its threads as fibers.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_char, c_int, c_uint};
-use std::sync::{Arc, mpsc};
+use std::ffi::{CStr, CString, c_char, c_int, c_uint};
+use std::sync::{Arc, Mutex, mpsc};
 
-use crate::abi::{Address, Error, Handle, Result, array, new_handle, require};
+use crate::abi::{Address, Error, Handle, Result, array, lock, new_handle, require};
 use crate::device::{Gpu, Machine};
 use crate::pages::{Pages, page_bytes};
 use crate::threads::{self, back_off};
@@ -57,6 +57,24 @@ thread_local! {
 #[unsafe(no_mangle)]
 extern "C" fn oxccl_sim_launches() -> u64 {
     LAUNCHES.get()
+}
+
+/// For tests: launches of the kernel with this name block in the driver, until it is called again. It may be null.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn oxccl_sim_hold_launches(name: *const c_char) {
+    // SAFETY: the caller passes a C string.
+    *lock(&HELD) = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_owned());
+}
+
+static HELD: Mutex<Option<CString>> = Mutex::new(None);
+
+fn is_held(kernel: Address) -> bool {
+    // SAFETY: all zeros are a valid `Dl_info`, and a name that is found there is a C string.
+    lock(&HELD).as_deref().is_some_and(|name| unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(kernel as *const _, &mut info);
+        !info.dli_sname.is_null() && CStr::from_ptr(info.dli_sname) == name
+    })
 }
 
 impl Launch {
@@ -155,6 +173,9 @@ unsafe extern "C" fn cuLaunchKernel(
     require(blocks > 0 && (1..=Machine::get()?.max_threads() as c_uint).contains(&threads))?;
     // SAFETY: the caller passes such a list.
     let launch = Arc::new(Launch { function, parameters: unsafe { parameters(extra) }?, blocks, threads });
+    while is_held(function.kernel) {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
     LAUNCHES.set(LAUNCHES.get() + 1);
     stream::submit(stream, move || launch.run()).map(drop)
 }

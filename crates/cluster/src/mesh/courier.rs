@@ -67,6 +67,22 @@ impl Mesh {
         outcome.map_err(|error| mesh.0.fail(error))
     }
 
+    /// Polls every link, for an owner that expects something of any. Returns whether anything happened.
+    pub fn poll_all(&mut self) -> Result<bool> {
+        self.home.health.check()?;
+        if self.awaited.len() != self.peers.len() {
+            self.awaited.clone_from(&self.peers);
+            self.awaited.sort_unstable();
+            self.peers.clone().into_iter().for_each(|peer| _ = self.activate(peer));
+        }
+        self.poll().map(|movement| movement != Movement::None)
+    }
+
+    /// Whether all that has been sent is sure to arrive.
+    pub fn is_delivered(&self) -> bool {
+        self.peers.iter().flat_map(|&peer| &self.links[peer]).all(|link| link.is_delivered())
+    }
+
     /// Leaves to the attendant what no message needs any more.
     pub fn hand_over(&mut self) {
         if self.has_work() {

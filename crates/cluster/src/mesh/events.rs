@@ -128,7 +128,7 @@ impl Mesh {
     }
 
     /// Starts the dials whose turn has come.
-    pub(super) fn dial_next(&mut self) -> Result<()> {
+    pub fn dial_next(&mut self) -> Result<()> {
         let is_recent = |mesh: &Self, peer: usize| {
             let attempt = mesh.links[peer].as_ref().and_then(|link| link.attempt.as_ref());
             attempt.is_some_and(|attempt| attempt.is_dialling() && attempt.start.elapsed() < SLOW_DIAL)

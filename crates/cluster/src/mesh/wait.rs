@@ -167,8 +167,13 @@ impl Mesh {
             return;
         }
         let limit = vigil.next_look - now;
+        self.sleep_at_most(if self.must_poll { limit.min(waited / 16).min(FIRST_LOOK) } else { limit });
+    }
+
+    /// It must follow a poll in which nothing happened.
+    pub fn sleep_at_most(&mut self, limit: Duration) {
         let mut next = self.prepare_sleep();
-        next.at_most(if self.must_poll { limit.min(waited / 16).min(FIRST_LOOK) } else { limit });
+        next.at_most(limit);
         if sleep(next) {
             self.home.has_events.store(true, std::sync::atomic::Ordering::Relaxed);
         }

@@ -9,6 +9,7 @@ mod watcher;
 use std::collections::BTreeMap;
 use std::mem::offset_of;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::mpsc::{self, TryRecvError};
 
 use oxccl_core::{Exchange, Result, ensure};
@@ -17,6 +18,7 @@ use oxccl_node::{Pace, block_on};
 use self::flats::{Flats, Place};
 pub use self::records::Record;
 use self::records::Records;
+pub use self::watcher::GinLosses;
 pub(crate) use self::watcher::Watcher;
 use crate::driver::cuda;
 use crate::driver::table::Address;
@@ -84,6 +86,11 @@ impl GpuEngine {
     pub fn lsa_size(&self) -> Option<usize> {
         let space = &self.resources().windows;
         space.is_all_gpus.then_some(space.lsa.len())
+    }
+
+    /// Has waits in GIN calls end when `losses` says so. Only the first call counts.
+    pub fn heed(&self, losses: Arc<dyn GinLosses>) {
+        let _ = self.boards.gin_losses.set(losses);
     }
 
     /// A place for the record of a window that is yet to be registered.

@@ -1,27 +1,54 @@
 //! The host's side of `include/nccl_device/wait.h`: it turns what an application's waiting kernels report into warnings
 //! and errors.
 
+use std::collections::HashMap;
+use std::fmt;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use oxccl_core::{Patience, Result, error};
+use oxccl_core::{Error, Patience, Result, error};
 use oxccl_node::{RankSet, Roster};
 
 use crate::layout::Watch;
 
 /// `Awaited::Kind`, from 1.
-const KINDS: [&str; 6] =
-    ["LSA barrier", "LL all-to-all block", "GIN barrier", "GIN signal", "GIN counter", "GIN context"];
-/// For the first kinds, a peer's own stores end the wait. GIN's proxy notices for itself that a peer is lost.
+const KINDS: [&str; 7] = [
+    "LSA barrier",
+    "LL all-to-all block",
+    "GIN barrier",
+    "GIN signal",
+    "GIN signal at offset",
+    "GIN counter",
+    "GIN flush",
+];
+/// For the first kinds, a peer's own stores end the wait. The next ones are ended by a peer through GIN's proxy, and
+/// the last by that alone, which notices for itself if it lacks a peer.
 const LSA_KINDS: u8 = 2;
+const GIN_WINDOW_SIGNAL: u8 = 5;
+const GIN_PROXY: u8 = 7;
 
 /// After this long with no report of a late rank, the next one is news again.
 const QUIET: Duration = Duration::from_secs(1);
+
+/// What GIN's proxies know of ranks that have gone.
+pub trait GinLosses: Send + Sync {
+    /// The error of a `call` that lacks `peer`, or any rank, once that has gone and all that it sent is in device
+    /// memory. The answer takes a moment, so ask again while it matters.
+    fn loss(&self, peer: Option<usize>, call: &str) -> Option<Error>;
+}
+
+impl fmt::Debug for dyn GinLosses {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("GinLosses")
+    }
+}
 
 pub struct Watcher {
     start: Instant,
     /// The first time on the clock that was shown after each rank of the roster had gone.
     gone_at: Vec<Option<u32>>,
+    /// The same for the losses that GIN has told of.
+    lost_at: HashMap<Option<usize>, u32>,
     patience: Patience,
     last_late: Instant,
 }
@@ -46,10 +73,10 @@ impl Watch {
 impl Watcher {
     pub fn new(roster: &Roster) -> Self {
         let (start, patience) = (Instant::now(), Patience::new(roster.settings()));
-        Self { start, gone_at: vec![None; roster.size()], patience, last_late: start }
+        Self { start, gone_at: vec![None; roster.size()], lost_at: HashMap::new(), patience, last_late: start }
     }
 
-    pub fn look(&mut self, watch: &Watch, roster: &Roster) -> Result<()> {
+    pub fn look(&mut self, watch: &Watch, roster: &Roster, gin: Option<&dyn GinLosses>) -> Result<()> {
         let now = (self.start.elapsed().as_millis() as u32).max(1);
         for peer in roster.peers().filter(|&peer| roster.is_gone(peer)) {
             // A thread may have read this same millisecond at the last look.
@@ -62,17 +89,23 @@ impl Watcher {
         if misuse != 0 {
             let (thing, index, count) = (name(misuse as u8), misuse >> 32, misuse as u32 >> 8);
             let rank = roster.number();
-            return Err(error!(
-                InvalidUsage,
-                "a kernel of rank {rank} used {thing} {index}, but its device communicator has {count}: \
-                 ask ncclDevCommCreate for more"
-            ));
+            let misuse = match misuse as u8 {
+                GIN_PROXY => "GIN, but its device communicator has none: set ginConnectionType".to_owned(),
+                GIN_WINDOW_SIGNAL => format!("a {thing} {index}, which is not an aligned word of its window"),
+                _ => {
+                    format!("{thing} {index}, but its device communicator has {count}: ask ncclDevCommCreate for more")
+                }
+            };
+            return Err(error!(InvalidUsage, "a kernel of rank {rank} used {misuse}"));
         }
         // Reads first, since swaps at every look would be most of an idle rank's work.
         let written = watch.reports.iter().filter(|words| words.iter().any(|word| word.load(Relaxed) != 0));
         let reports = written.filter_map(|words| Report::read(words.each_ref().map(|word| word.swap(0, Relaxed))));
         let reports = Vec::from_iter(reports);
         reports.iter().try_for_each(|report| self.check_presence(report, roster))?;
+        if let Some(gin) = gin {
+            reports.iter().try_for_each(|report| self.check_gin(report, gin, now))?;
+        }
 
         let waited = |report: &Report| Duration::from_millis(now.wrapping_sub(report.since).into());
         match reports.iter().max_by_key(|report| waited(report)).filter(|it| !self.patience.lasts(waited(it))) {
@@ -101,6 +134,18 @@ impl Watcher {
         }
         if gone.is_empty() || report.kind > LSA_KINDS { Ok(()) } else { Err(roster.loss(gone, &report.label())) }
     }
+
+    /// The same for a wait that needs a peer through GIN.
+    fn check_gin(&mut self, report: &Report, gin: &dyn GinLosses, now: u32) -> Result<()> {
+        if !(LSA_KINDS + 1..=GIN_WINDOW_SIGNAL).contains(&report.kind) {
+            return Ok(());
+        }
+        let Some(error) = gin.loss(report.peer, &report.label()) else {
+            return Ok(_ = self.lost_at.remove(&report.peer));
+        };
+        let time = *self.lost_at.entry(report.peer).or_insert(now.wrapping_add(1));
+        if report.at.wrapping_sub(time) as i32 >= 0 { Err(error) } else { Ok(()) }
+    }
 }
 
 impl Report {
@@ -116,7 +161,8 @@ impl Report {
     }
 
     fn label(&self) -> String {
-        format!("a kernel's {} {}", name(self.kind), self.index)
+        let index = if self.kind == GIN_PROXY { String::new() } else { format!(" {}", self.index) };
+        format!("a kernel's {}{index}", name(self.kind))
     }
 }
 

@@ -11,6 +11,7 @@ use oxccl_gpu::GpuEngine;
 pub use oxccl_gpu::device_api::{DEVICE_MAGIC, DevComm, Record};
 
 pub use self::requirements::{Grant, Requirements, Resource};
+use crate::gin::Gin;
 use crate::{Communicator, Device};
 
 const CREATE: &str = "ncclDevCommCreate";
@@ -19,6 +20,7 @@ const CREATE: &str = "ncclDevCommCreate";
 pub(crate) struct DeviceComm {
     described: DevComm,
     resources: Window,
+    _gin: Option<Gin>,
 }
 
 /// A new device communicator, with the answers to its lists.
@@ -80,7 +82,7 @@ impl Communicator {
         self.check_requirements(needs)?;
         let bytes = needs.lay_out(&mut self.blank_dev_comm()?)?.0.bytes;
         // The inner error is the same on every rank, and leaves the communicator usable.
-        self.meet(CREATE, &self.config, |forum, _id| {
+        self.meet(CREATE, &self.config, |forum, id| {
             if let Err(disagreement) = Requirements::compare(&forum.all_gather(needs)?) {
                 return Ok(Err(disagreement));
             }
@@ -92,11 +94,9 @@ impl Communicator {
             };
             let mut comm = self.with_gpu(|gpu| gpu.bare_dev_comm(resources.slot()))?;
             let (budget, grants) = needs.lay_out(&mut comm)?;
-            if needs.needs_gin() {
-                return Ok(Err(error!(Unsupported, "GIN is not built yet: {budget:?}")));
-            }
+            let gin = needs.gin(&budget).map(|gin| Gin::open(self, (forum, id), gin, &mut comm)).transpose()?;
             log!(Init, "{self:?}: a device communicator has {bytes} bytes of resources, for {needs:?}");
-            self.engine()?.device_comms.push(DeviceComm { described: comm, resources });
+            self.engine()?.device_comms.push(DeviceComm { described: comm, resources, _gin: gin });
             Ok(Ok(Created { comm, grants, multimem_bases: Vec::new() }))
         })?
     }
@@ -113,7 +113,8 @@ impl Communicator {
         let mut engine = self.engine()?;
         let place = find(&engine.device_comms)?;
         let resources = engine.device_comms.remove(place).resources;
-        engine.retire_window(resources)
+        drop(engine);
+        self.deregister_window(resources)
     }
 
     fn blank_dev_comm(&self) -> Result<DevComm> {
@@ -129,7 +130,7 @@ impl Communicator {
         Ok(self.engine()?.on_gpu().map(|(gpu, _)| ask(gpu)))
     }
 
-    fn with_gpu<T>(&self, ask: impl FnOnce(&mut GpuEngine) -> T) -> Result<T> {
+    pub(crate) fn with_gpu<T>(&self, ask: impl FnOnce(&mut GpuEngine) -> T) -> Result<T> {
         self.on_gpu(ask)?.ok_or_else(|| error!(Internal, "a rank on the CPU has no device communicators"))
     }
 }

@@ -2,6 +2,7 @@
 
 use oxccl_core::{Result, ensure, error};
 use oxccl_gpu::device_api::DevComm;
+use oxccl_gpu::gin::Needs;
 use serde::{Deserialize, Serialize};
 
 /// A handle counts in these.
@@ -9,6 +10,9 @@ const RESOURCE_UNIT: usize = 128;
 /// The memory starts at a multiple of this on every GPU.
 const MOST_ALIGNMENT: usize = 2 << 20;
 const MOST_BYTES: usize = u32::MAX as usize * RESOURCE_UNIT;
+/// The count is only a hint. This many, times the most signals or counters, can be numbered in 32 bits.
+const MOST_CONTEXTS: usize = 256;
+const MOST_SIGNALS: usize = (1 << 24) - 1;
 
 /// `ncclDevCommRequirements_t`. All ranks must ask for the same.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,6 +80,12 @@ impl Requirements {
         let listed = self.resources.iter().map(|resource| resource.signals + resource.counters).sum::<usize>();
         let counted = self.rail_gin_barriers + self.world_gin_barriers + self.gin_signals + self.gin_counters;
         self.connects_gin || listed + counted > 0
+    }
+
+    /// What it needs of GIN, if anything.
+    pub fn gin(&self, &Budget { signals, counters, .. }: &Budget) -> Option<Needs> {
+        let contexts = self.gin_contexts.clamp(1, MOST_CONTEXTS) as u32;
+        self.needs_gin().then_some(Needs { contexts, signals: signals as u32, counters: counters as u32 })
     }
 
     /// Gives `comm` its barriers, and each listed resource its place.
@@ -148,8 +158,8 @@ impl Budget {
             counters: self.counters + counters,
         };
         ensure!(self.bytes <= MOST_BYTES, InvalidArgument, "the buffers and barriers need over {MOST_BYTES} bytes");
-        let fits = self.signals.max(self.counters) <= i32::MAX as usize;
-        ensure!(fits, InvalidArgument, "the signals, counters and GIN barriers number over {}", i32::MAX);
+        let fits = self.signals.max(self.counters) <= MOST_SIGNALS;
+        ensure!(fits, InvalidArgument, "the signals, counters and GIN barriers number over {MOST_SIGNALS}");
         Ok(grant)
     }
 }
