@@ -160,9 +160,9 @@ void run_process(Placement placement, int process, Rendezvous* shared, Body body
 }
 
 // Calls `body(Rank&)` on every rank. The result is 0, or the exit status of the first process to fail. Call it before
-// anything else uses the GPU, which a forked process could not.
+// anything else uses the GPU, which a forked process could not. A test may name a process that is to be killed.
 template <class Body>
-int run_ranks(Placement placement, Body body) {
+int run_ranks(Placement placement, Body body, int victim = -1) {
   if (placement.ranks % placement.processes != 0 || placement.processes % placement.hosts != 0) {
     FAIL("%d ranks, %d processes and %d hosts: each must be a multiple of the next", placement.ranks,
          placement.processes, placement.hosts);
@@ -185,10 +185,11 @@ int run_ranks(Placement placement, Body body) {
     run_process(placement, process, shared, body);
     std::exit(0);
   }
+  const pid_t doomed = victim < 0 ? 0 : children[victim];
   int result = 0, status;
   for (pid_t child; (child = wait(&status)) > 0;) {
     children.erase(std::remove(children.begin(), children.end(), child), children.end());
-    if (status == 0 || result != 0) continue;
+    if (status == (child == doomed ? SIGKILL : 0) || result != 0) continue;
     result = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
     // They may be waiting for it to join.
     for (pid_t other : children) kill(other, SIGKILL);

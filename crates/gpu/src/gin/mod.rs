@@ -23,6 +23,9 @@ pub use self::porter::Porter;
 use crate::memory::{Allocation, Registered};
 use crate::{Gpu, Stream};
 
+/// Kernels count descriptors and tasks in 32 bits. Starting here, every run soon shows that those may wrap.
+const FIRST_COUNT: u32 = u32::MAX - 20;
+
 /// What a device communicator has of GIN.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Needs {
@@ -45,8 +48,8 @@ impl Needs {
     }
 }
 
-/// Allocates one rank's queues, signals and counters. Its counts start at `first`. No kernel may be waiting.
-pub fn open(gpu: Gpu, needs: Needs, first: u32, settings: &Settings) -> Result<(Depot, Porter)> {
+/// Allocates one rank's queues, signals and counters. No kernel may be waiting.
+pub fn open(gpu: Gpu, needs: Needs, settings: &Settings) -> Result<(Depot, Porter)> {
     let (_context, stream) = (gpu.enter_relaxed()?, Stream::new(gpu)?);
     let bytes = SIGNALS_OFFSET + size_of::<u64>() * (2 * needs.all_signals() + needs.all_counters());
     let state = Allocation::private(gpu, bytes)?;
@@ -54,13 +57,13 @@ pub fn open(gpu: Gpu, needs: Needs, first: u32, settings: &Settings) -> Result<(
     unsafe {
         stream.fill(state.address, bytes, 0)?;
         for (offset, bytes) in [(POSTED_OFFSET, 4), (PROGRESS_OFFSET, 8), (CLAIMED_OFFSET, 4)] {
-            stream.fill(state.address + offset as u64, bytes, first)?;
+            stream.fill(state.address + offset as u64, bytes, FIRST_COUNT)?;
         }
     }
     let memory = Arc::new(SharedMemory::private(Depot::BYTES)?);
     let pinned = Registered::new(gpu, memory.clone())?;
     let Needs { contexts, signals, counters } = needs;
     let handle = Handle { queues: pinned.address, state: state.address, contexts, signals, counters, unused: 0 };
-    let depot = Depot::new(memory, handle, needs, first);
+    let depot = Depot::new(memory, handle, needs, FIRST_COUNT);
     Ok((depot, Porter::start(stream, handle, (state, pinned), settings)?))
 }

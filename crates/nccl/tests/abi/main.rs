@@ -2,6 +2,7 @@
 
 mod device;
 mod exports;
+mod gin;
 mod headers;
 mod layouts;
 mod settings;
