@@ -29,6 +29,14 @@ struct Extras {
   u64 first, second;
 };
 
+// Parts that are not evenly spaced have no stride, and a table of their addresses. NVIDIA's always are.
+DEVICE u64 part_of(u32 rank, u64 parts, u32 stride) {
+#if !defined(__CUDA_ARCH__)
+  if (stride == 0) return ((const u64*)parts)[rank];
+#endif
+  return parts + u64(rank) * stride;
+}
+
 struct Call {
   const Launch& launch;
   // From 1. It lives on the device so that each replay of a graph gets a new one. Only collectives use one up.
@@ -41,8 +49,8 @@ struct Call {
 
   DEVICE State& state() const { return *(State*)launch.state; }
   DEVICE Board& board(u32 rank) const { return ((Board*)launch.boards)[rank]; }
-  DEVICE Control& control(u32 rank) const { return *(Control*)(launch.inboxes + u64(rank) * launch.inbox_bytes); }
-  DEVICE u64 scratch(u32 rank) const { return launch.scratches + u64(rank) * launch.scratch_bytes; }
+  DEVICE Control& control(u32 rank) const { return *(Control*)part_of(rank, launch.inboxes, launch.inbox_bytes); }
+  DEVICE u64 scratch(u32 rank) const { return part_of(rank, launch.scratches, launch.scratch_bytes); }
 
   // Every thread calls this first, and does nothing but `end_launch` if it is false.
   DEVICE bool may_start() const {

@@ -105,3 +105,25 @@ KERNEL(oxccl_probe, Launch, launch) {
   }
   store_relaxed(&call.board(launch.rank).tokens_seen, seen);
 }
+
+#if !defined(__CUDA_ARCH__)
+// One thread does a stream's waits and writes. Whoever must end a wait does so through the word itself.
+KERNEL(oxccl_operate, Operations, list) {
+  NO_UNROLL for (u32 nth = 0; nth < list.count; ++nth) {
+    const u64 at = list.addresses[nth], value = list.values[nth];
+    const u32 kind = list.kinds[nth];
+    // Before a write it pairs with the fence after the peer's wait. After a wait, with the writer's.
+    fence_system();
+    if (kind == kMemOpWaitValue32) {
+      while (i32(load_relaxed((const u32*)at) - u32(value)) < 0) spin_hint();
+    } else if (kind == kMemOpWaitValue64) {
+      while (i64(load_relaxed((const u64*)at) - value) < 0) spin_hint();
+    } else if (kind == kMemOpWriteValue32) {
+      store_relaxed((u32*)at, u32(value));
+    } else {
+      store_relaxed((u64*)at, value);
+    }
+  }
+  fence_system();
+}
+#endif

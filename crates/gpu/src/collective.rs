@@ -191,7 +191,7 @@ impl GpuEngine {
             } else if launch.rings_doorbells != 0 {
                 let doorbells = launch.board(self.roster.rank()) + offset_of!(Board, doorbells) as u64;
                 let wait = |peer| MemOp::wait(doorbells + (peer * size_of::<u32>()) as u64, 1);
-                self.gpu.operate(stream, &mut self.roster.peers().map(wait).collect::<Vec<_>>())?;
+                self.kernels.operate(stream, &mut self.roster.peers().map(wait).collect::<Vec<_>>())?;
             }
             self.kernels.launch(plan.kernel, (plan.blocks, plan.threads), launch, stream)?;
             if launch.end_step == launch.steps {

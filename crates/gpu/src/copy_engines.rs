@@ -11,6 +11,7 @@ use oxccl_node::Pace;
 
 use crate::GpuEngine;
 use crate::driver::table::{self, Address, MemOp};
+use crate::inbox::Inboxes;
 use crate::layout::{Control, Launch};
 use crate::order::Queue;
 use crate::plan::{LINE_BYTES, Plan};
@@ -53,11 +54,11 @@ impl GpuEngine {
             )
         };
         let steps = match &adds {
-            Some(plan) => reduce(call, &plan.launch),
+            Some(plan) => reduce(call, &plan.launch, &self.resources().inboxes),
             None if place.exists() => {
                 fetch(call, launch, |peer, bytes| windows.address(peer, place, bytes).ok_or_else(|| too_short(peer)))?
             }
-            None => pass_on(call, launch, self.copy_staging()),
+            None => pass_on(call, launch, &self.resources().inboxes, self.copy_staging()),
         };
         let signature = Signature::of(call).with_route(place.exists(), true);
         let rendezvous = Rendezvous::new(launch, &self.roster, (self.calls, signature), place, steps.len().max(1));
@@ -77,11 +78,11 @@ impl GpuEngine {
                         self.kernels.launch(plan.kernel, (plan.blocks, plan.threads), &launch, stream)?;
                     }
                 }
-                gpu.operate(stream, &mut rendezvous.arrive(nth))?;
+                self.kernels.operate(stream, &mut rendezvous.arrive(nth))?;
                 drop(context);
                 self.meet_siblings(queue, pace, call.collective.name()).await?;
                 let _context = gpu.enter()?;
-                gpu.operate(stream, &mut rendezvous.depart(nth))?;
+                self.kernels.operate(stream, &mut rendezvous.depart(nth))?;
                 if nth + 1 == rendezvous.count {
                     self.order.after_copies(queue, stream)?;
                 }
@@ -101,12 +102,12 @@ impl GpuEngine {
     /// # Safety
     /// As for [`Self::queue`], and the context is current.
     unsafe fn publish_scalar(&self, call: &Call) -> Result<()> {
-        let word = self.resources().launch.inbox(self.roster.rank()) + offset_of!(Control, scalar) as u64;
+        let word = self.resources().inboxes.inbox(self.roster.rank()) + offset_of!(Control, scalar) as u64;
         // SAFETY: the caller's promise. Peers read the word only between the barriers of this call.
         unsafe {
             match call.scale {
                 Some(Scalar::Value(bytes)) => {
-                    self.gpu.operate(call.stream, &mut [MemOp::write_64(word, u64::from_le_bytes(bytes))])
+                    self.kernels.operate(call.stream, &mut [MemOp::write_64(word, u64::from_le_bytes(bytes))])
                 }
                 Some(Scalar::At(address)) => self.gpu.copy(word, address as Address, call.dtype.size(), call.stream),
                 _ => Ok(()),
@@ -165,13 +166,13 @@ fn fetch(call: &Call, launch: Launch, shared: impl Fn(usize, usize) -> Result<us
 }
 
 /// Moves data through the receivers' staging buffers.
-fn pass_on(call: &Call, launch: Launch, (offset, room): (usize, usize)) -> Vec<Step> {
+fn pass_on(call: &Call, launch: Launch, inboxes: &Inboxes, (offset, room): (usize, usize)) -> Vec<Step> {
     let (rank, size, total) = (launch.rank as usize, launch.size as usize, call.bytes());
     let piece = room / 2 / size / LINE_BYTES * LINE_BYTES;
     let mut steps: Vec<_> = (0..=total.div_ceil(piece)).map(|_| Step::default()).collect();
     for (round, start) in (0..total).step_by(piece).enumerate() {
         let bytes = piece.min(total - start);
-        let slot = |owner, source| launch.scratch(owner) + (offset + round % 2 * room / 2 + source * piece) as u64;
+        let slot = |owner, source| inboxes.scratch(owner) + (offset + round % 2 * room / 2 + source * piece) as u64;
         for peer in in_turn(&launch) {
             if let Some((input, output)) = part(call, rank, peer) {
                 let to = if peer == rank { at(call.recv, output + start) } else { slot(peer, rank) };
@@ -186,14 +187,14 @@ fn pass_on(call: &Call, launch: Launch, (offset, room): (usize, usize)) -> Vec<S
 }
 
 /// The scatter and gather stages of a staged reduction. A round's pieces of all channels lie side by side.
-fn reduce(call: &Call, launch: &Launch) -> Vec<Step> {
+fn reduce(call: &Call, launch: &Launch, inboxes: &Inboxes) -> Vec<Step> {
     let (rank, round_bytes) = (launch.rank as usize, (launch.channels * launch.piece_bytes) as usize);
     let gathers = launch.steps - launch.rounds == 2 && launch.recv != 0;
     let mut steps: Vec<_> = (0..launch.steps).map(|_| Step::default()).collect();
     for round in 0..launch.rounds as usize {
         let slot = |owner: usize, source: usize, written: usize| {
             let half = launch.staging_offset as usize + written % 2 * launch.staging_half_bytes as usize;
-            launch.scratch(owner) + (half + source * round_bytes) as u64
+            inboxes.scratch(owner) + (half + source * round_bytes) as u64
         };
         steps[round + 1].adds = Some(round as u32 + 1);
         for peer in in_turn(launch).filter(|&peer| peer != rank) {

@@ -6,10 +6,12 @@ use std::{fmt, ptr};
 
 use oxccl_core::{Result, Settings, ensure};
 
+use crate::driver::hip::table::DeviceProperties;
+use crate::driver::hip::{self, hip};
 use crate::driver::table::{self, Cuda, Handle};
-use crate::driver::{Unavailable, cuda};
+use crate::driver::{Unavailable, Vendor, cuda};
 
-/// An NVIDIA GPU. It is cheap to copy, and can be used from any thread.
+/// One of NVIDIA's or AMD's GPUs. It is cheap to copy, and can be used from any thread.
 #[derive(Clone, Copy)]
 pub struct Gpu {
     pub(crate) driver: &'static Cuda,
@@ -32,7 +34,7 @@ impl Gpu {
         Ok(count as usize)
     }
 
-    /// GPU `ordinal`, in the context that the CUDA runtime uses for it. That stays open until the process ends.
+    /// GPU `ordinal`, in the context that the CUDA or HIP runtime uses for it. That stays open until the process ends.
     pub fn new(ordinal: usize) -> Result<Self> {
         let (driver, count) = (required_driver()?, Self::count()?);
         ensure!(ordinal < count, InvalidArgument, "device {ordinal} is out of range: there are {count} GPUs");
@@ -42,7 +44,7 @@ impl Gpu {
         Ok(Self { driver, context: context as usize, ordinal: ordinal as c_int })
     }
 
-    /// The GPU that this thread has chosen with `cudaSetDevice` or the like, or else GPU 0.
+    /// The GPU that this thread has chosen with `cudaSetDevice`, `hipSetDevice` or the like, or else GPU 0.
     pub fn current() -> Result<Self> {
         let driver = required_driver()?;
         let (mut context, mut ordinal) = (ptr::null_mut(), 0);
@@ -60,6 +62,26 @@ impl Gpu {
     /// Its number among the GPUs that this process sees.
     pub fn ordinal(&self) -> usize {
         self.ordinal as usize
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn vendor(&self) -> Vendor {
+        self.driver.vendor()
+    }
+
+    /// What its kernels are compiled for, such as `sm_90` or `gfx942`.
+    pub fn target(&self) -> Result<String> {
+        if self.vendor() == Vendor::Nvidia {
+            let major = self.attribute(table::ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+            return Ok(format!("sm_{major}{}", self.attribute(table::ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?));
+        }
+        let mut properties = DeviceProperties { before: [0; _], architecture: [0; _], after: [0; _] };
+        // SAFETY: the pointer is to a live local.
+        unsafe { hip!(hipGetDevicePropertiesR0600(&mut properties, self.ordinal)) }.map_err(hip::failure)?;
+        // Its modes follow, as in `gfx942:sramecc+:xnack-`. Our code runs in any.
+        let name = properties.architecture.split(|byte| b":\0".contains(byte)).next().unwrap_or_default();
+        Ok(String::from_utf8_lossy(name).into_owned())
     }
 
     /// Its product name.

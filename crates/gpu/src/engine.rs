@@ -73,12 +73,12 @@ impl GpuEngine {
         let kernels = Kernels::of(gpu, settings)?;
         let (topology, sites) = Topology::discover(exchange, gpu, kernels, settings)?;
         let boards = Boards::open(exchange)?;
-        let gate = Gate::open(exchange, topology.siblings, &kernels.sharers)?;
+        let gate = Gate::open(exchange, topology.siblings, &kernels.sharers, gpu.vendor())?;
         let resources = Resources::open(exchange, gpu, kernels, &topology, &boards, settings, first_count)?;
         lifeline.add_chore(watch_siblings(boards.clone(), roster.clone(), topology.siblings));
         let switchboard = Switchboard::open(exchange, topology.siblings)?;
         let (state, lookout) = (resources.launch.state, roster.lookout().clone());
-        let order = Order::new(gpu, state, first_count as u32, lookout, topology.zero_ctas)?;
+        let order = Order::new(kernels, state, first_count as u32, lookout, topology.zero_ctas)?;
         let planner = Planner::new(resources.launch, &topology, kernels.threads_per_block);
 
         let mut monitor = Monitor::new(boards.clone(), roster.clone());

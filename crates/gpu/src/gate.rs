@@ -6,7 +6,8 @@
 //! still in foreign code, and none queues more behind its kernel until all the kernels are in their queues.
 //!
 //! A thread of another communicator can still call the driver between two launches. Where there is one, calls are
-//! launched a step at a time, so that no kernel waits for one that has yet to be launched.
+//! launched a step at a time, so that no kernel waits for one that has yet to be launched. On AMD's GPUs they
+//! always are: HIP deals all streams to a few hardware queues, in which a kernel starts only when the last has ended.
 
 use std::hint;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 use oxccl_core::{Exchange, Result};
 use oxccl_node::{Bell, Pace, RankSet, Roster, SharedMemory};
 
+use crate::Vendor;
 use crate::sharers::{Sharer, Sharers};
 
 /// In a stream id's place: the legacy default stream, which also waits for most others.
@@ -43,18 +45,25 @@ pub struct Gate {
     rank: usize,
     siblings: RankSet,
     meetings: u64,
+    streams_run_apart: bool,
     pub sharer: Sharer,
 }
 
 impl Gate {
     /// Collective. `None` for a rank that has its context to itself.
-    pub fn open(exchange: &mut impl Exchange, siblings: RankSet, sharers: &'static Sharers) -> Result<Option<Self>> {
+    pub fn open(
+        exchange: &mut impl Exchange,
+        siblings: RankSet,
+        sharers: &'static Sharers,
+        vendor: Vendor,
+    ) -> Result<Option<Self>> {
         let memory = SharedMemory::open(exchange, exchange.size() * size_of::<Entry>())?;
         Ok((!siblings.is_empty()).then(|| Self {
             memory,
             rank: exchange.rank(),
             siblings,
             meetings: 0,
+            streams_run_apart: vendor == Vendor::Nvidia,
             sharer: Sharer::new(sharers),
         }))
     }
@@ -76,7 +85,11 @@ impl Gate {
         self.meet(roster, pace, call).await?;
         let stream_of = |rank| self.entry(rank).stream.load(Ordering::Relaxed);
         let all = || self.siblings.chain([self.rank]);
-        let is_own = |a| stream_of(a) != LEGACY_STREAM && all().all(|b| b <= a || stream_of(b) != stream_of(a));
+        let is_own = |a| {
+            self.streams_run_apart
+                && stream_of(a) != LEGACY_STREAM
+                && all().all(|b| b <= a || stream_of(b) != stream_of(a))
+        };
         let thread_of = |rank| self.entry(rank).thread.load(Ordering::Relaxed);
         let threads = all().filter(|&a| all().all(|b| b <= a || thread_of(b) != thread_of(a))).count();
         let is_safe = |rank| is_own(rank) && self.entry(rank).threads_in_context.load(Ordering::Relaxed) <= threads;

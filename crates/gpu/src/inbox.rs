@@ -8,11 +8,12 @@ use std::sync::Arc;
 use oxccl_core::{Exchange, MAX_LOCAL_RANKS, MemoryStats, Result, SMALL_SEND_BYTES, SMALL_SENDS};
 use oxccl_node::SharedMemory;
 
-use crate::Stream;
 use crate::driver::table::Address;
+use crate::ipc::Part;
 use crate::layout::{Control, Launch, PACKET_BYTES, RINGS_OFFSET};
-use crate::memory::Registered;
+use crate::memory::{Allocation, Registered};
 use crate::shareable::AddressRange;
+use crate::{Stream, Vendor};
 
 /// Room for every rank's small sends.
 pub const MAIL_BYTES: usize = MAX_LOCAL_RANKS * SMALL_SENDS * SMALL_SEND_BYTES;
@@ -33,6 +34,13 @@ const ON_DEVICE: Sizes = Sizes { rings: 6 << 20, packets: 4 << 20, copies: 2 << 
 const ON_HOST: Sizes = Sizes { rings: MAIL_BYTES, packets: 512 << 10, copies: 1 << 20, staging: 6 << 20 };
 
 impl Sizes {
+    /// With at most `bytes` for packets, but a line for each rank. Staging gets the rest.
+    fn with_packets(self, bytes: usize) -> Self {
+        const UNIT: usize = MAX_LOCAL_RANKS * 8 * PACKET_BYTES;
+        let packets = self.packets.min((bytes / UNIT).max(1) * UNIT);
+        Self { packets, staging: self.staging + 2 * (self.packets - packets), ..self }
+    }
+
     pub fn mail_offset(self) -> usize {
         RINGS_OFFSET + self.rings
     }
@@ -61,74 +69,135 @@ impl Sizes {
 }
 
 #[derive(Debug)]
-pub enum Inboxes {
-    Device { inboxes: AddressRange, scratches: AddressRange },
+pub struct Inboxes {
+    sizes: Sizes,
+    memory: Memory,
+}
+
+#[derive(Debug)]
+enum Memory {
+    Device {
+        inboxes: AddressRange,
+        scratches: AddressRange,
+    },
+    /// On AMD's GPUs. Each part is an inbox and a scratch. The table has the addresses of the former, then the latter.
+    Scattered {
+        parts: Vec<Part>,
+        table: Allocation,
+    },
+    /// And the number of ranks.
     Host(Registered, usize),
 }
 
 impl Inboxes {
     /// Collective. The inner error, which only some ranks may get, says why this GPU cannot map them all.
     /// `calls` is the number of the call before the first.
-    pub fn on_devices(exchange: &mut impl Exchange, stream: &Stream, calls: u64) -> Result<Result<Self>> {
-        let mut inboxes = AddressRange::reserve(stream.gpu, exchange.size() * ON_DEVICE.inbox());
-        let mut scratches = AddressRange::reserve(stream.gpu, exchange.size() * ON_DEVICE.scratch());
-        // SAFETY: `populate` passes memory that only this rank has yet.
+    pub fn on_devices(
+        exchange: &mut impl Exchange,
+        stream: &Stream,
+        packet_bytes: usize,
+        calls: u64,
+    ) -> Result<Result<Self>> {
+        let sizes = ON_DEVICE.with_packets(packet_bytes);
+        // SAFETY: it is passed memory that only this rank has yet.
         let clear = |own| unsafe { stream.fill(own, size_of::<Control>(), 0) };
-        let first = populate(inboxes.as_mut().map_err(|error| error.clone()), exchange, ON_DEVICE.inbox(), clear)?;
-        let second = populate_scratches(scratches.as_mut().map_err(|error| error.clone()), exchange, stream, calls)?;
-        Ok(first.and(second).and_then(|()| Ok(Self::Device { inboxes: inboxes?, scratches: scratches? })))
+        if stream.gpu.vendor() == Vendor::Amd {
+            // SAFETY: likewise.
+            let prepare =
+                |own| clear(own).and(unsafe { sizes.stamp_packets(stream, own + sizes.inbox() as u64, calls) });
+            let parts = Part::of_all(exchange, stream.gpu, sizes.inbox() + sizes.scratch(), prepare)?;
+            return Ok(parts.and_then(|parts| Self::scattered(sizes, parts, stream)));
+        }
+        let mut inboxes = AddressRange::reserve(stream.gpu, exchange.size() * sizes.inbox());
+        let mut scratches = AddressRange::reserve(stream.gpu, exchange.size() * sizes.scratch());
+        let first = populate(inboxes.as_mut().map_err(|error| error.clone()), exchange, sizes.inbox(), clear)?;
+        let range = scratches.as_mut().map_err(|error| error.clone());
+        let second = populate_scratches(range, exchange, stream, sizes, calls)?;
+        let memory = first.and(second).and_then(|()| Ok(Memory::Device { inboxes: inboxes?, scratches: scratches? }));
+        Ok(memory.map(|memory| Self { sizes, memory }))
+    }
+
+    fn scattered(sizes: Sizes, parts: Vec<Part>, stream: &Stream) -> Result<Self> {
+        let at = |offset: usize| parts.iter().map(move |part| part.address() + offset as u64);
+        let addresses = Vec::from_iter(at(0).chain(at(sizes.inbox())));
+        let bytes = size_of_val(&*addresses);
+        let table = Allocation::private(stream.gpu, bytes)?;
+        // SAFETY: both have that size, and outlive the wait.
+        unsafe { stream.gpu.copy(table.address, addresses.as_ptr() as Address, bytes, stream.as_raw())? };
+        stream.synchronize().map(|()| Self { sizes, memory: Memory::Scattered { parts, table } })
     }
 
     /// Collective.
-    pub fn on_host(exchange: &mut impl Exchange, stream: &Stream, calls: u64) -> Result<Self> {
-        let (rank, size) = (exchange.rank(), exchange.size());
-        let memory = SharedMemory::open(exchange, size * (ON_HOST.inbox() + ON_HOST.scratch()))?;
-        let memory = Registered::new(stream.gpu, Arc::new(memory))?;
-        let own = memory.address + (size * ON_HOST.inbox() + rank * ON_HOST.scratch()) as u64;
+    pub fn on_host(exchange: &mut impl Exchange, stream: &Stream, packet_bytes: usize, calls: u64) -> Result<Self> {
+        let (sizes, size) = (ON_HOST.with_packets(packet_bytes), exchange.size());
+        let memory = SharedMemory::open(exchange, size * (sizes.inbox() + sizes.scratch()))?;
+        let inboxes = Self { sizes, memory: Memory::Host(Registered::new(stream.gpu, Arc::new(memory))?, size) };
         // SAFETY: no rank's set-up has ended yet.
-        unsafe { ON_HOST.stamp_packets(stream, own, calls) }.map(|()| Self::Host(memory, size))
+        unsafe { sizes.stamp_packets(stream, inboxes.scratch(exchange.rank()), calls) }.map(|()| inboxes)
     }
 
     pub fn sizes(&self) -> Sizes {
-        if self.are_on_devices() { ON_DEVICE } else { ON_HOST }
+        self.sizes
     }
 
     pub fn are_on_devices(&self) -> bool {
-        matches!(self, Self::Device { .. })
+        !matches!(self.memory, Memory::Host(..))
+    }
+
+    pub fn inbox(&self, rank: usize) -> Address {
+        let offset = (rank * self.sizes.inbox()) as u64;
+        match &self.memory {
+            Memory::Device { inboxes, .. } => inboxes.address + offset,
+            Memory::Scattered { parts, .. } => parts[rank].address(),
+            Memory::Host(memory, _) => memory.address + offset,
+        }
+    }
+
+    pub fn scratch(&self, rank: usize) -> Address {
+        let offset = (rank * self.sizes.scratch()) as u64;
+        match &self.memory {
+            Memory::Device { scratches, .. } => scratches.address + offset,
+            Memory::Scattered { .. } => self.inbox(rank) + self.sizes.inbox() as u64,
+            Memory::Host(_, size) => self.inbox(*size) + offset,
+        }
     }
 
     pub fn memory(&self) -> MemoryStats {
-        if self.are_on_devices() {
-            MemoryStats::new(ON_DEVICE.scratch(), ON_DEVICE.inbox())
-        } else {
-            MemoryStats::default()
+        let (inbox, scratch) = (self.sizes.inbox(), self.sizes.scratch());
+        match self.memory {
+            Memory::Device { .. } => MemoryStats::new(scratch, inbox),
+            // It could not come back at the same addresses, which graphs hold.
+            Memory::Scattered { .. } => MemoryStats::new(0, inbox + scratch),
+            Memory::Host(..) => MemoryStats::default(),
         }
     }
 
     pub fn suspend(&mut self) {
-        if let Self::Device { scratches, .. } = self {
+        if let Memory::Device { scratches, .. } = &mut self.memory {
             scratches.unmap();
         }
     }
 
     /// Collective.
     pub fn resume(&mut self, exchange: &mut impl Exchange, stream: &Stream, calls: u64) -> Result<()> {
-        let Self::Device { scratches, .. } = self else { return Ok(()) };
-        populate_scratches(Ok(scratches), exchange, stream, calls)?
+        let Memory::Device { scratches, .. } = &mut self.memory else { return Ok(()) };
+        populate_scratches(Ok(scratches), exchange, stream, self.sizes, calls)?
     }
 
     /// `launch` with the fields that describe this memory.
     pub fn describe(&self, launch: Launch) -> Launch {
-        let sizes = self.sizes();
-        let (inboxes, scratches) = match self {
-            Self::Device { inboxes, scratches } => (inboxes.address, scratches.address),
-            Self::Host(memory, size) => (memory.address, memory.address + (size * sizes.inbox()) as u64),
+        let sizes = self.sizes;
+        let [(inboxes, inbox_bytes), (scratches, scratch_bytes)] = match &self.memory {
+            Memory::Scattered { parts, table } => {
+                [0, parts.len()].map(|first| (table.address + (first * size_of::<Address>()) as u64, 0))
+            }
+            _ => [(self.inbox(0), sizes.inbox() as u32), (self.scratch(0), sizes.scratch() as u32)],
         };
         Launch {
             inboxes,
             scratches,
-            inbox_bytes: sizes.inbox() as u32,
-            scratch_bytes: sizes.scratch() as u32,
+            inbox_bytes,
+            scratch_bytes,
             // Whole cache lines, so that no line has two writers.
             packets_per_source: (sizes.packets / PACKET_BYTES / launch.size as usize / 8 * 8) as u32,
             staging_offset: (sizes.scratch() - sizes.staging) as u32,
@@ -142,10 +211,11 @@ fn populate_scratches(
     range: Result<&mut AddressRange>,
     exchange: &mut impl Exchange,
     stream: &Stream,
+    sizes: Sizes,
     calls: u64,
 ) -> Result<Result<()>> {
     // SAFETY: `populate` passes memory that only this rank has yet.
-    populate(range, exchange, ON_DEVICE.scratch(), |own| unsafe { ON_DEVICE.stamp_packets(stream, own, calls) })
+    populate(range, exchange, sizes.scratch(), |own| unsafe { sizes.stamp_packets(stream, own, calls) })
 }
 
 /// Collective: gives `range` a part of `bytes` from each rank, which has first run `prepare` on its own.

@@ -10,7 +10,7 @@ use crate::driver::cuda;
 use crate::driver::table::{self, Handle};
 use crate::layout::MAX_THREADS;
 use crate::sharers::Sharers;
-use crate::{Gpu, compile};
+use crate::{Gpu, Vendor, compile};
 
 /// The element types that have sum kernels of their own, and the kernel for all else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,8 @@ pub enum Kernel {
     Put,
     Signal,
     Probe,
+    /// Only on AMD's GPUs.
+    Operate,
     Relay,
     RelayAndRings,
     Porter,
@@ -50,11 +52,12 @@ struct Function {
 /// Loaded once a context and kept, since unloading would wait for every running kernel.
 #[derive(Debug)]
 pub struct Kernels {
-    gpu: Gpu,
+    pub gpu: Gpu,
     packets: Vec<Function>,
     staged: Vec<Function>,
     direct: Vec<Function>,
     others: Vec<Function>,
+    operate: Option<Function>,
     relay: OnceLock<Result<[Function; 2]>>,
     porter: OnceLock<Result<Function>>,
     pub threads_per_block: usize,
@@ -100,6 +103,7 @@ impl Kernels {
             staged: family("staged").collect::<Result<_>>()?,
             direct: family("direct").collect::<Result<_>>()?,
             others: OTHER_NAMES.iter().map(|name| find(format!("oxccl_{name}"))).collect::<Result<_>>()?,
+            operate: (gpu.vendor() == Vendor::Amd).then(|| find("oxccl_operate".into())).transpose()?,
             relay: OnceLock::new(),
             porter: OnceLock::new(),
             threads_per_block: gpu.attribute(table::ATTRIBUTE_MAX_THREADS_PER_BLOCK)?.min(MAX_THREADS),
@@ -131,6 +135,7 @@ impl Kernels {
             Kernel::Signal => self.others[5],
             Kernel::Probe => self.others[6],
             Kernel::Porter => self.porter.get().expect("GIN loads it").clone()?,
+            Kernel::Operate => self.operate.expect("other GPUs do not launch it"),
             Kernel::Relay | Kernel::RelayAndRings => {
                 self.relay.get().expect("a relay loads them").clone()?[usize::from(kernel == Kernel::RelayAndRings)]
             }
@@ -157,9 +162,7 @@ impl Kernels {
 
 /// Returns what finds a kernel in it by name. The context must be current.
 fn load_module(gpu: Gpu, source: compile::Source, settings: &Settings) -> Result<impl Fn(String) -> Result<Function>> {
-    let major = gpu.attribute(table::ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-    let minor = gpu.attribute(table::ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-    let image = compile::kernel_image(source, &format!("sm_{major}{minor}"), settings)?.leak();
+    let image = compile::kernel_image(source, &gpu.target()?, settings)?.leak();
     let mut module = ptr::null_mut();
     // SAFETY: the image is the compiler's whole output, and stays in place for a driver that loads lazily.
     unsafe { cuda!(gpu.driver, cuModuleLoadData(&mut module, image.as_ptr().cast()))? };

@@ -6,8 +6,9 @@ use oxccl_core::Result;
 use oxccl_node::SharedMemory;
 
 use crate::Gpu;
-use crate::driver::cuda;
+use crate::driver::hip::{self, hip};
 use crate::driver::table::{self, Address};
+use crate::driver::{Vendor, cuda};
 use crate::shareable::AddressRange;
 
 /// Device memory.
@@ -28,8 +29,20 @@ impl Allocation {
         Ok(Self { gpu, address, shareable: None })
     }
 
-    /// At least `bytes` that can be a window.
+    /// `bytes` on one of AMD's GPUs that no cache holds. The context must be current.
+    pub(crate) fn uncached(gpu: Gpu, bytes: usize) -> Result<Self> {
+        let mut address = 0;
+        // SAFETY: the pointer is to a live local.
+        unsafe { hip!(hipExtMallocWithFlags(&mut address, bytes, hip::table::MALLOC_UNCACHED)) }
+            .map_err(hip::failure)?;
+        Ok(Self { gpu, address, shareable: None })
+    }
+
+    /// At least `bytes` that can be a window, if the GPU can have windows.
     pub fn shareable(gpu: Gpu, bytes: usize) -> Result<Self> {
+        if gpu.vendor() == Vendor::Amd && gpu.attribute(table::ATTRIBUTE_VIRTUAL_MEMORY_SUPPORTED)? == 0 {
+            return Self::private(gpu, bytes);
+        }
         let _context = gpu.enter_relaxed()?;
         let bytes = bytes.max(1).next_multiple_of(gpu.granularity()?);
         let mut range = AddressRange::reserve(gpu, bytes)?;

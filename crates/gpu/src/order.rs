@@ -10,6 +10,7 @@ use oxccl_watch::Lookout;
 use crate::driver::cuda;
 use crate::driver::table::{Address, MemOp};
 use crate::gate::LEGACY_STREAM;
+use crate::kernels::Kernels;
 use crate::layout::State;
 use crate::{Event, Gpu};
 
@@ -51,6 +52,7 @@ impl Queue {
 #[derive(Debug)]
 pub struct Order {
     gpu: Gpu,
+    kernels: &'static Kernels,
     ticket_address: Address,
     /// The stream of the last eager call, and its ticket.
     last_stream: Option<u64>,
@@ -65,13 +67,20 @@ pub struct Order {
 }
 
 impl Order {
-    pub fn new(gpu: Gpu, state: Address, last_ticket: u32, lookout: Arc<Lookout>, follows_waits: bool) -> Result<Self> {
-        let ticket_address = state + offset_of!(State, ticket) as u64;
+    pub fn new(
+        kernels: &'static Kernels,
+        state: Address,
+        last_ticket: u32,
+        lookout: Arc<Lookout>,
+        follows_waits: bool,
+    ) -> Result<Self> {
+        let (gpu, ticket_address) = (kernels.gpu, state + offset_of!(State, ticket) as u64);
         let last_captured_call = Event::new(gpu)?;
         let last_eager_call = follows_waits.then(|| Event::untimed(gpu)).transpose()?;
         let (last_stream, last_capture, free_ticket) = (None, None, None);
         Ok(Self {
             gpu,
+            kernels,
             ticket_address,
             last_stream,
             last_ticket,
@@ -127,7 +136,7 @@ impl Order {
         unsafe {
             match (queue, self.last_stream) {
                 (Queue::Eager(id), Some(last)) if id != last => {
-                    self.gpu.operate(stream, &mut [MemOp::wait(self.ticket_address, self.last_ticket)])
+                    self.kernels.operate(stream, &mut [MemOp::wait(self.ticket_address, self.last_ticket)])
                 }
                 (Queue::Capture(id), _) if Some(id) == self.last_capture => self.last_captured_call.precede_raw(stream),
                 _ => Ok(()),
@@ -143,7 +152,7 @@ impl Order {
         // SAFETY: the caller's promise.
         unsafe {
             if let Queue::Eager(_) = queue {
-                self.gpu.operate(stream, &mut [MemOp::write(self.ticket_address, self.next_ticket(queue))])?;
+                self.kernels.operate(stream, &mut [MemOp::write(self.ticket_address, self.next_ticket(queue))])?;
             }
             self.after_call(queue, stream)
         }

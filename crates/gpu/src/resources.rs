@@ -82,8 +82,10 @@ impl Resources {
 
         let mut on_devices = if topology.p2p_disable {
             Err(error!(InvalidUsage, "NCCL_P2P_DISABLE is set"))
+        } else if !topology.one_vendor {
+            Err(error!(Device, "the GPUs are of two vendors"))
         } else {
-            let inboxes = Inboxes::on_devices(exchange, &stream, calls)?;
+            let inboxes = Inboxes::on_devices(exchange, &stream, topology.packet_bytes, calls)?;
             unanimous(exchange, inboxes)?
         };
         if let (Ok(inboxes), false) = (&on_devices, topology.one_gpu) {
@@ -93,10 +95,10 @@ impl Resources {
         let staging_cause = on_devices.as_ref().err().cloned();
         let inboxes = on_devices.or_else(|cause| {
             log::info(settings, format_args!("rank {} stages through host memory: {cause}", launch.rank));
-            Inboxes::on_host(exchange, &stream, calls)
+            Inboxes::on_host(exchange, &stream, topology.packet_bytes, calls)
         })?;
         let (launch, side_streams, kept) = (inboxes.describe(launch), Default::default(), Vec::new());
-        let windows = WindowSpace::new(gpu, &launch, inboxes.are_on_devices());
+        let windows = WindowSpace::new(gpu, &launch, &inboxes);
         Ok(Self {
             launch,
             stream,

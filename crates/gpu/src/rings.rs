@@ -81,7 +81,7 @@ impl GpuEngine {
         }
         list.queues[list.queue_count as usize] = first << 8;
 
-        let table = self.resources().launch.inbox(self.roster.rank()) + offset_of!(Control, messages) as u64;
+        let table = self.resources().inboxes.inbox(self.roster.rank()) + offset_of!(Control, messages) as u64;
         match list.messages.get_mut(..words.len()) {
             Some(inline) => inline.copy_from_slice(&words),
             // SAFETY: the caller's promise, and the table has room for the words.

@@ -7,8 +7,9 @@ use oxccl_core::{Region, Result, Segment, ensure, error, log};
 use rustix::process::{Resource, getrlimit};
 
 use crate::Gpu;
-use crate::driver::cuda;
 use crate::driver::table::{self, Address};
+use crate::driver::{Vendor, cuda, hip};
+use crate::shareable::Physical;
 
 impl Gpu {
     /// Describes `range` to a network. Device memory has a segment for each allocation that it touches.
@@ -68,6 +69,9 @@ impl Gpu {
 
     /// The driver exports whole pages. Only those of `range` are asked for, as the GPU's PCI window may be small.
     fn dma_buf(&self, range: &Range<usize>) -> Result<(OwnedFd, u64)> {
+        if self.vendor() == Vendor::Amd {
+            return self.amd_dma_buf(range);
+        }
         let page = rustix::param::page_size();
         let (lead, mut file, kind) = (range.start % page, -1, table::RANGE_HANDLE_DMA_BUF);
         let (start, bytes) = ((range.start - lead) as Address, (lead + range.len()).next_multiple_of(page));
@@ -75,6 +79,21 @@ impl Gpu {
         unsafe {
             cuda!(self.driver, cuMemGetHandleForAddressRange((&raw mut file).cast(), start, bytes, kind, 0))?;
             Ok((OwnedFd::from_raw_fd(file), lead as u64))
+        }
+    }
+
+    /// AMD's driver exports whole allocations, of which HIP's may be only a part.
+    fn amd_dma_buf(&self, range: &Range<usize>) -> Result<(OwnedFd, u64)> {
+        let (start, mut file, mut offset) = (range.start as Address, -1, 0);
+        if let Ok(physical) = Physical::at(*self, start) {
+            return Ok((physical.export()?, start - self.allocation_around(start)?.start));
+        }
+        let hsa = hip::runtime().hsa.as_ref().ok_or_else(|| error!(Device, "this ROCm exports no dma-bufs"))?;
+        // SAFETY: the pointers are to live locals, and a successful export leaves a new descriptor in the first.
+        unsafe {
+            let status = (hsa.hsa_amd_portable_export_dmabuf)(start, range.len(), &mut file, &mut offset);
+            ensure!(status == 0, Device, "hsa_amd_portable_export_dmabuf failed with status {status:#x}");
+            Ok((OwnedFd::from_raw_fd(file), offset))
         }
     }
 }

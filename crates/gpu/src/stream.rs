@@ -1,6 +1,6 @@
 //! Streams, events and graphs.
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::c_uint;
 use std::ptr;
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use oxccl_node::Pace;
 
 use crate::Gpu;
 use crate::driver::cuda;
-use crate::driver::table::{self, Address, Handle, MemOp};
+use crate::driver::table::{self, Address, Handle};
 
 /// A queue of work on a GPU. It does not wait for the default stream.
 #[derive(Debug)]
@@ -33,7 +33,7 @@ impl Stream {
         self.gpu
     }
 
-    /// The `cudaStream_t`, for queueing other libraries' work.
+    /// The `cudaStream_t` or `hipStream_t`, for queueing other libraries' work.
     pub fn as_raw(&self) -> StreamHandle {
         self.handle as Handle
     }
@@ -102,39 +102,6 @@ impl Gpu {
         let _context = self.enter()?;
         // SAFETY: the caller's promise.
         unsafe { cuda!(self.driver, cuMemcpyAsync(to, from, bytes, stream)) }
-    }
-
-    /// Queues waits and writes, which use no compute unit. The context must be current.
-    pub(crate) unsafe fn operate(&self, stream: StreamHandle, operations: &mut [MemOp]) -> Result<()> {
-        const MOST_IN_A_BATCH: usize = 255;
-        operations.chunks_mut(MOST_IN_A_BATCH).try_for_each(|batch| {
-            // SAFETY: the caller's promise, and the driver copies the list.
-            unsafe { cuda!(self.driver, cuStreamBatchMemOp_v2(stream, batch.len() as u32, batch.as_mut_ptr(), 0)) }
-        })
-    }
-}
-
-impl MemOp {
-    /// Holds the stream until the word has reached `value`.
-    pub(crate) fn wait(address: Address, value: u32) -> Self {
-        Self { flags: table::WAIT_VALUE_GEQ, ..Self::new(table::MEM_OP_WAIT_VALUE_32, address, value.into()) }
-    }
-
-    pub(crate) fn wait_64(address: Address, value: u64) -> Self {
-        Self { flags: table::WAIT_VALUE_GEQ, ..Self::new(table::MEM_OP_WAIT_VALUE_64, address, value) }
-    }
-
-    /// Writes the word once all the stream's earlier work is visible.
-    pub(crate) fn write(address: Address, value: u32) -> Self {
-        Self::new(table::MEM_OP_WRITE_VALUE_32, address, value.into())
-    }
-
-    pub(crate) fn write_64(address: Address, value: u64) -> Self {
-        Self::new(table::MEM_OP_WRITE_VALUE_64, address, value)
-    }
-
-    fn new(operation: c_int, address: Address, value: u64) -> Self {
-        Self { operation, address, value, flags: 0, reserved: [0; 2] }
     }
 }
 

@@ -126,7 +126,7 @@ impl Switchboard {
         // Every rank maps the inboxes for itself, so a slot is named by its number.
         let mail = |(sender, receiver): (usize, usize), slot: usize| {
             let offset = resources.inboxes.sizes().mail_offset() + (sender * SMALL_SENDS + slot) * slot_bytes;
-            resources.launch.inbox(receiver) + offset as u64
+            resources.inboxes.inbox(receiver) + offset as u64
         };
         // SAFETY: the caller's promise, and an offer's buffer stays valid until it is answered or withdrawn, for which
         // its owner needs the lock.

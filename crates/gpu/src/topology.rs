@@ -8,9 +8,9 @@ use oxccl_core::{Exchange, Result, Settings, log, name_ranks};
 use oxccl_node::RankSet;
 use serde::{Deserialize, Serialize};
 
-use crate::Gpu;
 use crate::kernels::Kernels;
 use crate::layout::MAX_CHANNELS;
+use crate::{Gpu, Vendor};
 
 /// Enough to fill a link, while most of the GPU goes on computing.
 const CHANNELS_ON_OWN_GPU: usize = 32;
@@ -28,6 +28,14 @@ impl Site {
     pub fn of(gpu: Gpu) -> Result<Self> {
         let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino());
         Ok(Self { gpu: gpu.uuid()?, context: (std::process::id(), namespace, gpu.context) })
+    }
+
+    pub(crate) fn has_gpu_of(self, other: Self) -> bool {
+        self.gpu == other.gpu
+    }
+
+    pub(crate) fn has_process_of(self, other: Self) -> bool {
+        (self.context.0, self.context.1) == (other.context.0, other.context.1)
     }
 
     /// Whether the two share a GPU, which then runs their kernels in turn.
@@ -53,8 +61,10 @@ impl Site {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Place {
     site: Site,
+    vendor: Vendor,
     multiprocessors: usize,
     max_blocks: Option<usize>,
+    packet_bytes: usize,
     p2p_disable: bool,
     zero_ctas: bool,
 }
@@ -68,11 +78,14 @@ pub struct Topology {
     /// Some GPU takes turns between the contexts of several ranks, so a waiting kernel would waste its whole turn.
     pub time_sliced: bool,
     pub one_gpu: bool,
+    pub one_vendor: bool,
     pub p2p_disable: bool,
     /// The copy engines run every collective.
     pub zero_ctas: bool,
     /// The most channels that a call may use.
     pub channels: usize,
+    /// The most that a rank sets aside for the packets of one call.
+    pub packet_bytes: usize,
 }
 
 impl Topology {
@@ -85,6 +98,8 @@ impl Topology {
     ) -> Result<(Self, Vec<Option<Site>>)> {
         let places = exchange.all_gather(&Place {
             site: Site::of(gpu)?,
+            vendor: gpu.vendor(),
+            packet_bytes: settings.packet_bytes,
             multiprocessors: kernels.multiprocessors,
             max_blocks: settings.max_blocks,
             p2p_disable: settings.p2p_disable,
@@ -105,6 +120,8 @@ impl Topology {
             most_in_context: places.iter().map(in_context).max().unwrap_or(1),
             time_sliced: places.iter().any(|a| places.iter().any(|b| a.site.takes_turns_with(b.site))),
             one_gpu: places.iter().all(|place| place.site.gpu == places[0].site.gpu),
+            one_vendor: places.iter().all(|place| place.vendor == places[0].vendor),
+            packet_bytes: places.iter().map(|place| place.packet_bytes).min().unwrap_or(0),
             p2p_disable: places.iter().any(|place| place.p2p_disable),
             zero_ctas: places.iter().any(|place| place.zero_ctas),
             channels: places.iter().map(channels).min().unwrap_or(1).clamp(1, MAX_CHANNELS),
@@ -119,6 +136,8 @@ mod tests {
     fn topology(gpus_and_processes: &[(u8, u32)]) -> Topology {
         let place = |&(gpu, process): &(u8, u32)| Place {
             site: Site { gpu: [gpu; 16], context: (process, 0, gpu.into()) },
+            vendor: Vendor::Nvidia,
+            packet_bytes: 4 << 20,
             multiprocessors: 132,
             max_blocks: None,
             p2p_disable: false,

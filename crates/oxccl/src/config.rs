@@ -33,8 +33,7 @@ impl Device {
 fn uses_gpu() -> Result<bool> {
     match Settings::from_env()?.device {
         DeviceKind::Cpu => Ok(false),
-        DeviceKind::Cuda => Ok(true),
-        DeviceKind::Hip => Err(error!(Unsupported, "OXCCL_DEVICE=hip: this version of oxccl has no AMD back end")),
+        DeviceKind::Cuda | DeviceKind::Hip => Ok(true),
         DeviceKind::Auto => Gpu::count()
             .map(|count| count > 0)
             .map_err(|cause| error!(Device, "{cause}; set OXCCL_DEVICE=cpu to do without the GPU")),

@@ -14,7 +14,7 @@ pub type Result<T = ()> = std::result::Result<T, Error>;
 pub type Handle = usize;
 pub type Address = usize;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(transparent)]
 pub struct Error(NonZero<c_int>);
 

@@ -1,9 +1,10 @@
-//! A simulated GPU for tests: one shared library that stands for both the CUDA driver and NVRTC.
+//! A simulated GPU for tests: one shared library that stands for the CUDA driver, the HIP runtime and NVRTC.
 //!
-//! Point `OXCCL_CUDA_LIBRARY` and `OXCCL_NVRTC_LIBRARY` at [`library`], and the real kernel source is compiled as host
-//! C++ (by `$CXX`, or `c++`) and run on threads. That proves indexing, protocol and arithmetic, and that the driver is
-//! called by its rules. It proves nothing about memory ordering or speed. All GPUs share the process's address space,
-//! so a kernel can reach memory that a real one could not, and a wild access is a crash of the process.
+//! Point `OXCCL_CUDA_LIBRARY` or `OXCCL_HIP_LIBRARY`, and `OXCCL_NVRTC_LIBRARY`, at [`library`]. The real kernel source
+//! is then compiled as host C++ (by `$CXX`, or `c++`) and run on threads. That proves indexing, protocol and
+//! arithmetic, and that the driver is called by its rules. It proves nothing about memory ordering or speed. All GPUs
+//! share the process's address space, so a kernel can reach memory that a real one could not, and a wild access is a
+//! crash of the process.
 //!
 //! The first `cuInit` reads the machine from the environment:
 //!
@@ -25,6 +26,7 @@ mod device;
 mod dma_buf;
 mod event;
 mod graph;
+mod hip;
 mod kernel;
 mod memory;
 mod module;

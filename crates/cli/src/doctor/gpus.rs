@@ -1,4 +1,4 @@
-//! The CUDA driver, the kernel compiler and each GPU.
+//! The driver, the kernel compiler and each GPU.
 
 use std::env;
 use std::path::Path;
@@ -6,11 +6,11 @@ use std::path::Path;
 use anyhow::Result;
 use oxccl::Device;
 use oxccl_core::{DeviceKind, Settings};
-use oxccl_gpu::{Abilities, Gpu, compiler_version, driver_version};
+use oxccl_gpu::{Abilities, Gpu, Vendor, compiler_version, driver_absence, driver_version};
 
 use super::finding::{Check, Finding};
 use super::probe::{Message, Probe, doing, found};
-use super::{pci, try_to_write};
+use super::{amd, pci, try_to_write};
 use crate::system::System;
 use crate::units::bytes;
 
@@ -18,7 +18,7 @@ pub const WEDGED: &str = "look in dmesg for an Xid, and reset the GPU or reboot;
                           machine is only busy, raise --timeout";
 
 /// By what the error says.
-const REMEDIES: [(&str, &str); 10] = [
+const REMEDIES: [(&str, &str); 9] = [
     ("CUDA_ERROR_SYSTEM_NOT_READY", "start nvidia-fabricmanager, in the driver's version"),
     (
         "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
@@ -31,12 +31,15 @@ const REMEDIES: [(&str, &str); 10] = [
     ("cannot compile the kernels", "set OXCCL_NVRTC_LIBRARY to an NVRTC that knows this GPU"),
     ("OXCCL_CUDA_LIBRARY", "correct OXCCL_CUDA_LIBRARY or unset it"),
     ("cannot use the CUDA driver", "install NVIDIA's driver for CUDA 12.0 or later, or set OXCCL_DEVICE=cpu"),
-    ("OXCCL_DEVICE=hip", "set OXCCL_DEVICE to auto or cpu"),
 ];
 
 pub fn remedy(error: &str) -> &'static str {
     let otherwise = "see whether nvidia-smi works, and look in dmesg for an Xid; OXCCL_DEVICE=cpu does without the GPU";
-    REMEDIES.iter().find(|(words, _)| error.contains(words)).map_or(otherwise, |(_, remedy)| remedy)
+    REMEDIES
+        .iter()
+        .chain(&amd::REMEDIES)
+        .find(|(words, _)| error.contains(words))
+        .map_or(otherwise, |(_, remedy)| remedy)
 }
 
 pub fn examine() -> Result<()> {
@@ -45,14 +48,24 @@ pub fn examine() -> Result<()> {
         found(Check("gpus.driver").note("OXCCL_DEVICE is cpu, so GPUs are not used, and not checked"));
         return Ok(());
     }
-    doing("starting the CUDA driver");
+    doing("starting the GPU's driver");
     let count = if Device::current()? == Device::Cpu { 0 } else { Gpu::count()? };
     let chosen = env::var("CUDA_VISIBLE_DEVICES").ok();
     let driver = driver_version().map_err(|error| error.to_string());
-    unseen(&system, count, driver.as_ref().err(), chosen.as_deref()).into_iter().for_each(found);
+    let is_amds = count > 0 && Gpu::new(0)?.vendor() == Vendor::Amd;
+    if is_amds || count == 0 {
+        let absence = (!is_amds).then(|| driver_absence(Vendor::Amd, &settings)).flatten();
+        amd::unseen(&system, count, absence, |name| env::var(name).ok()).into_iter().for_each(found);
+    }
+    if !is_amds {
+        unseen(&system, count, driver.as_ref().err(), chosen.as_deref()).into_iter().for_each(found);
+    }
     let (Ok(driver @ [major, minor]), 1..) = (driver, count) else { return Ok(()) };
     let module = system.text("sys/module/nvidia/version").map_or(String::new(), |version| format!(" {version}"));
-    found(Check("gpus.driver").ok(format_args!("the driver{module} serves CUDA {major}.{minor}")));
+    found(match is_amds {
+        true => Check("gpus.driver").ok(format_args!("the runtime is HIP {major}.{minor}")),
+        false => Check("gpus.driver").ok(format_args!("the driver{module} serves CUDA {major}.{minor}")),
+    });
 
     doing("loading NVRTC");
     let (compiler, has_compiler) = compiler(compiler_version(&settings), driver);
@@ -95,8 +108,8 @@ fn unseen(system: &System, count: usize, absence: Option<&String>, chosen: Optio
             }
             None => vec![check.warning(message, "install NVIDIA's driver, and load its kernel module")],
         };
-    if !pci::gpus(system, pci::AMD).is_empty() {
-        findings.push(Check("gpus.amd").note("this version of oxccl does not use AMD's GPUs"));
+    if count > 0 && !pci::gpus(system, pci::AMD).is_empty() {
+        findings.push(Check("gpus.amd").note("AMD's GPUs are passed over for NVIDIA's; OXCCL_DEVICE=hip takes them"));
     }
     findings
 }
@@ -129,14 +142,14 @@ fn cache(folder: Option<&Path>) -> Finding {
 fn describe(gpu: Gpu, abilities: Abilities, settings: &Settings) -> Result<Vec<Finding>> {
     /// A communicator takes 50 MiB, and a context several hundred.
     const LITTLE_MEMORY: usize = 1 << 30;
-    let Abilities { capability: [major, minor], multiprocessors, .. } = abilities;
+    let (target, multiprocessors) = (gpu.target()?, abilities.multiprocessors);
     let (check, ordinal, free) = (Check("gpus.gpu"), gpu.ordinal(), gpu.free_memory()?);
     let (name, bus_id, room) = (gpu.name()?, gpu.identity()?.0, bytes(free as u64));
-    let line = format_args!(
-        "GPU {ordinal}: {name} at {bus_id}, sm_{major}{minor}, {multiprocessors} multiprocessors, {room} free"
-    );
-    let remedy = "end what else uses it, which nvidia-smi lists";
+    let line =
+        format_args!("GPU {ordinal}: {name} at {bus_id}, {target}, {multiprocessors} multiprocessors, {room} free");
+    let remedy = "end what else uses it, which nvidia-smi or amd-smi lists";
     let mut findings = vec![if free < LITTLE_MEMORY { check.warning(line, remedy) } else { check.ok(line) }];
+    findings.extend(amd::describe(ordinal, abilities));
     if !abilities.can_be_shared {
         findings.push(
             check.note(format_args!("GPU {ordinal} is in exclusive mode, so only one process can have ranks on it")),

@@ -3,6 +3,7 @@
 //! Whatever opens a user's file, a driver or a plugin can hang or crash, so it runs in a *probe*: a child process that
 //! reports as it goes, and is abandoned if it falls silent.
 
+mod amd;
 mod finding;
 mod gpus;
 mod limits;

@@ -25,6 +25,7 @@ pub use self::conf::decode;
 pub use self::planning::Planning;
 pub(crate) use self::process::refresh;
 pub use self::process::{leftovers, list, names, reload};
+use self::rdma::Whole;
 pub use self::rdma::{CastSettings, PortFilter, RdmaSettings, Subnet};
 pub(crate) use self::reader::Reader;
 pub use self::reader::Setting;
@@ -91,6 +92,8 @@ pub struct Settings {
     pub simd: Option<Simd>,
     /// `OXCCL_CUDA_LIBRARY`: the driver to load.
     pub cuda_library: Option<PathBuf>,
+    /// `OXCCL_HIP_LIBRARY`: the same for AMD's GPUs.
+    pub hip_library: Option<PathBuf>,
     /// `OXCCL_NVRTC_LIBRARY`: the kernel compiler to load.
     pub nvrtc_library: Option<PathBuf>,
     /// `OXCCL_CACHE_DIR`, else a folder in the user's cache: where compiled kernels are kept.
@@ -107,6 +110,8 @@ pub struct Settings {
     pub planning: Planning,
     /// The lesser of `NCCL_MAX_CTAS` and `NCCL_MAX_NCHANNELS`: the most blocks in one rank's kernel.
     pub max_blocks: Option<usize>,
+    /// `OXCCL_PACKET_BYTES`: the most that a GPU rank sets aside for the packets of one call.
+    pub packet_bytes: usize,
     /// `NCCL_CTA_POLICY` includes `ZERO`: copy engines move the data.
     pub zero_ctas: bool,
     /// `NCCL_COMM_BLOCKING`, which overrides a communicator's configuration.
@@ -165,6 +170,7 @@ impl Settings {
             dump_dir: vars.optional("OXCCL_DUMP_DIR", Text).map(PathBuf::from),
             simd: vars.or("OXCCL_SIMD", INSTRUCTION_SETS, None),
             cuda_library: vars.optional("OXCCL_CUDA_LIBRARY", Text).map(PathBuf::from),
+            hip_library: vars.optional("OXCCL_HIP_LIBRARY", Text).map(PathBuf::from),
             nvrtc_library: vars.optional("OXCCL_NVRTC_LIBRARY", Text).map(PathBuf::from),
             cache_dir: vars.read("OXCCL_CACHE_DIR", Text, user_cache).map(PathBuf::from),
             host_id: vars.optional("NCCL_HOSTID", Text),
@@ -173,6 +179,7 @@ impl Settings {
             shm_disable: vars.or("NCCL_SHM_DISABLE", Flag, false),
             planning: Planning::read(vars),
             max_blocks: limits.into_iter().flatten().min(),
+            packet_bytes: vars.or("OXCCL_PACKET_BYTES", Whole(8 << 10..=4 << 20), 4 << 20) as usize,
             zero_ctas: vars.or("NCCL_CTA_POLICY", CtaPolicy, 0) & CtaPolicy::ZERO != 0,
             blocking: vars.optional("NCCL_COMM_BLOCKING", Flag),
             net: vars.optional("NCCL_NET", Text),

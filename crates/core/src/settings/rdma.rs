@@ -210,7 +210,7 @@ impl Syntax for Cidr {
 }
 
 /// An `int` within limits.
-struct Whole(RangeInclusive<i32>);
+pub(super) struct Whole(pub RangeInclusive<i32>);
 
 impl Syntax for Whole {
     type Value = i32;

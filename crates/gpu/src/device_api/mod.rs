@@ -22,6 +22,7 @@ pub use self::watcher::GinLosses;
 pub(crate) use self::watcher::Watcher;
 use crate::driver::cuda;
 use crate::driver::table::Address;
+use crate::inbox::Inboxes;
 use crate::layout::{Control, Launch};
 pub use crate::layout::{DEVICE_MAGIC, DevComm, WindowRecord};
 use crate::monitor::Boards;
@@ -54,13 +55,13 @@ pub(crate) struct Placed {
 }
 
 impl WindowSpace {
-    pub fn new(gpu: Gpu, launch: &Launch, reaches_peers: bool) -> Self {
+    pub fn new(gpu: Gpu, launch: &Launch, inboxes: &Inboxes) -> Self {
         let (rank, size) = (launch.rank as usize, launch.size as usize);
         Self {
             flats: Flats::new(gpu, size),
-            lsa: if reaches_peers { 0..size } else { rank..rank + 1 },
+            lsa: if inboxes.are_on_devices() { 0..size } else { rank..rank + 1 },
             is_all_gpus: true,
-            records: Records::new(launch.inbox(rank) + offset_of!(Control, records) as u64),
+            records: Records::new(inboxes.inbox(rank) + offset_of!(Control, records) as u64),
             windows: BTreeMap::new(),
             registrations: 0,
         }
@@ -187,7 +188,7 @@ impl GpuEngine {
     }
 
     fn control_address(&self, offset: usize) -> Address {
-        self.resources().launch.inbox(self.roster.rank()) + offset as u64
+        self.resources().inboxes.inbox(self.roster.rank()) + offset as u64
     }
 }
 

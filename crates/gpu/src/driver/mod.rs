@@ -1,6 +1,7 @@
 //! Loading the vendor's libraries, and turning their statuses into errors.
 
 mod compiler;
+pub mod hip;
 pub mod table;
 #[cfg(test)]
 mod vendor_headers;
@@ -11,7 +12,9 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use libloading::Library;
-use oxccl_core::{Error, Result, Settings, error, log};
+use oxccl_core::{DeviceKind, Error, Result, Settings, error, log};
+
+use serde::{Deserialize, Serialize};
 
 use self::table::{Cuda, Status};
 
@@ -33,21 +36,68 @@ pub(crate) use cuda;
 /// Why there is no driver.
 #[derive(Clone, Debug)]
 pub enum Unavailable {
-    /// The machine has no NVIDIA GPU for us, which is no fault.
+    /// The machine has no such GPU for us, which is no fault.
     Absent(Error),
     /// It seems to have one, but that does not work.
     Broken(Error),
 }
 
+/// Who made a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Vendor {
+    /// Its GPUs run CUDA.
+    Nvidia,
+    /// Its GPUs run HIP.
+    Amd,
+}
+
+type Loaded = Result<&'static Cuda, Unavailable>;
+
+/// By vendor. Each is loaded and initialised on first use.
+static DRIVERS: [OnceLock<Loaded>; 2] = [const { OnceLock::new() }; 2];
+
 impl Cuda {
-    /// The process's driver, loaded and initialised on first use.
-    pub fn get(settings: &Settings) -> Result<&'static Self, Unavailable> {
-        static DRIVER: OnceLock<Result<Cuda, Unavailable>> = OnceLock::new();
-        log::find_device_with(|| DRIVER.get()?.as_ref().ok()?.current_device());
-        DRIVER.get_or_init(|| Self::load(settings.cuda_library.as_deref())).as_ref().map_err(Clone::clone)
+    /// The driver that the settings choose.
+    pub fn get(settings: &Settings) -> Loaded {
+        static FOUND: OnceLock<Loaded> = OnceLock::new();
+        log::find_device_with(|| DRIVERS.iter().find_map(|driver| driver.get()?.as_ref().ok()?.current_device()));
+        match settings.device {
+            DeviceKind::Cuda => Self::of(Vendor::Nvidia, settings),
+            DeviceKind::Hip => Self::of(Vendor::Amd, settings),
+            DeviceKind::Auto | DeviceKind::Cpu => FOUND.get_or_init(|| Self::find(settings)).clone(),
+        }
     }
 
-    fn load(chosen: Option<&Path>) -> Result<Self, Unavailable> {
+    /// The first that has GPUs: CUDA, unless the user has named only HIP's library or the application has loaded that.
+    fn find(settings: &Settings) -> Loaded {
+        let wants_hip = settings.hip_library.is_some() || hip::loaded_from().is_some();
+        let [first, second] = match wants_hip && settings.cuda_library.is_none() {
+            true => [Vendor::Amd, Vendor::Nvidia],
+            false => [Vendor::Nvidia, Vendor::Amd],
+        };
+        Self::of(first, settings).or_else(|reason| match reason {
+            Unavailable::Broken(_) => Err(reason),
+            Unavailable::Absent(_) => match Self::of(second, settings) {
+                Err(Unavailable::Absent(_)) => Err(reason),
+                outcome => outcome,
+            },
+        })
+    }
+
+    pub fn of(vendor: Vendor, settings: &Settings) -> Loaded {
+        let load = || match vendor {
+            Vendor::Nvidia => Self::load(settings.cuda_library.as_deref()),
+            Vendor::Amd => hip::load(settings.hip_library.as_deref()),
+        };
+        DRIVERS[vendor as usize].get_or_init(load).clone()
+    }
+
+    #[inline]
+    pub fn vendor(&self) -> Vendor {
+        if ptr::eq(self, &hip::DRIVER) { Vendor::Amd } else { Vendor::Nvidia }
+    }
+
+    fn load(chosen: Option<&Path>) -> Loaded {
         let unusable = |cause: String| error!(Device, "cannot use the CUDA driver, 12.0 or later: {cause}");
         let library = open(&[chosen.unwrap_or(Path::new("libcuda.so.1")).into()]).map_err(|cause| match chosen {
             Some(_) => Unavailable::Broken(unusable(format!("OXCCL_CUDA_LIBRARY: {cause}"))),
@@ -57,11 +107,9 @@ impl Cuda {
         // SAFETY: it takes no pointers.
         let status = unsafe { (driver.cuInit)(0) };
         if status == 0 {
-            return Ok(driver);
+            return Ok(Box::leak(Box::new(driver)));
         }
         let error = driver.error("cuInit", status);
-        // Unloading a driver that has been called is not safe.
-        std::mem::forget(driver);
         Err(match status {
             ERROR_NO_DEVICE | ERROR_STUB_LIBRARY => Unavailable::Absent(error),
             _ => Unavailable::Broken(error),
@@ -76,6 +124,9 @@ impl Cuda {
 
     #[cold]
     pub fn error(&self, function: &str, status: Status) -> Error {
+        if self.vendor() == Vendor::Amd {
+            return hip::adapter_failure(function, status);
+        }
         let mut name = ptr::null();
         // SAFETY: on success the driver points `name` at a static C string.
         let name = unsafe {

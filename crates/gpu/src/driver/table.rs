@@ -1,4 +1,4 @@
-//! The part of the CUDA driver's interface that oxccl calls, loaded at run time.
+//! The part of the CUDA driver's interface that oxccl calls, loaded at run time. HIP fills the same table.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -12,13 +12,17 @@ pub type Address = u64;
 pub type Status = c_int;
 
 pub const ERROR_INVALID_VALUE: Status = 1;
+pub const ERROR_OUT_OF_MEMORY: Status = 2;
 pub const ERROR_NOT_READY: Status = 600;
+pub const ERROR_NOT_SUPPORTED: Status = 801;
 
 pub const ATTRIBUTE_MAX_THREADS_PER_BLOCK: c_int = 1;
+pub const ATTRIBUTE_WARP_SIZE: c_int = 10;
 pub const ATTRIBUTE_MULTIPROCESSOR_COUNT: c_int = 16;
 pub const ATTRIBUTE_COMPUTE_MODE: c_int = 20;
 pub const ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 pub const ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
+pub const ATTRIBUTE_VIRTUAL_MEMORY_SUPPORTED: c_int = 102;
 pub const ATTRIBUTE_RDMA_WITH_VMM_SUPPORTED: c_int = 110;
 pub const ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS: c_int = 122;
 
@@ -87,25 +91,40 @@ macro_rules! function_table {
         #[allow(non_snake_case)]
         pub struct $table {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
-            _library: Library,
         }
 
+        // Not every table needs all of it.
+        #[allow(dead_code)]
         impl $table {
+            pub const UNSUPPORTED: Self = Self {$($name: {
+                extern "C" fn refuse($(_: $argument),*) -> Status {
+                    ERROR_NOT_SUPPORTED
+                }
+                refuse
+            },)*};
+
             /// Each function's name, and the sizes of its arguments.
             #[cfg(test)]
             pub const SIGNATURES: &[(&str, &[usize])] = &[$((stringify!($name), &[$(size_of::<$argument>()),*])),*];
 
             pub fn resolve(library: Library) -> Result<Self, String> {
+                Self::resolve_in(&library).inspect(|_| std::mem::forget(library))
+            }
+
+            /// The library must stay loaded for good.
+            pub fn resolve_in(library: &Library) -> Result<Self, String> {
                 Ok(Self {
-                    // SAFETY: the type is the vendor's declaration, and the table keeps the library loaded.
+                    // SAFETY: the type is the vendor's declaration.
                     $($name: *unsafe { library.get(stringify!($name)) }
                         .map_err(|_| concat!("it is too old to have ", stringify!($name)))?,)*
-                    _library: library,
                 })
             }
         }
     };
 }
+// The simulator's tests take this file alone.
+#[allow(unused_imports)]
+pub(super) use function_table;
 
 function_table!(Cuda {
     cuInit(c_uint);

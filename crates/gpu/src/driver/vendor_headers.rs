@@ -2,30 +2,39 @@
 
 use std::io::Write;
 use std::mem::offset_of;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use super::table::*;
 
-const PRELUDE: &str = "
-#include <cuda.h>
-#include <nvrtc.h>
+const SIZES: &str = "
 #include <stddef.h>
 #include <type_traits>
 #include <utility>
 template <class Status, class... Arguments> std::index_sequence<sizeof(Arguments)...> sizes(Status (*)(Arguments...));
+";
+
+const PRELUDE: &str = "
+#include <cuda.h>
+#include <nvrtc.h>
 // CUDA 13's header declares only the next version, which has one more argument. The driver has both.
 extern \"C\" CUresult cuStreamGetCaptureInfo_v2(
     CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*, const CUgraphNode**, size_t*);
 ";
 
-/// Our value, and a C++ expression for NVIDIA's.
-fn facts() -> Vec<(usize, &'static str)> {
-    macro_rules! facts {
-        ($($ours:expr => $theirs:literal,)*) => { vec![$(($ours as usize, $theirs)),*] };
-    }
+/// Each is our value, and a C++ expression for the vendor's.
+macro_rules! facts {
+    ($($ours:expr => $theirs:literal,)*) => { vec![$(($ours as usize, $theirs)),*] };
+}
+pub(super) use facts;
+
+fn all_facts() -> Vec<(usize, &'static str)> {
     facts! {
         ERROR_INVALID_VALUE => "CUDA_ERROR_INVALID_VALUE",
+        ERROR_OUT_OF_MEMORY => "CUDA_ERROR_OUT_OF_MEMORY",
+        ERROR_NOT_SUPPORTED => "CUDA_ERROR_NOT_SUPPORTED",
+        ATTRIBUTE_WARP_SIZE => "CU_DEVICE_ATTRIBUTE_WARP_SIZE",
+        ATTRIBUTE_VIRTUAL_MEMORY_SUPPORTED => "CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED",
         ERROR_NOT_READY => "CUDA_ERROR_NOT_READY",
         ATTRIBUTE_MAX_THREADS_PER_BLOCK => "CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK",
         ATTRIBUTE_MULTIPROCESSOR_COUNT => "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT",
@@ -81,12 +90,21 @@ fn the_table_agrees_with_nvidias_headers() {
         let _ = writeln!(std::io::stderr(), "skipped the_table_agrees_with_nvidias_headers: CUDA_HOME is not set");
         return;
     }
-    let values = facts().into_iter().map(|(ours, theirs)| format!("static_assert(({theirs}) == {ours});\n"));
-    let functions = Cuda::SIGNATURES.iter().chain(Nvrtc::SIGNATURES).map(|(name, sizes)| {
+    assert_in_headers(&include, PRELUDE, all_facts(), Cuda::SIGNATURES.iter().chain(Nvrtc::SIGNATURES));
+}
+
+pub(super) fn assert_in_headers<'a>(
+    include: &Path,
+    prelude: &str,
+    facts: Vec<(usize, &str)>,
+    signatures: impl Iterator<Item = &'a (&'a str, &'a [usize])>,
+) {
+    let values = facts.into_iter().map(|(ours, theirs)| format!("static_assert(({theirs}) == {ours});\n"));
+    let functions = signatures.map(|(name, sizes)| {
         let sizes = sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
         format!("static_assert(std::is_same_v<decltype(sizes({name})), std::index_sequence<{sizes}>>, \"{name}\");\n")
     });
-    let source = PRELUDE.to_owned() + &values.chain(functions).collect::<String>();
+    let source = prelude.to_owned() + SIZES + &values.chain(functions).collect::<String>();
 
     let mut command = Command::new("c++");
     command.args(["-std=c++17", "-fsyntax-only", "-x", "c++", "-", "-I"]).arg(include);

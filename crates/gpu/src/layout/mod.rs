@@ -12,6 +12,7 @@ use oxccl_core::{Collective, DataType, MAX_LOCAL_RANKS, MAX_WINDOWS, Place, Redu
 use self::declare::{CType, shared_structs};
 pub use self::device_api::*;
 pub use self::relay::*;
+use crate::driver::table::{MEM_OP_WAIT_VALUE_32, MEM_OP_WAIT_VALUE_64, MEM_OP_WRITE_VALUE_32};
 
 pub const MAX_THREADS: usize = 512;
 pub const MAX_CHANNELS: usize = 256;
@@ -31,6 +32,8 @@ pub const RING_SLOTS: usize = SMALL_SENDS;
 pub const MAX_MESSAGES: usize = 32 << 10;
 pub const INLINE_MESSAGES: usize = 32;
 pub const UPLOAD_WORDS: usize = 500;
+/// The most stream waits and writes in one launch.
+pub const MAX_OPERATIONS: usize = 48;
 
 /// What a launch is to the caller's call: all of it, a part among the ranks of a host, or the relay's part.
 const ROLE_WHOLE: u32 = 0;
@@ -80,9 +83,9 @@ shared_structs! {
         state: u64,
         /// Every rank's [`Board`].
         boards: u64,
-        /// Every rank's inbox, `inbox_bytes` apart.
+        /// Every rank's inbox, `inbox_bytes` apart. If that is zero, a table of their addresses.
         inboxes: u64,
-        /// Every rank's packets and staging buffers, `scratch_bytes` apart.
+        /// Every rank's packets and staging buffers, likewise.
         scratches: u64,
         /// The earlier collectives that no kernel has counted, for messages. The relay's first kernel of a collective
         /// has 1, and counts that.
@@ -151,6 +154,13 @@ shared_structs! {
         to: u64,
         count: u64,
         words: [u64; UPLOAD_WORDS],
+    }
+
+    struct Operations {
+        count: u64,
+        addresses: [u64; MAX_OPERATIONS],
+        values: [u64; MAX_OPERATIONS],
+        kinds: [u32; MAX_OPERATIONS],
     }
 
     /// The start of an inbox, which begins as zeros. Arrays are indexed by the peer first, unless they say otherwise.
@@ -256,14 +266,6 @@ impl Launch {
     pub fn board(&self, rank: usize) -> u64 {
         self.boards + (rank * size_of::<Board>()) as u64
     }
-
-    pub fn inbox(&self, rank: usize) -> u64 {
-        self.inboxes + rank as u64 * u64::from(self.inbox_bytes)
-    }
-
-    pub fn scratch(&self, rank: usize) -> u64 {
-        self.scratches + rank as u64 * u64::from(self.scratch_bytes)
-    }
 }
 
 /// The text of `layout.h`.
@@ -283,6 +285,7 @@ pub fn header() -> String {
     }
     constants!(
         MAX_THREADS UNROLLED_RANKS PACKET_BYTES MAX_LANES RING_SLOTS RINGS_OFFSET SIGNALS TRANSFERS_SHAPE SIGNAL_SHAPE
+        MEM_OP_WAIT_VALUE_32 MEM_OP_WAIT_VALUE_64 MEM_OP_WRITE_VALUE_32
         UNSCALED SCALE_AT_ADDRESS HALT_BROKEN HALT_SUSPENDED
         FAULT_MISMATCH FAULT_LOST FAULT_OVERLAP FAULT_LENGTH FAULT_WINDOW FAULT_SUSPENDED
         RELAY_BLOCKS REQUESTS REQUEST_WORDS TASKS TASK_WORDS STEPS_AHEAD ROLE_WHOLE ROLE_RELAY

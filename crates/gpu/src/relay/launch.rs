@@ -186,7 +186,7 @@ impl GpuEngine {
             } else if self.relay().has_doorbells {
                 let doorbells = relayed.launch.board(self.roster.rank()) + offset_of!(Board, relay_doorbells) as u64;
                 let doorbell = doorbells + (first_step as usize % STEPS_AHEAD * size_of::<u32>()) as u64;
-                self.gpu.operate(stream, &mut [MemOp::wait(doorbell, 1)])?;
+                self.kernels.operate(stream, &mut [MemOp::wait(doorbell, 1)])?;
             }
             self.kernels.launch(Kernel::Relay, grid, relayed, stream)?;
             if end_step == relayed.launch.steps { self.order.after_call(queue, stream) } else { Ok(()) }

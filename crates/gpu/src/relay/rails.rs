@@ -52,7 +52,8 @@ impl GpuEngine {
         let numbering = [(local, 1), (1, hosts)].into_iter().find(describes);
         let launch = self.resources().launch;
         let staging_half_bytes = launch.staging_half_bytes - PARTIAL_BYTES as u32 / 2;
-        let partials = launch.scratch(self.roster.rank()) + u64::from(launch.staging_offset + 2 * staging_half_bytes);
+        let partials = self.resources().inboxes.scratch(self.roster.rank())
+            + u64::from(launch.staging_offset + 2 * staging_half_bytes);
         let template = Launch { staging_half_bytes, role: ROLE_PHASE, ..launch };
         let planner = Planner::new(template, &self.topology, self.kernels.threads_per_block);
         let rails = Rails { hosts, numbering, planner, partials: partials as usize };

@@ -33,6 +33,9 @@ pub const MOST_RANKS: usize = 256;
 const THREADS: usize = 64;
 const PROCESSES: usize = 1;
 const EIGHT_GPUS: (&str, &str) = ("OXCCL_SIM_GPUS", "8");
+const WAVE_64: (&str, &str) = ("OXCCL_SIM_WAVE", "64");
+const NO_ACCESS: (&str, &str) = ("OXCCL_SIM_PEER_ACCESS", "no");
+const HIP: (&str, &str) = ("OXCCL_DEVICE", "hip");
 
 const fn platform(name: &'static str, backend: Backend, ranks_per_process: usize, most_ranks: usize) -> Platform {
     let (ranks, is_cluster, host_id, mixes_devices) = (1..=most_ranks, false, None, false);
@@ -52,6 +55,15 @@ const fn platform(name: &'static str, backend: Backend, ranks_per_process: usize
 
 const fn through_host(name: &'static str, env: &'static [(&'static str, &'static str)], why: &'static str) -> Platform {
     Platform { env, logs: Some(why), ..platform(name, Backend::Simulated, PROCESSES, 3) }
+}
+
+const fn simulated_hip(
+    name: &'static str,
+    ranks_per_process: usize,
+    env: &'static [(&'static str, &'static str)],
+    only: &'static [&'static str],
+) -> Platform {
+    Platform { env, only: Some(only), ..platform(name, Backend::Simulated, ranks_per_process, 4) }
 }
 
 /// It starts at the fewest ranks that make it differ from the platforms before it.
@@ -100,6 +112,8 @@ const fn soft_roce(name: &'static str, env: &'static [(&'static str, &'static st
     Platform { env, logs: Some(logs), only: Some(OVER_RDMA), ..lone_hosts(name, Backend::Cpu, 3) }
 }
 
+const ON_HIP: &[&str] = &[];
+
 const OVER_RDMA: &[&str] = &[
     "any_number_of_ranks",
     "a_killed_rank_is_named",
@@ -147,13 +161,20 @@ pub const PLATFORMS: &[Platform] = &[
     platform("cpu_threads", Backend::Cpu, THREADS, 64),
     platform("cpu_processes", Backend::Cpu, PROCESSES, 64),
     Platform { env: &[("OXCCL_SIM_SMS", "8")], ..platform("sim_threads", Backend::Simulated, THREADS, 64) },
-    Platform { env: &[("OXCCL_SIM_WAVE", "64")], ..platform("sim_processes", Backend::Simulated, PROCESSES, 9) },
+    Platform { env: &[WAVE_64], ..platform("sim_processes", Backend::Simulated, PROCESSES, 9) },
     platform("sim_mixed", Backend::Simulated, 2, 5),
     Platform { env: &[EIGHT_GPUS], ..platform("sim_gpus", Backend::Simulated, 2, 8) },
-    through_host("sim_gpus_no_access", &[EIGHT_GPUS, ("OXCCL_SIM_PEER_ACCESS", "no")], "cuMemSetAccess failed"),
+    through_host("sim_gpus_no_access", &[EIGHT_GPUS, NO_ACCESS], "cuMemSetAccess failed"),
     Platform {
         only: Some(&["known_values", "without_peer_access_windows_are_staged"]),
         ..through_host("sim_gpus_bad_access", &[EIGHT_GPUS, ("OXCCL_SIM_PEER_ACCESS", "broken")], "does not work")
+    },
+    simulated_hip("sim_hip_threads", THREADS, &[HIP, WAVE_64], ON_HIP),
+    simulated_hip("sim_hip_processes", PROCESSES, &[HIP, WAVE_64], ON_HIP),
+    simulated_hip("sim_hip_gpus", 2, &[HIP, WAVE_64, EIGHT_GPUS], ON_HIP),
+    Platform {
+        logs: Some("has no peer access"),
+        ..simulated_hip("sim_hip_no_access", 2, &[HIP, WAVE_64, EIGHT_GPUS, NO_ACCESS], &["known_values"])
     },
     platform("cuda_threads", Backend::Cuda, THREADS, 64),
     platform("cuda_processes", Backend::Cuda, PROCESSES, 9),
@@ -238,7 +259,8 @@ impl Platform {
 
     pub fn runs(&self, scenario: &str) -> bool {
         let is_variant = matches!(self.name, "cpu_uneven_hosts" | "cpu_sockets" | "sim_paired_hosts" | "sim_with_cpu");
-        self.only.is_none_or(|names| names.contains(&scenario)) && !(is_variant && COSTLY.contains(&scenario))
+        self.only.is_none_or(|names| names.is_empty() || names.contains(&scenario))
+            && !(is_variant && COSTLY.contains(&scenario))
     }
 
     /// Whether ranks can put into each other's windows.
@@ -249,7 +271,10 @@ impl Platform {
     /// For the process whose first rank is `rank`.
     pub fn configure(&self, command: &mut Command, rank: usize) {
         let is_on_cpu = self.backend == Backend::Cpu || self.mixes_devices && rank % 3 == 1;
-        command.env("OXCCL_DEVICE", if is_on_cpu { "cpu" } else { "cuda" }).envs(self.env.iter().copied());
+        // The platforms for a real GPU serve AMD's too.
+        let is_on_amd = self.backend == Backend::Cuda && std::env::var(HIP.0).is_ok_and(|device| device == HIP.1);
+        let gpu = if is_on_amd { HIP.1 } else { "cuda" };
+        command.env("OXCCL_DEVICE", if is_on_cpu { "cpu" } else { gpu }).envs(self.env.iter().copied());
         command.envs(self.host_id.map(|id| ("NCCL_HOSTID", format!("host-{}", id(rank)))));
         if self.is_cluster {
             command.env("NCCL_SOCKET_IFNAME", "=lo");
@@ -259,7 +284,8 @@ impl Platform {
         }
         if self.backend == Backend::Simulated {
             let library = oxccl_sim::library();
-            command.env("OXCCL_CUDA_LIBRARY", &library).env("OXCCL_NVRTC_LIBRARY", &library);
+            let driver = if self.env.contains(&HIP) { "OXCCL_HIP_LIBRARY" } else { "OXCCL_CUDA_LIBRARY" };
+            command.env(driver, &library).env("OXCCL_NVRTC_LIBRARY", &library);
             command.env("OXCCL_CACHE_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/kernels"));
         }
     }
