@@ -68,6 +68,17 @@ OXCCL_ALIAS(rcclGetCollImplInfo) OXCCL_ALIAS(rcclGetAlgoName)
 
 #ifdef __cplusplus
 }
+
+#ifndef __HIPCC_RTC__
+extern "C++" {
+#include <string>
+#include <unordered_map>
+
+/* As in RCCL, map is left as it is. oxccl's record of a communicator's calls is its flight recorder. */
+#define NCCL_COMM_DUMP
+ncclResult_t ncclCommDump(ncclComm_t comm, std::unordered_map<std::string, std::string>& map);
+}
+#endif
 #endif
 
 #endif

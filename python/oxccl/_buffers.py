@@ -29,9 +29,8 @@ class TorchStream(Protocol):
 Array: TypeAlias = "Buffer | SupportsDLPack"
 Stream: TypeAlias = int | SupportsCudaStream | TorchStream | None
 
-_DLPACK_GPUS = (2, 13)
-# DLPack's number for the stream that CUDA calls 0.
-_LEGACY_STREAM = 1
+# DLPack's number for the null stream, by its types of GPU: CUDA, ROCm and CUDA's managed memory.
+_NULL_STREAMS = {2: 1, 10: 0, 13: 1}
 _COMPLEX_PARTS = {"complex32": "f16", "complex64": "f32", "complex128": "f64"}
 
 
@@ -100,7 +99,8 @@ class Arguments:
         # PyTorch exports such a view as if it were not negated.
         if hasattr(array, "is_neg") and array.is_neg():
             raise BufferError("it has the negative bit set")
-        stream = (self.stream or _LEGACY_STREAM) if array.__dlpack_device__()[0] in _DLPACK_GPUS else None
+        null_stream = _NULL_STREAMS.get(array.__dlpack_device__()[0])
+        stream = None if null_stream is None else self.stream or null_stream
         try:
             capsule = array.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
         except TypeError:

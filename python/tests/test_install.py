@@ -47,7 +47,7 @@ def test_pkg_config(prefix, name, compiler, tmp_path):
 def test_cmake(prefix, tmp_path):
     run("cmake", "-S", SOURCES, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", tmp_path)
-    for program in ("by_oxccl", "by_nccl", "by_variables"):
+    for program in ("by_oxccl", "by_nccl", "by_variables", "by_rccl"):
         assert_adds(tmp_path / program)
 
 

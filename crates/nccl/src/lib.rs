@@ -12,6 +12,7 @@ mod collectives;
 mod comm;
 mod config;
 mod dev_comm;
+mod dump;
 mod entry;
 mod export;
 mod group;

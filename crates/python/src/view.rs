@@ -122,8 +122,10 @@ impl View {
         };
         let gpu = match tensor.device_kind {
             1 | 3 | 11 => None,
-            2 | 13 => Some(tensor.device as usize),
-            kind => return refusal(format!("it is on a device of DLPack's type {kind}, and not the CPU or CUDA")),
+            2 | 10 | 13 => Some(tensor.device as usize),
+            kind => {
+                return refusal(format!("it is on a device of DLPack's type {kind}, and not the CPU, CUDA or ROCm"));
+            }
         };
         let dimensions = usize::try_from(tensor.dimensions).unwrap_or(0);
         let [shape, strides] = [tensor.shape, tensor.strides].map(|numbers| {

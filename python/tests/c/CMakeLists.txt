@@ -21,3 +21,8 @@ target_link_libraries(by_nccl NCCL::nccl)
 add_executable(by_variables sum.c)
 target_include_directories(by_variables PRIVATE ${NCCL_INCLUDE_DIRS})
 target_link_libraries(by_variables ${NCCL_LIBRARIES})
+
+find_package(rccl 2.20 REQUIRED)
+add_executable(by_rccl sum.c)
+target_compile_options(by_rccl PRIVATE -include "${rccl_INCLUDE_DIR}/rccl/rccl.h")
+target_link_libraries(by_rccl roc::rccl)

@@ -45,7 +45,11 @@ impl Record {
             ranks: comm.size(),
             hosts: HashSet::<usize>::from_iter(comm.hosts()).len(),
             ranks_are: if args.launched || args.ranks.is_none() { "processes" } else { "threads" },
-            device: if gpu.is_some() { "cuda" } else { "cpu" },
+            device: match comm.device() {
+                Device::Gpu(gpu) if gpu.vendor() == oxccl_gpu::Vendor::Amd => "hip",
+                Device::Gpu(_) => "cuda",
+                _ => "cpu",
+            },
             gpu,
             average: args.average,
             warmup_iters: args.warmup_iters,

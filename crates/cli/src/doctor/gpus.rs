@@ -48,7 +48,8 @@ pub fn examine() -> Result<()> {
         found(Check("gpus.driver").note("OXCCL_DEVICE is cpu, so GPUs are not used, and not checked"));
         return Ok(());
     }
-    doing("starting the GPU's driver");
+    let may_be_amds = settings.device == DeviceKind::Hip || !pci::gpus(&system, pci::AMD).is_empty();
+    doing(if may_be_amds { "starting the GPU's driver" } else { "starting the CUDA driver" });
     let count = if Device::current()? == Device::Cpu { 0 } else { Gpu::count()? };
     let chosen = env::var("CUDA_VISIBLE_DEVICES").ok();
     let driver = driver_version().map_err(|error| error.to_string());

@@ -25,7 +25,7 @@ fn of_class(system: &System, classes: &[&str]) -> Vec<(String, PathBuf)> {
 }
 
 pub fn examine(system: &System) -> Vec<Finding> {
-    let (gpus, mut nics) = (gpus(system, NVIDIA), of_class(system, &["0x02"]));
+    let (gpus, mut nics) = ([NVIDIA, AMD].map(|vendor| gpus(system, vendor)).concat(), of_class(system, &["0x02"]));
     nics.retain(|(_, folder)| folder.join("infiniband").exists());
     let devices = || gpus.iter().map(|it| ("GPU", it)).chain(nics.iter().map(|it| ("NIC", it)));
     let mut findings =

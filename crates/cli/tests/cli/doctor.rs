@@ -146,6 +146,14 @@ fn peer_access_is_really_tested() {
 }
 
 #[test]
+fn amds_gpus_are_examined_too() {
+    Report::of(crate::hip::on_simulated_hip(doctor()).arg("--timeout=300").env("OXCCL_SIM_GPUS", "2"), 0)
+        .has("gpus.driver", "ok", "HIP 6.3")
+        .has("gpus.amd", "note", "GPU 1 has waves of 32")
+        .has("collectives.peer_access", "ok", "every GPU");
+}
+
+#[test]
 fn a_plugin_is_loaded_and_really_tried() {
     let folder = tempfile::tempdir().unwrap();
     let plugin = folder.path().join("libnccl-net-toy.so");

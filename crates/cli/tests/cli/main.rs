@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod gpu;
+mod hip;
 mod plan;
 mod run;
 mod status;

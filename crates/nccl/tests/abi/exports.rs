@@ -11,9 +11,15 @@ const RCCL_NAMES: &str =
 const OUR_NAMES: &str = "oxcclBarrier oxcclCommInitFromEnv oxcclCommLostRanks";
 const DEVICE_HEADER: &str = include_str!("../../../../include/nccl_device/host.h");
 
+/// Those with C linkage.
 fn exported() -> BTreeSet<String> {
     let symbols = succeed(Command::new("nm").args(["-D", "--defined-only"]).arg(library())).stdout;
-    symbols.lines().filter_map(|line| line.split(' ').next_back()).map(str::to_owned).collect()
+    symbols
+        .lines()
+        .filter_map(|line| line.split(' ').next_back())
+        .filter(|name| !name.starts_with("_Z12ncclCommDump"))
+        .map(str::to_owned)
+        .collect()
 }
 
 /// The names in `text` that have our prefixes and are followed by `end`.
@@ -50,6 +56,11 @@ fn the_headers_declare_the_exports_and_nothing_else() {
     let declarations = text.split("static void constants").next().unwrap();
     let aliases = names_before(';', declarations).filter(|name| name.starts_with('p'));
     assert_eq!(exported(), names_before('(', declarations).chain(aliases).map(str::to_owned).collect());
+}
+
+#[test]
+fn rccls_dump_has_cpp_linkage() {
+    succeed(&mut Program::build_with(compiler("c++11"), "dump.cpp").command());
 }
 
 #[test]

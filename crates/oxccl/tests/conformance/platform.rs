@@ -33,6 +33,8 @@ pub const MOST_RANKS: usize = 256;
 const THREADS: usize = 64;
 const PROCESSES: usize = 1;
 const EIGHT_GPUS: (&str, &str) = ("OXCCL_SIM_GPUS", "8");
+/// Its odd ranks use HIP.
+const TWO_VENDORS: &str = "sim_two_vendors";
 const WAVE_64: (&str, &str) = ("OXCCL_SIM_WAVE", "64");
 const NO_ACCESS: (&str, &str) = ("OXCCL_SIM_PEER_ACCESS", "no");
 const HIP: (&str, &str) = ("OXCCL_DEVICE", "hip");
@@ -112,7 +114,22 @@ const fn soft_roce(name: &'static str, env: &'static [(&'static str, &'static st
     Platform { env, logs: Some(logs), only: Some(OVER_RDMA), ..lone_hosts(name, Backend::Cpu, 3) }
 }
 
-const ON_HIP: &[&str] = &[];
+/// Those that use what HIP does differently.
+const ON_HIP: &[&str] = &[
+    "any_number_of_ranks",
+    "known_values",
+    "a_graph_replays_with_new_input_while_a_rank_lags",
+    "calls_keep_their_order_across_streams",
+    "ranks_pass_different_kinds_of_memory",
+    "a_group_takes_messages_in_any_order",
+    "collectives_on_windows_are_direct",
+    "puts_arrive_before_their_signals",
+    "copy_engines_run_every_collective",
+    "copy_engines_replay_in_a_graph",
+    "copy_engines_do_not_believe_an_aborted_rank",
+    "all_outlasts_a_suspension",
+    "counters_pass_two_to_the_thirty_second",
+];
 
 const OVER_RDMA: &[&str] = &[
     "any_number_of_ranks",
@@ -169,12 +186,16 @@ pub const PLATFORMS: &[Platform] = &[
         only: Some(&["known_values", "without_peer_access_windows_are_staged"]),
         ..through_host("sim_gpus_bad_access", &[EIGHT_GPUS, ("OXCCL_SIM_PEER_ACCESS", "broken")], "does not work")
     },
-    simulated_hip("sim_hip_threads", THREADS, &[HIP, WAVE_64], ON_HIP),
+    simulated_hip("sim_hip_siblings", THREADS, &[HIP, WAVE_64], ON_HIP),
     simulated_hip("sim_hip_processes", PROCESSES, &[HIP, WAVE_64], ON_HIP),
-    simulated_hip("sim_hip_gpus", 2, &[HIP, WAVE_64, EIGHT_GPUS], ON_HIP),
+    simulated_hip("sim_hip_gpus", 2, &[HIP, WAVE_64, EIGHT_GPUS], ON_HIP.split_at(8).0),
     Platform {
         logs: Some("has no peer access"),
         ..simulated_hip("sim_hip_no_access", 2, &[HIP, WAVE_64, EIGHT_GPUS, NO_ACCESS], &["known_values"])
+    },
+    Platform {
+        logs: Some("the GPUs are of two vendors"),
+        ..simulated_hip(TWO_VENDORS, PROCESSES, &[WAVE_64], &["known_values"])
     },
     platform("cuda_threads", Backend::Cuda, THREADS, 64),
     platform("cuda_processes", Backend::Cuda, PROCESSES, 9),
@@ -193,6 +214,11 @@ pub const PLATFORMS: &[Platform] = &[
     alternating_hosts("sim_alternating_hosts", Backend::Simulated),
     with_cpu("sim_with_cpu", Backend::Simulated),
     with_cpu_hosts("sim_with_cpu_hosts", Backend::Simulated),
+    Platform {
+        env: &[HIP, WAVE_64],
+        only: Some(&["rails_give_the_same_bits", "a_killed_rank_is_named"]),
+        ..alternating_hosts("sim_hip_alternating_hosts", Backend::Simulated)
+    },
     lone_hosts("cuda_hosts", Backend::Cuda, 4),
     paired_hosts("cuda_paired_hosts", Backend::Cuda),
     alternating_hosts("cuda_alternating_hosts", Backend::Cuda),
@@ -259,8 +285,7 @@ impl Platform {
 
     pub fn runs(&self, scenario: &str) -> bool {
         let is_variant = matches!(self.name, "cpu_uneven_hosts" | "cpu_sockets" | "sim_paired_hosts" | "sim_with_cpu");
-        self.only.is_none_or(|names| names.is_empty() || names.contains(&scenario))
-            && !(is_variant && COSTLY.contains(&scenario))
+        self.only.is_none_or(|names| names.contains(&scenario)) && !(is_variant && COSTLY.contains(&scenario))
     }
 
     /// Whether ranks can put into each other's windows.
@@ -272,8 +297,9 @@ impl Platform {
     pub fn configure(&self, command: &mut Command, rank: usize) {
         let is_on_cpu = self.backend == Backend::Cpu || self.mixes_devices && rank % 3 == 1;
         // The platforms for a real GPU serve AMD's too.
-        let is_on_amd = self.backend == Backend::Cuda && std::env::var(HIP.0).is_ok_and(|device| device == HIP.1);
-        let gpu = if is_on_amd { HIP.1 } else { "cuda" };
+        let has_amds = self.backend == Backend::Cuda && std::env::var(HIP.0).is_ok_and(|device| device == HIP.1);
+        let uses_hip = has_amds || self.env.contains(&HIP) || self.name == TWO_VENDORS && rank % 2 == 1;
+        let gpu = if uses_hip { HIP.1 } else { "cuda" };
         command.env("OXCCL_DEVICE", if is_on_cpu { "cpu" } else { gpu }).envs(self.env.iter().copied());
         command.envs(self.host_id.map(|id| ("NCCL_HOSTID", format!("host-{}", id(rank)))));
         if self.is_cluster {
@@ -284,7 +310,7 @@ impl Platform {
         }
         if self.backend == Backend::Simulated {
             let library = oxccl_sim::library();
-            let driver = if self.env.contains(&HIP) { "OXCCL_HIP_LIBRARY" } else { "OXCCL_CUDA_LIBRARY" };
+            let driver = if uses_hip { "OXCCL_HIP_LIBRARY" } else { "OXCCL_CUDA_LIBRARY" };
             command.env(driver, &library).env("OXCCL_NVRTC_LIBRARY", &library);
             command.env("OXCCL_CACHE_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/kernels"));
         }

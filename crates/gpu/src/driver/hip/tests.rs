@@ -1,13 +1,17 @@
-//! Checks against AMD's own headers and runtime. Neither needs a GPU.
+//! Checks against AMD's own headers and runtime, neither of which needs a GPU, and on the simulated one.
 
 use std::io::Write;
 use std::mem::offset_of;
 use std::path::PathBuf;
 
+use oxccl_core::Settings;
+
 use super::table::*;
 use super::*;
 use crate::driver::table::{self as shared, Access, AllocationProperties, Location};
 use crate::driver::vendor_headers::{assert_in_headers, facts};
+use crate::shareable::{AddressRange, Physical};
+use crate::{Allocation, Gpu, Vendor};
 
 const PRELUDE: &str = "
 #define __HIP_PLATFORM_AMD__
@@ -104,4 +108,33 @@ fn amds_runtime_has_our_functions_and_may_find_no_gpu() {
     let found = open(&find::candidates()).unwrap();
     assert!(Runtime::resolve(Box::leak(Box::new(found))).unwrap().hsa.is_some());
     assert_eq!(loaded_from(), file.canonicalize().ok());
+}
+
+fn simulated() -> Gpu {
+    let library = |name: &str| (name == "OXCCL_HIP_LIBRARY").then(|| oxccl_sim::library().display().to_string());
+    Gpu { driver: Cuda::of(Vendor::Amd, &Settings::parse(library).unwrap()).unwrap(), context: 1, ordinal: 0 }
+}
+
+#[test]
+fn a_failure_names_hips_function_and_is_not_left_for_the_application() {
+    let gpu = simulated();
+    let plain = Allocation::private(gpu, 256).unwrap();
+    let error = Physical::at(gpu, plain.address).unwrap_err();
+    assert_eq!(error.message(), "hipMemGetAccess failed with hipErrorInvalidValue (1)");
+    assert_eq!(
+        [gpu.knows(plain.address), gpu.knows(&raw const plain as u64), gpu.knows(0)],
+        [true, false, false].map(Ok)
+    );
+    // SAFETY: it takes no arguments.
+    assert_eq!(unsafe { (runtime().required.hipGetLastError)() }, 0);
+}
+
+#[test]
+fn virtual_memory_is_exported_whole_with_an_offset() {
+    let gpu = simulated();
+    let mut row = AddressRange::reserve(gpu, 4 << 20).unwrap();
+    row.create(0, 2 << 20).and(row.create(2 << 20, 2 << 20)).unwrap();
+    let start = row.address as usize;
+    let region = gpu.region(start + 5000..start + (3 << 20)).unwrap();
+    assert_eq!(Vec::from_iter(region.segments.into_iter().map(|it| it.dma_buf.unwrap().1)), [5000, 0]);
 }
