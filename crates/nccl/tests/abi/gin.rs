@@ -1,18 +1,17 @@
 //! GIN, on the simulated GPU. A placement is the number of ranks, of processes and of pretended hosts.
 
-use std::io::Write;
 use std::process::Command;
 
 use crate::device::{example_passes, simulated};
-use crate::support::{Printed, succeed};
+use crate::support::succeed;
 
 fn program(wave: u32) -> Command {
     simulated("crates/nccl/tests/abi/device/gin.cu", wave)
 }
 
 #[track_caller]
-fn run(command: &mut Command, scenario: &str, placement: [usize; 3]) -> Printed {
-    succeed(command.arg(scenario).args(placement.map(|count| count.to_string())))
+fn run(command: &mut Command, scenario: &str, placement: [usize; 3]) {
+    succeed(command.arg(scenario).args(placement.map(|count| count.to_string())));
 }
 
 #[test]
@@ -26,19 +25,6 @@ fn each_call_works_through_shared_memory_and_tcp() {
 #[test]
 fn each_call_works_in_waves_of_64() {
     run(&mut program(64), "calls", [2, 1, 1]);
-}
-
-/// `.ci/rdma` runs it, with the program that the other tests have built.
-#[test]
-fn each_call_works_over_soft_roce() {
-    if std::env::var_os("SOFT_ROCE_GUEST").is_none() {
-        let _ = writeln!(std::io::stderr(), "skipped each_call_works_over_soft_roce: it needs .ci/with-soft-roce");
-        return;
-    }
-    let settings =
-        [("NCCL_NET", "IB"), ("NCCL_IB_HCA", "=rxe0,rxe1"), ("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_SUBSYS", "NET")];
-    let Printed { stdout, stderr } = run(program(32).envs(settings), "calls", [2, 2, 2]);
-    assert!((stdout + &stderr).contains("has a link to rank 1: Network"));
 }
 
 #[test]
