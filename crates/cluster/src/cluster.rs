@@ -94,7 +94,7 @@ impl Candidate {
         let (size, host, hosts) = (topology.ranks(), topology.host_of(rank), topology.hosts());
         log!(Init, "rank {rank} of {size} is on host {host} of {hosts}; network domains: {}", topology.domains());
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(refused("create an eventfd"))?;
-        let (windows, has_events, is_silent) = Default::default();
+        let (windows, has_events, is_occupied, is_silent) = Default::default();
         let home = Arc::new(Home {
             rank,
             key,
@@ -107,6 +107,7 @@ impl Candidate {
             scratch,
             bell,
             has_events,
+            is_occupied,
             is_silent,
             notice: Mutex::default(),
         });

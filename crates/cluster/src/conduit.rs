@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::MutexGuard;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use oxccl_core::{Error, Result};
@@ -55,6 +56,7 @@ impl Absence {
 impl Cluster {
     /// The cluster must be used for nothing else.
     pub fn conduit(&self) -> Result<Conduit<'_>> {
+        self.home.is_occupied.store(true, Ordering::Relaxed);
         let tallies = vec![Tally::default(); self.directory().topology().ranks()];
         Ok(Conduit { mesh: self.mesh()?, tallies, to_self: VecDeque::new(), first_loss: None })
     }

@@ -1,5 +1,6 @@
 //! The thread that attends to a mesh between calls.
 
+use std::os::fd::{AsRawFd, RawFd};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, TryLockError};
@@ -26,10 +27,11 @@ impl Attendant {
     pub fn start(mesh: Arc<Mutex<Mesh>>, home: Arc<Home>) -> Result<Self> {
         let is_dismissed = Arc::new(AtomicBool::new(false));
         let (own_home, dismissal) = (home.clone(), is_dismissed.clone());
+        let events = mesh.lock().expect("nothing has used it yet").events.as_raw_fd();
         let work = move || {
             // After a panic it goes on, to tell the peers. A second one ends it.
             let _ = (0..2).find(|_| {
-                let outcome = panic::catch_unwind(AssertUnwindSafe(|| serve(&mesh, &own_home, &dismissal)));
+                let outcome = panic::catch_unwind(AssertUnwindSafe(|| serve((&mesh, events), &own_home, &dismissal)));
                 outcome.map_err(|_| own_home.health.fail(error!(Internal, "the links' attendant panicked"))).is_ok()
             });
         };
@@ -46,9 +48,9 @@ impl Drop for Attendant {
     }
 }
 
-fn serve(mesh: &Mutex<Mesh>, home: &Home, is_dismissed: &AtomicBool) {
-    // How to sleep while a call holds the mesh.
-    let mut fallback = None;
+fn serve((mesh, events): (&Mutex<Mesh>, RawFd), home: &Home, is_dismissed: &AtomicBool) {
+    // How long to sleep while a call holds the mesh.
+    let mut fallback = Some(Duration::ZERO);
     loop {
         let next = match mesh.try_lock() {
             Ok(mut mesh) => Some(mesh.serve()),
@@ -65,10 +67,11 @@ fn serve(mesh: &Mutex<Mesh>, home: &Home, is_dismissed: &AtomicBool) {
         let Some(next) = next else {
             home.has_events.store(true, Ordering::Relaxed);
             thread::sleep(STAND_BY);
-            fallback.inspect(|&(events, limit)| _ = sleep(Sleep { readable: vec![events], limit, ..Sleep::default() }));
+            let limit = fallback.filter(|_| !home.is_occupied.load(Ordering::Relaxed));
+            sleep(Sleep { readable: vec![events], limit, ..Sleep::default() });
             continue;
         };
-        fallback = Some((next.readable[0], next.limit.map(|_| WHILE_BUSY)));
+        fallback = next.limit.map(|_| WHILE_BUSY);
         sleep(next);
     }
 }

@@ -62,6 +62,8 @@ pub struct Home {
     pub bell: OwnedFd,
     /// The attendant has seen an event, but a call holds the mesh.
     pub has_events: AtomicBool,
+    /// A conduit has the mesh, and leaves the attendant nothing but the events.
+    pub is_occupied: AtomicBool,
     /// The channels have been closed for good.
     pub is_silent: AtomicBool,
     /// What a peer that enquires is told.

@@ -18,7 +18,7 @@ use super::outbound::Outbound;
 /// small share of the time that it has been idle.
 const YIELD_FOR: Duration = Duration::from_micros(500);
 const IDLE_SHARE: u32 = 256;
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+const LONGEST_NAP: Duration = Duration::from_millis(4);
 
 /// The porter is summoned when no task has been done for this long, or this many are waiting.
 const NEGLECT: Duration = Duration::from_micros(50);

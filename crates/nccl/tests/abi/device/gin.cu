@@ -190,7 +190,7 @@ static void speed() {
     report("a put of 4 KiB with a signal, one way: %.1f us\n", time(ping_pong<4096>, 500, 1) * 1e6 / 2);
     report("puts of 64 KiB, each way at once: %.2f GB/s\n", kArea / time(stream_of_puts, 4000, 1) / 1e9);
     const auto load = [] {
-      usleep(500000);
+      usleep(1200000);
       const clock_t start = clock();
       sleep(2);
       return (clock() - start) * 50.0 / CLOCKS_PER_SEC;
