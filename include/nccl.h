@@ -3,16 +3,23 @@
 #ifndef NCCL_H_
 #define NCCL_H_
 
-#ifdef __CUDACC_RTC__
-/* NVRTC has no system headers. These are the types that those would give. */
+#if defined(__CUDACC_RTC__) || defined(__HIPCC_RTC__)
+#define OXCCL_RTC 1
+/* NVRTC and hipRTC have no system headers. These are the types that those would give. */
 typedef signed char int8_t;
 typedef unsigned char uint8_t;
 typedef short int16_t;
 typedef unsigned short uint16_t;
 typedef int int32_t;
 typedef unsigned int uint32_t;
+#ifdef __HIPCC_RTC__
+typedef __SIZE_TYPE__ size_t;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
+#else
 typedef long int64_t;
 typedef unsigned long uint64_t;
+#endif
 #ifndef INT_MAX
 #define INT_MAX 0x7fffffff
 #define INT_MIN (-INT_MAX - 1)
@@ -24,7 +31,7 @@ typedef unsigned long uint64_t;
 #endif
 
 /* Programs written for NCCL count on this header for CUDA's. Define OXCCL_NO_CUDA_HEADERS to go without them. */
-#if !defined(OXCCL_NO_CUDA_HEADERS) && !defined(OXCCL_FOR_HIP) && !defined(__CUDACC_RTC__) && defined(__has_include)
+#if !defined(OXCCL_NO_CUDA_HEADERS) && !defined(OXCCL_FOR_HIP) && !defined(OXCCL_RTC) && defined(__has_include)
 #if __has_include(<cuda_runtime.h>)
 #include <cuda_runtime.h>
 #define OXCCL_HAS_CUDA_HEADERS 1
@@ -235,7 +242,7 @@ typedef struct ncclCollConfig_v23200 {
   }
 
 /* NVRTC refuses the host's functions. */
-#ifndef __CUDACC_RTC__
+#ifndef OXCCL_RTC
 
 /* ---- The library ---- */
 

@@ -8,7 +8,7 @@
 
 #include "nccl_device/types.h"
 
-#ifndef __CUDACC_RTC__
+#ifndef OXCCL_RTC
 #include "nccl_device/host.h"
 #endif
 

@@ -1,5 +1,5 @@
 // The porter, which does GIN's tasks while no application's kernel does. It waits for nothing.
-#include "nccl_device.h"
+#include "platform.h"
 
 // It stays for about 100 us after the last task, and must leave now and then, since a free waits for it.
 constexpr uint32_t kIdlePolls = oxccl::kSpinsPerCheck / 8;

@@ -3,6 +3,10 @@
 
 #include "nccl_device.h"
 
+#if defined(OXCCL_TARGET_HIP)
+#include "dialect_hip.h"
+#endif
+
 using namespace oxccl;
 
 typedef unsigned char u8;

@@ -73,7 +73,7 @@ template <class Coop>
 OXCCL_DEVICE constexpr bool ncclCoopWithinWarp(Coop) { return false; }
 template <int kThreads>
 OXCCL_DEVICE constexpr bool ncclCoopWithinWarp(ncclCoopTile<kThreads>) { return true; }
-OXCCL_DEVICE constexpr bool ncclCoopWithinWarp(ncclCoopLanes) { return true; }
+OXCCL_DEVICE constexpr bool ncclCoopWithinWarp(const ncclCoopLanes&) { return true; }
 
 // The part of a coop that is in this wave. With no coop, the lanes that happen to run together now.
 template <class Coop>

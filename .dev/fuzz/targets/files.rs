@@ -3,6 +3,6 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    oxccl_gpu::fuzzing::run(bytes);
+    oxccl_packs::fuzzing::run_cache(bytes);
     oxccl_recorder::fuzzing::run(bytes);
 });

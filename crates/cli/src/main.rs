@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod installation;
+mod kernels;
 mod launch;
 mod plan;
 mod status;
@@ -27,6 +28,9 @@ enum Cli {
     Bench(bench::Args),
     /// Check this machine and the settings, and say how to mend each problem
     Doctor(doctor::Args),
+    /// Build, list and verify kernel packs, with which GPUs need no compiler
+    #[command(subcommand)]
+    Kernels(kernels::Command),
     /// Print where the library or the headers are
     Path { part: installation::Part },
     /// Explain how a collective would run on many hosts, and predict its time
@@ -50,6 +54,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse() {
         Cli::Bench(args) => bench::run(&args),
         Cli::Doctor(args) => doctor::run(&args),
+        Cli::Kernels(command) => kernels::run(&command),
         Cli::Path { part } => installation::print_path(part),
         Cli::Plan(args) => plan::run(&args),
         Cli::Run { ranks, command } => launch::run_preloaded(ranks, &command[0], &command[1..]),

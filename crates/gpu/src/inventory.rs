@@ -1,10 +1,10 @@
-//! What a diagnosis asks of the driver, the compiler and a GPU.
+//! What a diagnosis asks of the driver and a GPU.
 
 use oxccl_core::{Error, Result, Settings};
 
 use crate::device::required_driver;
 use crate::driver::hip::{self, hip};
-use crate::driver::table::{self, Cuda, Nvrtc};
+use crate::driver::table::{self, Cuda};
 use crate::driver::{Unavailable, Vendor, cuda};
 use crate::{Gpu, GpuEngine};
 
@@ -22,14 +22,6 @@ pub fn driver_version() -> Result<[i32; 2]> {
 /// Why the process has no driver of `vendor`'s, if it has none.
 pub fn driver_absence(vendor: Vendor, settings: &Settings) -> Option<Error> {
     Cuda::of(vendor, settings).err().map(|(Unavailable::Absent(error) | Unavailable::Broken(error))| error)
-}
-
-/// NVRTC's release: major and minor.
-pub fn compiler_version(settings: &Settings) -> Result<[i32; 2]> {
-    let [mut major, mut minor] = [0, 0];
-    // SAFETY: the pointers are to live locals.
-    unsafe { (Nvrtc::get(settings)?.nvrtcVersion)(&mut major, &mut minor) };
-    Ok([major, minor])
 }
 
 /// What a GPU can do.

@@ -13,8 +13,6 @@ pub mod device_api;
 mod driver;
 mod engine;
 mod foreign_event;
-#[cfg(any(test, feature = "fuzzing"))]
-pub mod fuzzing;
 mod gate;
 pub mod gin;
 mod held_stream;
@@ -45,10 +43,11 @@ mod transfer;
 mod window;
 
 pub use buffer::DeviceBuffer;
+pub use compile::kernel_supply;
 pub use device::Gpu;
 pub use driver::Vendor;
 pub use engine::GpuEngine;
-pub use inventory::{Abilities, compiler_version, driver_absence, driver_version};
+pub use inventory::{Abilities, driver_absence, driver_version};
 pub use layout::MAX_FUSED;
 pub use memory::Allocation;
 pub use pageable::Residence;

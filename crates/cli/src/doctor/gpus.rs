@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use oxccl::Device;
 use oxccl_core::{DeviceKind, Settings};
-use oxccl_gpu::{Abilities, Gpu, Vendor, compiler_version, driver_absence, driver_version};
+use oxccl_gpu::{Abilities, Gpu, Vendor, driver_absence, driver_version};
 
 use super::finding::{Check, Finding};
 use super::probe::{Message, Probe, doing, found};
@@ -28,7 +28,10 @@ const REMEDIES: [(&str, &str); 9] = [
     ("CUDA_ERROR_OUT_OF_MEMORY", "end what else uses the GPU (nvidia-smi lists it), and set ulimit -v unlimited"),
     ("CUDA_ERROR_DEVICE_UNAVAILABLE", "end the process that holds the GPU, or run nvidia-smi -c DEFAULT"),
     ("cuModuleLoadData", "set OXCCL_NVRTC_LIBRARY to an NVRTC that is no newer than the driver"),
-    ("cannot compile the kernels", "set OXCCL_NVRTC_LIBRARY to an NVRTC that knows this GPU"),
+    (
+        "cannot compile the kernels",
+        "set OXCCL_NVRTC_LIBRARY, or for AMD OXCCL_CLANG, to a compiler that knows this GPU",
+    ),
     ("OXCCL_CUDA_LIBRARY", "correct OXCCL_CUDA_LIBRARY or unset it"),
     ("cannot use the CUDA driver", "install NVIDIA's driver for CUDA 12.0 or later, or set OXCCL_DEVICE=cpu"),
 ];
@@ -61,15 +64,15 @@ pub fn examine() -> Result<()> {
     if !is_amds {
         unseen(&system, count, driver.as_ref().err(), chosen.as_deref()).into_iter().for_each(found);
     }
-    let (Ok(driver @ [major, minor]), 1..) = (driver, count) else { return Ok(()) };
+    let (Ok([major, minor]), 1..) = (driver, count) else { return Ok(()) };
     let module = system.text("sys/module/nvidia/version").map_or(String::new(), |version| format!(" {version}"));
     found(match is_amds {
         true => Check("gpus.driver").ok(format_args!("the runtime is HIP {major}.{minor}")),
         false => Check("gpus.driver").ok(format_args!("the driver{module} serves CUDA {major}.{minor}")),
     });
 
-    doing("loading NVRTC");
-    let (compiler, has_compiler) = compiler(compiler_version(&settings), driver);
+    doing("looking for kernel packs and a compiler");
+    let (compiler, has_compiler) = compiler(&settings)?;
     found(compiler);
     doing("writing to the kernel cache");
     found(cache(settings.cache_dir.as_deref()));
@@ -115,18 +118,40 @@ fn unseen(system: &System, count: usize, absence: Option<&String>, chosen: Optio
     findings
 }
 
-/// Also whether there is one.
-fn compiler(version: oxccl::Result<[i32; 2]>, [driver, _]: [i32; 2]) -> (Finding, bool) {
-    let check = Check("gpus.compiler");
-    let remedy = format!("install NVRTC {driver}, from the CUDA toolkit or PyPI, and set OXCCL_NVRTC_LIBRARY to it");
-    let finding = match &version {
-        Ok([major, minor]) if *major > driver => {
-            check.warning(format_args!("NVRTC {major}.{minor} makes code that this driver may refuse"), remedy)
+/// Also whether every GPU can get its code.
+fn compiler(settings: &Settings) -> Result<(Finding, bool)> {
+    let (check, supply) = (Check("gpus.compiler"), oxccl_gpu::kernel_supply(settings));
+    let (mut packs, mut refusals, mut unpacked) = (Vec::new(), Vec::new(), None);
+    for target in crate::kernels::native_targets()? {
+        match supply.packed(supply.sources.programs[0], &target, |refusal| refusals.push(refusal)) {
+            Some((path, _)) => packs.push(path.display().to_string()),
+            None => unpacked = Some(target),
         }
-        Ok([major, minor]) => check.ok(format_args!("NVRTC {major}.{minor} compiles the kernels")),
-        Err(error) => check.problem(error, remedy),
-    };
-    (finding, version.is_ok())
+    }
+    packs.dedup();
+    let mut source = format!("the kernels come from {}", packs.join(" and "));
+    if let Some(target) = unpacked {
+        let driver = supply.driver_release.unwrap_or(0);
+        let install = match target.is_amd() {
+            true => "install clang-22 and lld-22".into(),
+            false => {
+                format!("install NVRTC {driver}, from the CUDA toolkit or PyPI, and set OXCCL_NVRTC_LIBRARY to it")
+            }
+        };
+        let remedy = format!("{install}; or bring a pack from `oxccl kernels build --targets {target}`");
+        match supply.compilers(&target).as_deref() {
+            Err(error) => return Ok((check.problem(error, remedy), false)),
+            Ok([first, ..]) if first.cuda_release() > driver => {
+                return Ok((
+                    check.warning(format_args!("{first} makes code that this driver may refuse"), remedy),
+                    true,
+                ));
+            }
+            Ok(compilers) => source = format!("{} compiles the kernels", compilers[0]),
+        }
+    }
+    let remedy = "build it again with `oxccl kernels build`, or remove it";
+    Ok((refusals.first().map_or_else(|| check.ok(source), |refusal| check.warning(refusal, remedy)), true))
 }
 
 fn cache(folder: Option<&Path>) -> Finding {

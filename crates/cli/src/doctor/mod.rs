@@ -114,7 +114,7 @@ impl Doctor {
 }
 
 /// Makes the folder, as a job would, and leaves nothing in it.
-fn try_to_write(folder: &Path) -> io::Result<()> {
+pub fn try_to_write(folder: &Path) -> io::Result<()> {
     let path = folder.join(format!("doctor-{}", process::id()));
     fs::create_dir_all(folder)?;
     fs::write(&path, [0]).and(fs::remove_file(&path))

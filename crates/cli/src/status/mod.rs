@@ -7,7 +7,7 @@ mod links;
 mod ranks;
 mod report;
 mod sources;
-mod table;
+pub mod table;
 #[cfg(test)]
 mod tests;
 mod text;

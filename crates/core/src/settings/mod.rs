@@ -96,6 +96,12 @@ pub struct Settings {
     pub hip_library: Option<PathBuf>,
     /// `OXCCL_NVRTC_LIBRARY`: the kernel compiler to load.
     pub nvrtc_library: Option<PathBuf>,
+    /// `OXCCL_HIPRTC_LIBRARY`: the same for AMD's GPUs.
+    pub hiprtc_library: Option<PathBuf>,
+    /// `OXCCL_CLANG`: the program that compiles kernels for AMD's GPUs.
+    pub clang: Option<PathBuf>,
+    /// `OXCCL_KERNEL_PATH`: the first folders in which kernel packs are looked for.
+    pub kernel_path: Vec<PathBuf>,
     /// `OXCCL_CACHE_DIR`, else a folder in the user's cache: where compiled kernels are kept.
     pub cache_dir: Option<PathBuf>,
     /// `NCCL_HOSTID`.
@@ -172,6 +178,11 @@ impl Settings {
             cuda_library: vars.optional("OXCCL_CUDA_LIBRARY", Text).map(PathBuf::from),
             hip_library: vars.optional("OXCCL_HIP_LIBRARY", Text).map(PathBuf::from),
             nvrtc_library: vars.optional("OXCCL_NVRTC_LIBRARY", Text).map(PathBuf::from),
+            hiprtc_library: vars.optional("OXCCL_HIPRTC_LIBRARY", Text).map(PathBuf::from),
+            clang: vars.optional("OXCCL_CLANG", Text).map(PathBuf::from),
+            kernel_path: vars.optional("OXCCL_KERNEL_PATH", Text).map_or_else(Vec::new, |path| {
+                path.split(':').filter(|folder| !folder.is_empty()).map(PathBuf::from).collect()
+            }),
             cache_dir: vars.read("OXCCL_CACHE_DIR", Text, user_cache).map(PathBuf::from),
             host_id: vars.optional("NCCL_HOSTID", Text),
             verbose: log.prints(Level::Info),

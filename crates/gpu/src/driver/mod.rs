@@ -1,6 +1,5 @@
 //! Loading the vendor's libraries, and turning their statuses into errors.
 
-mod compiler;
 pub mod hip;
 pub mod table;
 #[cfg(test)]

@@ -199,6 +199,8 @@ function_table!(Cuda {
     cuGraphDestroy(Handle);
 });
 
+// For the tests of the simulated GPU. The library calls NVRTC in another process.
+#[cfg(test)]
 function_table!(Nvrtc {
     nvrtcVersion(*mut c_int, *mut c_int);
     nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
