@@ -1,5 +1,6 @@
 //! Choosing HIP: the simulated runtime, and AMD's own where it finds no GPU.
 
+use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::Command;
@@ -23,6 +24,18 @@ fn auto_takes_the_runtime_that_is_named() {
     assert_eq!(checked_json(&mut on_simulated_hip(bench("auto")))["device"], "hip");
     assert_eq!(checked_json(on_simulated_hip(bench("auto")).env("OXCCL_SIM_GPUS", "0"))["device"], "cpu");
     Ended::run(bench("auto").env("OXCCL_HIP_LIBRARY", "/absent.so")).expect(1, "OXCCL_HIP_LIBRARY: /absent.so");
+}
+
+#[test]
+fn a_runtime_that_does_not_load_is_told_from_none() {
+    let rocm = tempfile::tempdir().unwrap();
+    let attempt = || Ended::run(bench("hip").env("ROCM_PATH", rocm.path()));
+    if !attempt().stderr.contains("libamdhip64.so is not found") {
+        let _ = writeln!(io::stderr(), "skipped the search for HIP: the system has one");
+        return;
+    }
+    fs::create_dir(rocm.path().join("lib")).and(fs::write(rocm.path().join("lib/libamdhip64.so.7"), "")).unwrap();
+    attempt().expect(1, "libamdhip64.so.7: file too short");
 }
 
 #[test]

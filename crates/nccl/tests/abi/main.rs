@@ -1,5 +1,6 @@
 //! The library as C programs see it.
 
+mod amd;
 mod device;
 mod exports;
 mod gin;

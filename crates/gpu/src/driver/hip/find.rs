@@ -3,7 +3,11 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fs, slice};
+
+use libloading::Library;
+
+use crate::driver::open;
 
 const NAME: &str = "libamdhip64.so";
 
@@ -19,7 +23,20 @@ fn runtime_in(line: &[u8]) -> Option<&Path> {
     (name.starts_with(NAME) || name.starts_with("libamdhip64-") && name.contains(".so")).then_some(file)
 }
 
-pub fn candidates() -> Vec<PathBuf> {
+/// The error says why a runtime that is there does not load.
+pub fn search() -> Result<Library, Option<String>> {
+    let mut fault = None;
+    for file in candidates() {
+        match open(slice::from_ref(&file)) {
+            Ok(library) => return Ok(library),
+            Err(cause) if cause.starts_with(&format!("{}: cannot open", file.display())) => {}
+            Err(cause) => _ = fault.get_or_insert(cause),
+        }
+    }
+    Err(fault)
+}
+
+fn candidates() -> Vec<PathBuf> {
     let in_rocm = |root: PathBuf| root.join("lib");
     let chosen = env::var_os("ROCM_PATH").map(PathBuf::from).filter(|root| root.is_absolute()).map(in_rocm);
     // An empty folder leaves the search to the loader.

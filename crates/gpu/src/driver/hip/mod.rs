@@ -21,6 +21,8 @@ use self::table::{ERROR_INVALID_DEVICE, ERROR_NO_DEVICE, Hip, Hsa, StreamIds};
 use super::table::{Cuda, ERROR_NOT_READY, Status};
 use super::{Unavailable, open};
 
+const NOT_FOUND: &str = "libamdhip64.so is not found; install ROCm, or set ROCM_PATH or OXCCL_HIP_LIBRARY";
+
 /// As `HIP_VERSION` counts.
 const fn version(major: i32, minor: i32) -> i32 {
     major * 10_000_000 + minor * 100_000
@@ -77,21 +79,20 @@ pub(super) fn adapter_failure(function: &str, status: Status) -> Error {
 impl Runtime {
     fn start(chosen: Option<&Path>) -> Result<Self, Unavailable> {
         let unusable = |cause: String| error!(Device, "cannot use the HIP runtime, 6.3 or later: {cause}");
-        let library = match chosen {
-            Some(chosen) => open(&[chosen.into()])
-                .map_err(|cause| Unavailable::Broken(unusable(format!("OXCCL_HIP_LIBRARY: {cause}"))))?,
-            None => open(&find::candidates()).map_err(|_| {
-                let remedy = "install ROCm, or set ROCM_PATH or OXCCL_HIP_LIBRARY";
-                Unavailable::Absent(unusable(format!("libamdhip64.so is not found; {remedy}")))
-            })?,
-        };
-        // An old runtime on a machine with no GPU for it is no fault.
-        let too_old = |cause| match Path::new("/dev/kfd").exists() || chosen.is_some() {
+        // A runtime that is of no use is no fault on a machine that has no GPU for it.
+        let refuse = |cause| match Path::new("/dev/kfd").exists() || chosen.is_some() {
             true => Unavailable::Broken(unusable(cause)),
             false => Unavailable::Absent(unusable(cause)),
         };
+        let library = match chosen {
+            Some(chosen) => open(&[chosen.into()]).map_err(|cause| refuse(format!("OXCCL_HIP_LIBRARY: {cause}")))?,
+            None => find::search().map_err(|cause| match cause {
+                Some(cause) => refuse(cause),
+                None => Unavailable::Absent(unusable(NOT_FOUND.into())),
+            })?,
+        };
         // It starts threads as it is loaded.
-        let mut runtime = Self::resolve(Box::leak(Box::new(library))).map_err(too_old)?;
+        let mut runtime = Self::resolve(Box::leak(Box::new(library))).map_err(refuse)?;
         // SAFETY: it takes no pointers.
         let status = unsafe { (runtime.required.hipInit)(0) };
         match status {
@@ -104,7 +105,7 @@ impl Runtime {
         // SAFETY: the pointer is to a live field.
         unsafe { (runtime.required.hipRuntimeGetVersion)(&mut runtime.version) };
         match runtime.release() {
-            [major, minor] if runtime.version < version(6, 3) => Err(too_old(format!("it is {major}.{minor}"))),
+            [major, minor] if runtime.version < version(6, 3) => Err(refuse(format!("it is {major}.{minor}"))),
             _ => Ok(runtime),
         }
     }

@@ -105,7 +105,7 @@ fn amds_runtime_has_our_functions_and_may_find_no_gpu() {
         Err(Unavailable::Absent(cause)) => assert!(cause.message().contains("hipInit failed with hipError"), "{cause}"),
         Err(Unavailable::Broken(cause)) => panic!("{cause}"),
     }
-    let found = open(&find::candidates()).unwrap();
+    let found = find::search().unwrap();
     assert!(Runtime::resolve(Box::leak(Box::new(found))).unwrap().hsa.is_some());
     assert_eq!(loaded_from(), file.canonicalize().ok());
 }

@@ -1,0 +1,38 @@
+//! The device API's examples, compiled for AMD's GPUs against HIP's own headers.
+
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use crate::device::root;
+use crate::support::succeed;
+
+/// One of each family of instruction sets, since each takes seconds. The examples share nearly all their headers.
+const BUILDS: [(&str, &str); 4] =
+    [("lsa", "gfx1030"), ("multimem", "gfx1100"), ("gin", "gfx1201"), ("hybrid", "gfx942")];
+
+#[test]
+fn the_examples_compile_for_each_family() {
+    let has_clang = Command::new("clang++-22").arg("--version").output().is_ok();
+    let (Some(headers), true) = (std::env::var_os("HIP_HEADERS"), has_clang) else {
+        let _ = writeln!(io::stderr(), "skipped the examples for AMD's GPUs: they need HIP_HEADERS and clang++-22");
+        return;
+    };
+    // Enough of a ROCm for a compiler that does not link.
+    let rocm = tempfile::tempdir().unwrap();
+    symlink(headers, rocm.path().join("include")).and(fs::create_dir_all(rocm.path().join("share/hip"))).unwrap();
+    fs::write(rocm.path().join("share/hip/version"), "HIP_VERSION_MAJOR=7\nHIP_VERSION_MINOR=0\nHIP_VERSION_PATCH=0\n")
+        .unwrap();
+    for (example, target) in BUILDS {
+        let mut clang = Command::new("clang++-22");
+        clang.args("-x hip -std=c++17 -O1 -Wall -Wextra -Werror -I include --offload-device-only -S -o -".split(' '));
+        clang.args([
+            "-nogpulib".into(),
+            format!("--rocm-path={}", rocm.path().display()),
+            format!("--offload-arch={target}"),
+        ]);
+        let code = succeed(clang.arg(format!("examples/device_api/rmsnorm_{example}.cu")).current_dir(root())).stdout;
+        assert!(code.contains(&format!("amdhsa--{target}")) && code.contains(".amdhsa_kernel"), "{example}");
+    }
+}
