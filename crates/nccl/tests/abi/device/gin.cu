@@ -61,7 +61,8 @@ static void without_porter() {
 }
 
 static void barriers() {
-  std::exit(run_ranks(placement, [](Rank& rank) { Tester(rank, kManyBarriers, kManyBarriers).run(many_barriers, 0, 2); }));
+  const auto test = [](Rank& rank) { Tester(rank, kManyBarriers, kManyBarriers).run(many_barriers, 0, 2); };
+  std::exit(run_ranks(placement, test));
 }
 
 // Rank 0 floods a rank that runs no kernel. It takes its window back without a flush, and leaves.

@@ -49,7 +49,8 @@ __device__ void meet(Coop coop, const Job& job) {
   ncclGinBarrier(coop, ncclGin(job.comm, 0), ncclTeamTagWorld(), 0);
 }
 
-#define CHECK(condition) ((condition) ? void() : FAIL("%s:%d: %s\n%s", __FILE__, __LINE__, #condition, ncclGetLastError(0)))
+#define CHECK(condition) \
+  ((condition) ? void() : FAIL("%s:%d: %s\n%s", __FILE__, __LINE__, #condition, ncclGetLastError(0)))
 
 // It has windows of zeros, and a device communicator that is older than one of them.
 struct Tester {
