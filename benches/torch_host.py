@@ -34,6 +34,9 @@ Times = dict[str, float]
 
 
 class Idle(dist.ProcessGroup):
+    def __init__(self, store: object, rank: int, size: int, timeout: object) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+
     def allreduce(self, tensors: object, opts: object) -> None:  # type: ignore[override]
         pass
 
@@ -44,7 +47,7 @@ class Rank:
         periods = largest // 4 // PERIOD + 1
         self.input, self.sum = inputs[rank].repeat(periods), inputs.sum(0).repeat(periods)
         self.gloo = dist.new_group(backend="gloo")
-        dist.Backend.register_backend("idle", lambda store, rank, size, timeout: Idle(rank, size), devices=["cpu"])
+        dist.Backend.register_backend("idle", Idle, devices=["cpu"])
         self.idle = dist.new_group(backend="idle")
 
     def contenders(self, tensor: torch.Tensor) -> dict[str, Callable[[], object]]:
