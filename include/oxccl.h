@@ -18,6 +18,18 @@ ncclResult_t oxcclCommInitFromEnv(ncclComm_t* comm);
  * GPU it holds the stream. */
 ncclResult_t oxcclBarrier(ncclComm_t comm, oxcclStream_t stream);
 
+/* Sums all ranks' `input`, which has `tokens` rows of `hidden` elements, adds `residual`, writes that to `residualOut`,
+ * and gives every rank the RMSNorm of each row, times `weight`, in `output`. It is a collective like ncclAllReduce.
+ *
+ * `datatype` is ncclFloat, ncclHalf or ncclBfloat16, and `outputType` the same or an fp8 type. An fp8 output is first
+ * divided by *scale, which is in the buffers' kind of memory. `residual`, `residualOut` and `scale` may be NULL, but an
+ * fp8 output needs a `residualOut`. Either output may be the input or the residual, if it has their type. All ranks must
+ * pass the same values in `residual`, `weight` and `scale`. */
+ncclResult_t oxcclAllReduceRmsNorm(const void* input, void* output, const void* residual, void* residualOut,
+                                   const void* weight, const float* scale, size_t tokens, size_t hidden, float epsilon,
+                                   ncclDataType_t datatype, ncclDataType_t outputType, ncclComm_t comm,
+                                   oxcclStream_t stream);
+
 /* Writes the ranks of comm that are lost to `ranks`, in ascending order, and their number to *count. `ranks` has room
  * for `capacity` of them, which must be at least the number of ranks less one. All other ranks call it and get the same
  * list, for ncclCommShrink. It waits for them even inside a group or on a non-blocking communicator.
@@ -26,7 +38,8 @@ ncclResult_t oxcclBarrier(ncclComm_t comm, oxcclStream_t stream);
  * only late or stopped is waited for, and is lost once OXCCL_TIMEOUT has passed, if that is set. */
 ncclResult_t oxcclCommLostRanks(ncclComm_t comm, int* ranks, int capacity, int* count);
 
-OXCCL_ALIAS(oxcclCommInitFromEnv) OXCCL_ALIAS(oxcclBarrier) OXCCL_ALIAS(oxcclCommLostRanks)
+OXCCL_ALIAS(oxcclCommInitFromEnv) OXCCL_ALIAS(oxcclBarrier) OXCCL_ALIAS(oxcclAllReduceRmsNorm)
+OXCCL_ALIAS(oxcclCommLostRanks)
 
 #ifdef __cplusplus
 }

@@ -33,18 +33,7 @@ struct Direct {
     if (runs(2) && threadIdx.x < launch.size) call.stands_by(threadIdx.x);
   }
 
- private:
-  // The same stretch of one rank's buffer, or of every rank's.
-  struct Side {
-    u32 first, ranks;
-    u64 offset;
-  };
-
-  struct Job {
-    Side inputs, outputs;
-    u64 bytes;
-  };
-
+  // Turns the places that `rank` has named into addresses.
   DEVICE bool resolve(u32 rank, Extras& places) const {
     u64 unknown = 0;
     const auto address = [&](u64 place) -> u64 {
@@ -58,6 +47,18 @@ struct Direct {
     if (unknown != 0) call.fail(kFaultWindow, rank, unknown, 0);
     return unknown == 0;
   }
+
+ private:
+  // The same stretch of one rank's buffer, or of every rank's.
+  struct Side {
+    u32 first, ranks;
+    u64 offset;
+  };
+
+  struct Job {
+    Side inputs, outputs;
+    u64 bytes;
+  };
 
   // What this rank does, for `peer` if it has a job for each.
   DEVICE Job job(u32 peer) const {

@@ -155,6 +155,29 @@ OXCCL_DEVICE uint16_t float_to_f16(float value) {
   return bits;
 }
 
+// Each rounds two floats to nearest even, and has the first in the low bits. Those to fp8 saturate.
+#define OXCCL_NARROW_PAIR(name, Bits, constraint, instruction)                    \
+  OXCCL_DEVICE Bits name(float first, float second) {                             \
+    Bits bits;                                                                    \
+    asm(instruction " %0, %2, %1;" : constraint(bits) : "f"(first), "f"(second)); \
+    return bits;                                                                  \
+  }
+#if __CUDA_ARCH__ >= 800
+#define OXCCL_HAS_16_BIT_PAIRS 1
+OXCCL_NARROW_PAIR(pair_to_f16, uint32_t, "=r", "cvt.rn.f16x2.f32")
+OXCCL_NARROW_PAIR(pair_to_bf16, uint32_t, "=r", "cvt.rn.bf16x2.f32")
+#endif
+#if __CUDA_ARCH__ >= 890
+#define OXCCL_HAS_8_BIT_PAIRS 1
+OXCCL_NARROW_PAIR(pair_to_e4m3, uint16_t, "=h", "cvt.rn.satfinite.e4m3x2.f32")
+OXCCL_NARROW_PAIR(pair_to_e5m2, uint16_t, "=h", "cvt.rn.satfinite.e5m2x2.f32")
+#endif
+#undef OXCCL_NARROW_PAIR
+
+// Correctly rounded, whatever the compiler's options.
+#define OXCCL_HAS_SQUARE_ROOT 1
+OXCCL_DEVICE float square_root(float value) { return __fsqrt_rn(value); }
+
 }  // namespace oxccl
 
 #endif

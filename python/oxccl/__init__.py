@@ -37,6 +37,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from oxccl._communicator import Communicator, unique_id
+    from oxccl._torch.rmsnorm import all_reduce_rmsnorm as all_reduce_rmsnorm
 else:
 
     def __getattr__(name: str) -> object:
@@ -45,6 +46,11 @@ else:
             from oxccl import _communicator
 
             return getattr(_communicator, name)
+        # This one needs PyTorch, so `import *` leaves it out.
+        if name == "all_reduce_rmsnorm":
+            from oxccl._torch import rmsnorm
+
+            return rmsnorm.all_reduce_rmsnorm
         raise AttributeError(f"module 'oxccl' has no attribute {name!r}")
 
 

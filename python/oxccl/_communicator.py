@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from oxccl import _memory, _native
 from oxccl._buffers import Arguments, Array, Stream, length
 from oxccl._errors import InvalidArgumentError, MismatchError, RemoteError, TimedOutError
+from oxccl._rmsnorm import normed_call
 
 if TYPE_CHECKING:
     from oxccl._native import View
@@ -68,6 +69,30 @@ class Communicator:
         call = self._begin("all_reduce", stream)
         send, recv = _in_place_or_out(call, data, out)
         self._submit(call, send, recv, call.reduced(send, op), op)
+
+    def all_reduce_rmsnorm(
+        self,
+        data: Array,
+        weight: Array,
+        eps: float,
+        *,
+        residual: Array | None = None,
+        residual_out: Array | None = None,
+        out: Array | None = None,
+        scale: Array | None = None,
+        stream: Stream = None,
+    ) -> None:
+        """Adds all ranks' `data` and one `residual`, and gives every rank the RMSNorm of each token, times `weight`.
+
+        The total goes to `residual_out` or else `residual`, and its norm to `out` or else `data`. An `out` of fp8 is
+        first divided by `scale`. All ranks must pass the same residual, weight and scale.
+        """
+        call = self._begin("all_reduce_rmsnorm", stream)
+        normed = normed_call(
+            call, data, weight, eps, residual=residual, residual_out=residual_out, out=out, scale=scale
+        )
+        self._native.run([normed], (), call.stream or 0)
+        self._end(call)
 
     def reduce(
         self, data: Array, root: int, op: Op = "sum", *, out: Array | None = None, stream: Stream = None

@@ -16,6 +16,9 @@ __all__ = ["Communicator", "Memory", "Shortcut", "View", "Work", "unique_id"]
 # Collective, send, recv, count, type, operator and root, with the names and meanings of the Rust crate's `Call`.
 # An address that this rank does not use is 0.
 _Call: TypeAlias = tuple[str, int, int, int, str, str, int]
+# Of an all-reduce with RMSNorm: the addresses of the input, the output, the old and the new residual, the weight and
+# the scale; and tokens, hidden size, epsilon, type and the output's type.
+_NormedCall: TypeAlias = tuple[tuple[int, ...], int, int, float, str, str]
 # Whether it is a send, address, bytes and peer. Between two ranks, the n-th send goes to the n-th receive.
 _Transfer: TypeAlias = tuple[bool, int, int, int]
 # What a sum's input is multiplied by: one element's bytes, or its address.
@@ -47,13 +50,17 @@ class Communicator:
         """One collective, on this thread. On host memory it has finished, and on a GPU's it is queued on `stream`."""
 
     def run(
-        self, calls: Sequence[_Call], transfers: Sequence[_Transfer] = ..., stream: int = 0, scale: _Scale = None
+        self,
+        calls: Sequence[_Call | _NormedCall],
+        transfers: Sequence[_Transfer] = ...,
+        stream: int = 0,
+        scale: _Scale = None,
     ) -> None:
         """As `submit`: the calls in order, then the transfers all at once. If any is refused, none is made."""
 
     def start(
         self,
-        calls: Sequence[_Call],
+        calls: Sequence[_Call | _NormedCall],
         transfers: Sequence[_Transfer],
         keep: object,
         callback: Callable[[Exception | None], object] | None = None,

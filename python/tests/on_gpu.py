@@ -121,6 +121,20 @@ def a_graph_replays():
     assert tensor.eq(SIZE**4).all()
 
 
+def rmsnorm_gives_the_cpus_bits():
+    def results(device):
+        seeded = [torch.Generator().manual_seed(seed) for seed in (RANK, 100, 101)]
+        shapes = [(300, 4096), (300, 4096), (4096,)]
+        drawn = [torch.randn(shape, generator=each) for shape, each in zip(shapes, seeded, strict=True)]
+        data, residual, weight = (tensor.to(device, torch.bfloat16) for tensor in drawn)
+        codes, scale = torch.empty_like(data, dtype=torch.float8_e4m3fn), torch.tensor([0.02], device=device)
+        oxccl.all_reduce_rmsnorm(data, weight, 1e-6, residual=residual)
+        oxccl.all_reduce_rmsnorm(data, weight, 1e-6, residual=residual, out=codes, scale=scale, async_op=True).wait()
+        return [tensor.view(torch.uint8).cpu() for tensor in (data, residual, codes)]
+
+    assert all(map(torch.equal, results("cuda"), results("cpu")))
+
+
 def registered_tensors():
     tensor = dist.group.WORLD.empty(LARGE, device="cuda")
     dist.all_reduce(tensor.fill_(1))
@@ -226,6 +240,7 @@ def main():
         work_follows_streams_and_keeps_its_tensors,
         messages,
         a_graph_replays,
+        rmsnorm_gives_the_cpus_bits,
         registered_tensors,
         training_equals_one_ranks,
         nccl_can_take_the_gpu_tensors,

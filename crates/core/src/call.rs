@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use crate::{Collective, DataType, Element, ReduceOp, Result, ensure, error};
+use crate::{ALL_REDUCE_RMSNORM, Collective, DataType, Element, Norm, ReduceOp, Result, ensure, error};
 
 /// A `cudaStream_t`. Null is the default stream, and the only one that host memory takes.
 pub type StreamHandle = *mut c_void;
@@ -66,6 +66,8 @@ pub struct Call {
     /// Null, or `count` elements that an all-reduce adds to this rank's result before it is rounded. All ranks have one
     /// or none does, but each has its own.
     pub bias: *const u8,
+    /// What an all-reduce ends with: see [`Self::all_reduce_rmsnorm`].
+    pub norm: Option<Norm>,
     /// On a GPU, the copy engines move the data. All ranks must agree.
     pub zero_ctas: bool,
     /// On a GPU, the most blocks in this rank's kernel.
@@ -92,6 +94,7 @@ impl Call {
             stream,
             scale: None,
             bias,
+            norm: None,
             zero_ctas: false,
             max_blocks,
             ignores_windows: false,
@@ -133,6 +136,13 @@ impl Call {
         Self { bias, ..self }
     }
 
+    /// The name used in messages.
+    #[doc(hidden)]
+    #[inline]
+    pub fn name(&self) -> &'static str {
+        if self.norm.is_some() { ALL_REDUCE_RMSNORM } else { self.collective.name() }
+    }
+
     /// Such a call is local, and takes no call number.
     #[doc(hidden)]
     #[inline]
@@ -140,11 +150,11 @@ impl Call {
         self.count == 0 && self.collective != Collective::Barrier
     }
 
-    /// Whether it has neither a scale nor a bias.
+    /// Whether it has no scale, bias or norm.
     #[doc(hidden)]
     #[inline]
     pub fn is_plain(&self) -> bool {
-        self.scale.is_none() && self.bias.is_null()
+        self.scale.is_none() && self.bias.is_null() && self.norm.is_none()
     }
 
     /// The bytes in `count` elements. This and the next two are only meaningful once `validate` has passed.
@@ -183,6 +193,9 @@ impl Call {
     #[inline]
     pub fn validate_counts(&self, size: usize) -> Result<()> {
         let Self { collective, count, dtype, op, root, .. } = *self;
+        if let Some(norm) = &self.norm {
+            norm.validate_counts(self)?;
+        }
         ensure!(
             op.takes(dtype) || !collective.reduces(),
             InvalidArgument,
@@ -206,6 +219,9 @@ impl Call {
     #[inline]
     pub fn validate(&self, rank: usize, size: usize) -> Result<()> {
         self.validate_counts(size)?;
+        if let Some(norm) = &self.norm {
+            return norm.validate_buffers(self);
+        }
         let collective = self.collective;
         let (send, send_bytes) = (self.send.addr(), self.send_bytes(rank, size));
         let (recv, recv_bytes) = (self.recv.addr(), self.recv_bytes(rank, size));

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Call, Collective, DataType, Error, ReduceOp, error};
+use crate::{ALL_REDUCE_RMSNORM, Call, Collective, DataType, Error, Norm, ReduceOp, error};
 
 /// A call without its buffers. Two ranks' calls agree exactly when their signatures are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +20,11 @@ const _: () = assert!(DataType::ALL.len() <= 16 && PRE_MULTIPLIED_SUM < 16, "eac
 const HAS_BIAS: u64 = 1 << 40;
 const ON_WINDOWS: u64 = 1 << 41;
 const ZERO_CTAS: u64 = 1 << 42;
+
+/// In the collective's place. The operator's then has the output's type, and the root's and the bits from
+/// [`EPSILON_HIGH`] have epsilon. The count has the tokens above the hidden size.
+const NORMED: u64 = 0xfe;
+const EPSILON_HIGH: u32 = 48;
 
 /// In the collective's place. The count is then the purpose's place in [`PURPOSES`].
 const MEETING: u64 = 0xff;
@@ -40,6 +45,9 @@ impl Signature {
     /// The signature of a validated call.
     #[inline]
     pub fn of(call: &Call) -> Self {
+        if let Some(norm) = &call.norm {
+            return Self::normed(call, norm);
+        }
         let mut shape = call.collective as u64;
         let mut count = if call.collective == Collective::Barrier { 0 } else { call.bytes() };
         if call.collective.reduces() {
@@ -51,6 +59,17 @@ impl Signature {
             shape |= (call.root as u64) << 16;
         }
         Self { shape, count: count as u64 }
+    }
+
+    #[inline(never)]
+    fn normed(call: &Call, norm: &Norm) -> Self {
+        let epsilon = u64::from(norm.epsilon.abs().to_bits());
+        let types = (call.dtype as u64) << 8 | (norm.output_type as u64) << 12;
+        let residual = if call.bias.is_null() { 0 } else { HAS_BIAS };
+        Self {
+            shape: NORMED | types | (epsilon & 0xff_ffff) << 16 | residual | epsilon >> 24 << EPSILON_HIGH,
+            count: ((call.count / norm.hidden) as u64) << Norm::HIDDEN_BITS | norm.hidden as u64,
+        }
     }
 
     /// For a back end on which the ranks must also agree on these, because it cannot ask them before it starts.
@@ -83,28 +102,45 @@ impl Signature {
     }
 
     fn collective_name(self) -> &'static str {
+        if self.shape & 0xff == NORMED {
+            return ALL_REDUCE_RMSNORM;
+        }
         let purpose = PURPOSES.get(self.count as usize).filter(|_| self.is_meeting());
         let other = purpose.copied().unwrap_or("an unknown collective");
         self.collective().map_or(other, Collective::name)
     }
 
-    fn fields(self) -> [String; 7] {
-        let unit = if self.collective().is_some_and(Collective::reduces) { "" } else { " bytes" };
-        let dtype = DataType::ALL.get((self.shape >> 8 & 0xf) as usize).map_or("unknown", |dtype| dtype.name());
-        let op = match self.shape >> 12 & 0xf {
-            PRE_MULTIPLIED_SUM => "pre-multiplied sum",
-            code => ReduceOp::ALL.get(code as usize).map_or("unknown", |op| op.name()),
+    fn fields(self) -> Vec<String> {
+        let Self { shape, count } = self;
+        let dtype = |shift: u32| DataType::ALL.get((shape >> shift & 0xf) as usize).map_or("unknown", |it| it.name());
+        let flag = |bit: u64, yes: &str, no: &str| if shape & bit != 0 { yes } else { no }.to_owned();
+        let root = shape >> 16 & 0xff_ffff;
+        let mut fields = if shape & 0xff == NORMED {
+            vec![
+                format!("{} tokens", count >> Norm::HIDDEN_BITS),
+                format!("hidden size {}", count % (1 << Norm::HIDDEN_BITS)),
+                format!("type {}", dtype(8)),
+                format!("output type {}", dtype(12)),
+                format!("epsilon {:e}", f32::from_bits((shape >> EPSILON_HIGH << 24 | root) as u32)),
+                flag(HAS_BIAS, "a residual", "no residual"),
+            ]
+        } else {
+            let unit = if self.collective().is_some_and(Collective::reduces) { "" } else { " bytes" };
+            let op = match shape >> 12 & 0xf {
+                PRE_MULTIPLIED_SUM => "pre-multiplied sum",
+                code => ReduceOp::ALL.get(code as usize).map_or("unknown", |op| op.name()),
+            };
+            vec![
+                format!("count {count}{unit}"),
+                format!("type {}", dtype(8)),
+                format!("operator {op}"),
+                format!("root {root}"),
+                flag(HAS_BIAS, "a bias", "no bias"),
+            ]
         };
-        let flag = |bit: u64, yes: &str, no: &str| if self.shape & bit != 0 { yes } else { no }.to_owned();
-        [
-            format!("count {}{unit}", self.count),
-            format!("type {dtype}"),
-            format!("operator {op}"),
-            format!("root {}", self.shape >> 16 & 0xff_ffff),
-            flag(HAS_BIAS, "a bias", "no bias"),
-            flag(ON_WINDOWS, "memory in a symmetric window", "other memory"),
-            flag(ZERO_CTAS, "the zero CTA policy", "the default CTA policy"),
-        ]
+        fields.push(flag(ON_WINDOWS, "memory in a symmetric window", "other memory"));
+        fields.push(flag(ZERO_CTAS, "the zero CTA policy", "the default CTA policy"));
+        fields
     }
 }
 

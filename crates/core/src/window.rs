@@ -165,7 +165,7 @@ impl Windows {
     }
 
     /// The places of a validated call's buffers. There are none if peers could see this rank overwrite its input, or if
-    /// it has a scale or a bias.
+    /// it is not plain.
     #[inline]
     pub fn places(&self, call: &Call, rank: usize, size: usize) -> Places {
         if self.entries.is_empty() || call.ignores_windows || !call.is_plain() || call.overlaps_oddly(rank, size) {
@@ -173,6 +173,11 @@ impl Windows {
         }
         let send = self.place(call.send.addr(), call.send_bytes(rank, size));
         Places { send, recv: self.place(call.recv.addr(), call.recv_bytes(rank, size)) }
+    }
+
+    /// The place of the input of a validated call that has a norm. Peers read no other buffer of it.
+    pub fn input_place(&self, call: &Call) -> Place {
+        if call.ignores_windows { Place::default() } else { self.place(call.send.addr(), call.bytes()) }
     }
 
     /// Where this rank finds `bytes` at a place in `owner`'s windows, if it does.

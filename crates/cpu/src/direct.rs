@@ -14,7 +14,7 @@ use crate::moves::Moves;
 use crate::tuning::{CACHE_LINE, output_for};
 
 /// Where this rank has mapped one buffer of each rank.
-type Buffers = [*const u8; MAX_LOCAL_RANKS];
+pub type Buffers = [*const u8; MAX_LOCAL_RANKS];
 
 /// Whether `rank`, with its buffers at `places`, lets `call` go direct.
 pub fn allows(call: &Call, rank: usize, places: Places) -> bool {
@@ -36,7 +36,7 @@ impl HostEngine {
         }
         // SAFETY: the caller's promise.
         let outcome = unsafe { self.direct(call, windows, pace) }.await.map_err(|error| self.roster.fail(error));
-        // Pairs with the fence in `close`: a peer that reads what our caller writes next also sees that we failed.
+        // Pairs with the fence in `check_departures`: a peer that reads what our caller writes next also sees that we failed.
         fence(Ordering::Release);
         outcome.map(|()| true)
     }
@@ -52,19 +52,22 @@ impl HostEngine {
                 _ => self.pull_parts(call, windows, pace).await?,
             }
         }
-        self.close(call, pace).await
+        self.check_departures(call)?;
+        self.finish_step(call, pace).await
     }
 
-    /// The closing step. A peer that failed while it waited for us has returned, and we may have read what it wrote
-    /// afterwards. No peer can have left for another reason, since none finishes without our post.
-    async fn close(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
+    /// Comes between reading the peers' buffers and the next post. A peer that failed while it waited for us has
+    /// returned, and we may have read what it wrote afterwards. No peer can have left for another reason, since none
+    /// finishes without our post.
+    pub(crate) fn check_departures(&self, call: &Call) -> Result<()> {
         // Pairs with the fence in `try_direct`.
         fence(Ordering::Acquire);
         let departed = self.roster.departed();
-        if !departed.is_empty() {
-            return Err(self.roster.loss(departed, &Signature::of(call).label(self.calls)));
+        if departed.is_empty() {
+            Ok(())
+        } else {
+            Err(self.roster.loss(departed, &Signature::of(call).label(self.calls)))
         }
-        self.finish_step(call, pace).await
     }
 
     /// Each rank combines one shard into its output, a piece a step, and copies the peers' pieces of the step before.
@@ -132,7 +135,13 @@ impl HostEngine {
         Ok(())
     }
 
-    fn locate(&self, call: &Call, windows: &Windows, which: fn(&Places) -> Place, bytes: usize) -> Result<Buffers> {
+    pub(crate) fn locate(
+        &self,
+        call: &Call,
+        windows: &Windows,
+        which: fn(&Places) -> Place,
+        bytes: usize,
+    ) -> Result<Buffers> {
         let mut buffers = [ptr::null(); MAX_LOCAL_RANKS];
         for (rank, places) in self.places.iter().enumerate() {
             buffers[rank] = ptr::with_exposed_provenance(self.find(call, windows, (rank, which(places)), bytes)?);

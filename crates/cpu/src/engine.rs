@@ -17,7 +17,7 @@ pub struct HostEngine {
     pub(crate) area: Area,
     pub(crate) roster: Arc<Roster>,
     pub(crate) tuning: Tuning,
-    reducer: Reducer,
+    pub(crate) reducer: Reducer,
     /// The step that this rank posts next.
     pub(crate) step: u64,
     /// The number of the current or last call, from 1.
@@ -30,7 +30,7 @@ pub struct HostEngine {
     /// How many of each peer's signals earlier waits have used up.
     pub(crate) signals_seen: Box<[[u64; SIGNALS]]>,
     // One entry a rank for the current call, kept here so that no call allocates.
-    inputs: Box<[*const u8]>,
+    pub(crate) inputs: Box<[*const u8]>,
     scales: Box<[[u8; 8]]>,
     pub(crate) places: Box<[Places]>,
 }
@@ -65,13 +65,16 @@ impl HostEngine {
     ///
     /// # Safety
     /// `call` has passed [`Call::validate`], and its buffers are host memory that nothing else uses meanwhile. A lone
-    /// rank's call has a scale or a bias.
+    /// rank's call is not plain.
     #[inline]
     pub async unsafe fn run(&mut self, call: &Call, windows: &Windows, pace: Pace<'_>) -> Result<()> {
         self.calls += 1;
         self.lookout.collective(call, false);
         // SAFETY: the caller's promise is the one that the algorithms ask for.
         unsafe {
+            if let Some(norm) = &call.norm {
+                return self.rmsnorm((call, norm), windows, pace).await;
+            }
             if !call.is_plain() {
                 return self.run_adjusted(call, pace).await;
             }
@@ -123,7 +126,10 @@ impl HostEngine {
     /// What [`Self::run`] would do, if the peers pass the same kind of memory.
     pub fn algorithm(&self, call: &Call, windows: &Windows) -> Algorithm {
         let (rank, size) = (self.roster.rank(), self.roster.size());
-        if self.may_go_direct(call, windows) && direct::allows(call, rank, windows.places(call, rank, size)) {
+        if call.norm.is_some() && !self.fits_one_shot(call) {
+            let is_direct = self.may_go_direct(call, windows) && windows.input_place(call).exists();
+            if is_direct { Algorithm::Direct } else { Algorithm::TwoShot }
+        } else if self.may_go_direct(call, windows) && direct::allows(call, rank, windows.places(call, rank, size)) {
             Algorithm::Direct
         } else if !call.collective.reduces() || self.fits_one_shot(call) || self.takes_one_shots(call) {
             Algorithm::OneShot
@@ -169,7 +175,7 @@ impl HostEngine {
     }
 
     #[inline(always)]
-    fn fits_one_shot(&self, call: &Call) -> bool {
+    pub(crate) fn fits_one_shot(&self, call: &Call) -> bool {
         call.send_bytes(0, self.roster.size()) <= self.tuning.one_shot_limit
     }
 
@@ -182,7 +188,7 @@ impl HostEngine {
 
     /// Whether the ranks ask each other where their buffers are. Ranks that agree on the call agree on this.
     #[inline]
-    fn may_go_direct(&self, call: &Call, windows: &Windows) -> bool {
+    pub(crate) fn may_go_direct(&self, call: &Call, windows: &Windows) -> bool {
         let parts = if call.collective.has_parts() { self.roster.size() } else { 1 };
         windows.has_had_any() && call.collective != Collective::Barrier && call.bytes() * parts > STAGING_LIMIT
     }
@@ -208,6 +214,8 @@ impl HostEngine {
         unsafe {
             if call.is_plain() {
                 self.reducer.reduce(call.dtype, call.op, &self.inputs, outputs, count);
+            } else if let (Some(_), &[output]) = (&call.norm, outputs) {
+                self.reducer.add(call.dtype, &self.inputs, call.bias, output, count);
             } else {
                 let adjustments = Adjustments { scales: call.scale.map(|_| &*self.scales), bias: call.bias };
                 self.reducer.reduce_adjusted((call.dtype, call.op), &self.inputs, adjustments, outputs, count);

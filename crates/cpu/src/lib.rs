@@ -13,6 +13,7 @@ mod engine;
 mod moves;
 mod one_shot;
 mod ring;
+mod rmsnorm;
 mod signal;
 mod step;
 #[cfg(test)]

@@ -7,11 +7,11 @@ use oxccl_core::{Algorithm, Call, Places, Result, Scalar, StreamHandle, Windows}
 use oxccl_node::Pace;
 
 use crate::GpuEngine;
-use crate::driver::table::{Address, MemOp};
+use crate::driver::table::MemOp;
 use crate::kernels::Kernel;
 use crate::layout::{Board, Fused, Launch, MAX_FUSED};
 use crate::order::Queue;
-use crate::pageable::{Residence, StandIn};
+use crate::pageable::{Residence, StandIns};
 use crate::plan::Plan;
 
 /// How the launches of one collective are queued.
@@ -54,12 +54,19 @@ impl GpuEngine {
         self.roster.lookout().collective(call, false);
         if self.relay.is_some() {
             // SAFETY: the caller's promise. In a box, the future's size costs the calls of one host nothing.
-            return Box::pin(unsafe { self.queue_relayed(call, queue, pace) }).await.map(|()| 1);
+            unsafe {
+                Box::pin(self.queue_relayed(call, queue, pace)).await?;
+                return self.normalize(call, queue).map(|()| 1);
+            }
+        }
+        if call.norm.is_some() && self.roster.size() == 1 {
+            // SAFETY: the caller's promise.
+            return unsafe { self.normalize(call, queue) }.map(|()| 1);
         }
         let is_copied = self.topology.zero_ctas || call.zero_ctas;
         let calls = iter::once(call).chain(following).take(MAX_FUSED);
         let mut together = calls.clone().take_while(|call| !is_copied && self.planner.can_fuse(call)).count().max(1);
-        let name = call.collective.name();
+        let name = call.name();
         if let (Some(gate), Queue::Eager(stream)) = (&mut self.gate, queue) {
             together = gate.enter((stream, together), &self.roster, pace, name).await?;
         }
@@ -68,7 +75,8 @@ impl GpuEngine {
         // SAFETY: the caller's promise.
         unsafe {
             if is_copied {
-                return self.queue_copies(call, queue, windows, pace).await.map(|()| 1);
+                self.queue_copies(call, queue, windows, pace).await?;
+                return self.normalize(call, queue).map(|()| 1);
             }
             if together > 1 {
                 calls.clone().take(together).skip(1).for_each(|call| self.roster.lookout().collective(call, true));
@@ -78,18 +86,39 @@ impl GpuEngine {
         }
         let turn = Turn { queue, stream: call.stream, may_wait: together == 1, name, pace };
         // SAFETY: the caller's promise.
-        unsafe { self.launch_steps(self.plan(call, windows), turn) }.await.map(|()| 1)
+        unsafe {
+            if let Some(plan) = self.plan_normed(call, windows) {
+                return self.launch_normed(plan, turn).await.map(|()| 1);
+            }
+            self.launch_steps(self.plan(call, windows), turn).await?;
+            self.normalize(call, queue).map(|()| 1)
+        }
     }
 
     /// # Safety
     /// As for [`Self::launch`].
     #[inline]
-    pub(crate) async unsafe fn launch_steps(&mut self, mut plan: Plan, turn: Turn<'_>) -> Result<()> {
+    pub(crate) unsafe fn launch_steps(&mut self, plan: Plan, turn: Turn<'_>) -> impl Future<Output = Result<()>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_steps_with(plan, |&launch| launch, turn) }
+    }
+
+    /// The same for a kernel that takes more than a [`Launch`].
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], for what `argument` makes.
+    #[inline]
+    pub(crate) async unsafe fn launch_steps_with<T>(
+        &mut self,
+        mut plan: Plan,
+        argument: impl Fn(&Launch) -> T,
+        turn: Turn<'_>,
+    ) -> Result<()> {
         plan.launch.ticket = self.order.next_ticket(turn.queue);
         for steps in turn.launches(plan.launch.steps, plan.launch.rings_doorbells != 0) {
             (plan.launch.first_step, plan.launch.end_step) = steps;
             // SAFETY: the caller's promise.
-            unsafe { self.launch(&plan, turn.queue, turn.stream)? };
+            unsafe { self.launch(&plan, &argument(&plan.launch), turn.queue, turn.stream)? };
             self.meet_siblings(turn.queue, turn.pace, turn.name).await?;
         }
         Ok(())
@@ -112,19 +141,20 @@ impl GpuEngine {
         let stream = if residence.any_known { call.stream } else { self.resources().stream.as_raw() };
         // SAFETY: the caller's promise. The stand-ins have the buffers' sizes, and outlive the work on the stream.
         unsafe {
-            let input = |is_pageable: bool, source: *const u8, bytes| {
-                let is_needed = is_pageable && !source.is_null() && bytes > 0;
-                is_needed.then(|| StandIn::copy_of(gpu, source, bytes, stream)).transpose()
-            };
-            let send = input(residence.send_pageable, call.send, send_bytes)?;
-            let bias = input(residence.bias_pageable, call.bias, call.bytes())?;
-            let recv = (residence.recv_pageable && recv_bytes > 0).then(|| StandIn::new(gpu, recv_bytes, stream));
-            let recv = recv.transpose()?;
-
+            let mut stand_ins = StandIns::new(gpu, stream);
             let mut on_device = call.with_stream(stream);
-            on_device.send = send.as_ref().map_or(call.send, |send| send.address as _);
-            on_device.bias = bias.as_ref().map_or(call.bias, |bias| bias.address as _);
-            on_device.recv = recv.as_ref().map_or(call.recv, |recv| recv.address as _);
+            on_device.send = stand_ins.input(residence.send_pageable, call.send, send_bytes)?;
+            on_device.bias = stand_ins.input(residence.bias_pageable, call.bias, call.bytes())?;
+            on_device.recv = stand_ins.output(residence.recv_pageable, call.recv, recv_bytes)?;
+            if let Some(norm) = &mut on_device.norm {
+                let [weight, scale, output] = residence.norm_pageable;
+                norm.weight = stand_ins.input(weight, norm.weight, norm.hidden * call.dtype.size())?;
+                norm.scale = stand_ins.input(scale, norm.scale.cast(), size_of::<f32>())?.cast();
+                norm.output = match norm.output == call.recv {
+                    true => on_device.recv,
+                    false => stand_ins.output(output, norm.output, call.count * norm.output_type.size())?,
+                };
+            }
             if residence.scalar_pageable {
                 on_device.scale = call.scale.map(|scalar| Scalar::Value(scalar.read(call.dtype)));
             }
@@ -132,8 +162,9 @@ impl GpuEngine {
             let _following = self.roster.lookout().follow();
             // A copy to pageable memory would wait in the driver, where no failure can end the wait.
             self.finish(stream, pace).await?;
-            let Some(recv) = recv else { return Ok(()) };
-            gpu.copy(call.recv as Address, recv.address, recv_bytes, stream)?;
+            if !stand_ins.deliver()? {
+                return Ok(());
+            }
             // Pinned memory is copied later. Nothing on our own stream can hold that up.
             if residence.any_known { Ok(()) } else { self.resources().stream.synchronize() }
         }
@@ -146,6 +177,9 @@ impl GpuEngine {
         }
         if self.topology.zero_ctas || call.zero_ctas {
             return (Algorithm::CopyEngines, if call.collective.reduces() { self.plan_adds(call).blocks } else { 0 });
+        }
+        if let Some(plan) = self.plan_normed(call, windows) {
+            return plan.route();
         }
         let plan = self.plan(call, windows);
         let algorithm = match plan.kernel {
@@ -180,9 +214,10 @@ impl GpuEngine {
     }
 
     /// # Safety
-    /// `stream` is alive and has `queue`, and the plan's buffers live until its kernel ends.
+    /// `stream` is alive and has `queue`, `argument` has the kernel's type and the plan's launch, and its buffers live
+    /// until the kernel ends.
     #[inline]
-    unsafe fn launch(&mut self, plan: &Plan, queue: Queue, stream: StreamHandle) -> Result<()> {
+    unsafe fn launch<T>(&mut self, plan: &Plan, argument: &T, queue: Queue, stream: StreamHandle) -> Result<()> {
         let (_context, launch) = (self.gpu.enter()?, &plan.launch);
         // SAFETY: the caller's promise, and the drop keeps our own memory until the context is idle.
         unsafe {
@@ -193,7 +228,7 @@ impl GpuEngine {
                 let wait = |peer| MemOp::wait(doorbells + (peer * size_of::<u32>()) as u64, 1);
                 self.kernels.operate(stream, &mut self.roster.peers().map(wait).collect::<Vec<_>>())?;
             }
-            self.kernels.launch(plan.kernel, (plan.blocks, plan.threads), launch, stream)?;
+            self.kernels.launch(plan.kernel, (plan.blocks, plan.threads), argument, stream)?;
             if launch.end_step == launch.steps {
                 self.order.after_call(queue, stream)?;
             }

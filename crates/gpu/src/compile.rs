@@ -22,6 +22,7 @@ macro_rules! kernel_files {
 pub const COLLECTIVES: Source = kernel_files!("collectives.cu")[0];
 pub const RELAY: Source = kernel_files!("relay.cu")[0];
 pub const GIN: Source = kernel_files!("gin.cu")[0];
+pub const RMSNORM: Source = kernel_files!("rmsnorm.cu")[0];
 const HEADERS: &[Source] = kernel_files!(
     "buffers.h",
     "call.h",
@@ -30,6 +31,10 @@ const HEADERS: &[Source] = kernel_files!(
     "elements.h",
     "packets.h",
     "platform.h",
+    "rmsnorm_lanes.h",
+    "rmsnorm_packets.h",
+    "rmsnorm_staged.h",
+    "rmsnorm_tokens.h",
     "staged.h",
     "transfers.h",
     "tree.h",
@@ -61,7 +66,7 @@ const PUBLIC_HEADERS: &[Source] = files_in!("include":
 );
 
 /// What a pack holds.
-const PROGRAMS: &[Source] = &[COLLECTIVES, RELAY, GIN];
+const PROGRAMS: &[Source] = &[COLLECTIVES, RELAY, GIN, RMSNORM];
 
 static SOURCES: LazyLock<Sources> = LazyLock::new(|| {
     let layout = ("layout.h", &*layout::header().leak());

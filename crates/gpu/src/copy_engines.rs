@@ -80,7 +80,7 @@ impl GpuEngine {
                 }
                 self.kernels.operate(stream, &mut rendezvous.arrive(nth))?;
                 drop(context);
-                self.meet_siblings(queue, pace, call.collective.name()).await?;
+                self.meet_siblings(queue, pace, call.name()).await?;
                 let _context = gpu.enter()?;
                 self.kernels.operate(stream, &mut rendezvous.depart(nth))?;
                 if nth + 1 == rendezvous.count {

@@ -1,10 +1,10 @@
 //! The loaded kernels of one context.
 
 use std::ffi::{CString, c_void};
-use std::ptr;
 use std::sync::{Mutex, OnceLock, PoisonError};
+use std::{panic, ptr, thread};
 
-use oxccl_core::{Result, Settings, StreamHandle, log};
+use oxccl_core::{DataType, Norm, Result, Settings, StreamHandle, log};
 
 use crate::driver::cuda;
 use crate::driver::table::{self, Handle};
@@ -24,8 +24,19 @@ pub enum Flavour {
 const FLAVOUR_NAMES: [&str; 4] = ["any", "f32", "f16", "bf16"];
 const OTHER_NAMES: [&str; 7] = ["fused", "transfers", "confirm", "upload", "put", "signal", "probe"];
 
+/// The kernels of the all-reduce with RMSNorm, of which each of its types has one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormKernel {
+    Packets,
+    Staged,
+    Alone,
+}
+
+const NORM_NAMES: [&str; 3] = ["packets", "staged", "alone"];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kernel {
+    Norm(NormKernel, DataType),
     Packets(Flavour),
     Staged(Flavour),
     Direct(Flavour),
@@ -58,6 +69,7 @@ pub struct Kernels {
     direct: Vec<Function>,
     others: Vec<Function>,
     operate: Option<Function>,
+    norms: Vec<Function>,
     relay: OnceLock<Result<[Function; 2]>>,
     porter: OnceLock<Result<Function>>,
     pub threads_per_block: usize,
@@ -82,7 +94,7 @@ impl Kernels {
     /// Loads the relay's too, which few jobs need. The context must be current.
     pub fn load_relay(&self, settings: &Settings) -> Result<()> {
         let load = || {
-            let find = load_module(self.gpu, compile::RELAY, settings)?;
+            let find = self.load_program(compile::RELAY, settings)?;
             Ok([find("oxccl_relay".into())?, find("oxccl_relay_and_rings".into())?])
         };
         self.relay.get_or_init(load).clone().map(drop)
@@ -90,12 +102,29 @@ impl Kernels {
 
     /// The same for GIN's.
     pub fn load_gin(&self, settings: &Settings) -> Result<()> {
-        let load = || load_module(self.gpu, compile::GIN, settings)?("oxccl_porter".into());
+        let load = || self.load_program(compile::GIN, settings)?("oxccl_porter".into());
         self.porter.get_or_init(load).clone().map(drop)
     }
 
+    fn load_program(
+        &self,
+        source: compile::Source,
+        settings: &Settings,
+    ) -> Result<impl Fn(String) -> Result<Function>> {
+        load_module(self.gpu, compile::kernel_image(source, &self.gpu.target()?, settings)?)
+    }
+
     fn load(gpu: Gpu, settings: &Settings) -> Result<Self> {
-        let find = &load_module(gpu, compile::COLLECTIVES, settings)?;
+        // The second program takes less time than the first, so with a core to spare it costs none.
+        let target = &gpu.target()?;
+        let (collectives, norms) = thread::scope(|scope| {
+            let compile_norms = || compile::kernel_image(compile::RMSNORM, target, settings);
+            let beside = oxccl_core::spawn_scoped(scope, "oxccl-compile", compile_norms);
+            let collectives = compile::kernel_image(compile::COLLECTIVES, target, settings);
+            (collectives, beside.and_then(|thread| thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic))))
+        });
+        let (find, find_norm) = (&load_module(gpu, collectives?)?, &load_module(gpu, norms?)?);
+        let norms = |name| Norm::TYPES.iter().map(move |dtype| find_norm(format!("oxccl_norm_{name}_{dtype}")));
         let family = |family| FLAVOUR_NAMES.iter().map(move |flavour| find(format!("oxccl_{family}_{flavour}")));
         Ok(Self {
             gpu,
@@ -104,6 +133,7 @@ impl Kernels {
             direct: family("direct").collect::<Result<_>>()?,
             others: OTHER_NAMES.iter().map(|name| find(format!("oxccl_{name}"))).collect::<Result<_>>()?,
             operate: (gpu.vendor() == Vendor::Amd).then(|| find("oxccl_operate".into())).transpose()?,
+            norms: NORM_NAMES.iter().flat_map(norms).collect::<Result<_>>()?,
             relay: OnceLock::new(),
             porter: OnceLock::new(),
             threads_per_block: gpu.attribute(table::ATTRIBUTE_MAX_THREADS_PER_BLOCK)?.min(MAX_THREADS),
@@ -124,6 +154,10 @@ impl Kernels {
         stream: StreamHandle,
     ) -> Result<()> {
         let Function { handle, name } = match kernel {
+            Kernel::Norm(kernel, dtype) => {
+                let nth = Norm::TYPES.iter().position(|&it| it == dtype).expect("the call has been validated");
+                self.norms[kernel as usize * Norm::TYPES.len() + nth]
+            }
             Kernel::Packets(flavour) => self.packets[flavour as usize],
             Kernel::Staged(flavour) => self.staged[flavour as usize],
             Kernel::Direct(flavour) => self.direct[flavour as usize],
@@ -161,8 +195,8 @@ impl Kernels {
 }
 
 /// Returns what finds a kernel in it by name. The context must be current.
-fn load_module(gpu: Gpu, source: compile::Source, settings: &Settings) -> Result<impl Fn(String) -> Result<Function>> {
-    let image = compile::kernel_image(source, &gpu.target()?, settings)?.leak();
+fn load_module(gpu: Gpu, image: Vec<u8>) -> Result<impl Fn(String) -> Result<Function>> {
+    let image = image.leak();
     let mut module = ptr::null_mut();
     // SAFETY: the image is the compiler's whole output, and stays in place for a driver that loads lazily.
     unsafe { cuda!(gpu.driver, cuModuleLoadData(&mut module, image.as_ptr().cast()))? };

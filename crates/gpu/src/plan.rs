@@ -31,12 +31,12 @@ pub struct Plan {
 #[derive(Clone, Copy, Debug)]
 pub struct Planner {
     template: Launch,
-    channels: usize,
+    pub channels: usize,
     threads_per_block: usize,
     /// Calls in which a rank sends at most this much to each peer go as packets.
-    packet_limit: usize,
+    pub packet_limit: usize,
     /// The most that one channel moves to one peer in one step.
-    most_piece: usize,
+    pub most_piece: usize,
 }
 
 impl Planner {
@@ -70,7 +70,8 @@ impl Planner {
     /// Whether it can share a launch. Where each step needs its own, none can.
     #[inline]
     pub fn can_fuse(&self, call: &Call) -> bool {
-        self.template.rings_doorbells == 0 && !call.zero_ctas && call.bytes() <= FUSED_BYTES.min(self.packet_limit)
+        let is_ordinary = !call.zero_ctas && call.norm.is_none();
+        self.template.rings_doorbells == 0 && is_ordinary && call.bytes() <= FUSED_BYTES.min(self.packet_limit)
     }
 
     /// `places` only matter for a large call.
@@ -103,7 +104,7 @@ impl Planner {
     }
 
     #[inline]
-    fn describe(&self, call: &Call) -> Launch {
+    pub fn describe(&self, call: &Call) -> Launch {
         let (rank, size) = (self.template.rank as usize, self.template.size as usize);
         let Signature { shape, count } = Signature::of(call);
         let (scale, scalar) = match call.scale {

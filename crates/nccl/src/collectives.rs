@@ -5,8 +5,8 @@ use std::ptr;
 
 use oxccl::Result;
 use oxccl::raw::Collective::{AllGather, AllReduce, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scatter};
-use oxccl::raw::{Call, Collective, StreamHandle};
-use oxccl_core::ensure;
+use oxccl::raw::{Call, Collective, Norm, StreamHandle};
+use oxccl_core::{ensure, error};
 
 use crate::entry::Entry;
 use crate::export::export;
@@ -76,6 +76,21 @@ export! {
             ensure!(count == 0 || !acc.is_null(), InvalidArgument, "acc, the bias, is null");
             let arguments = Arguments { op, ..Arguments::new(sendbuff, recvbuff, count, datatype) };
             Ok(arguments.call(AllReduce, entry)?.with_bias(acc))
+        };
+        // SAFETY: the caller's promise.
+        unsafe { submit(comm, stream, ptr::null(), call) }
+    }
+
+    fn oxcclAllReduceRmsNorm(
+        input: *const u8, output: *mut u8, residual: *const u8, residual_out: *mut u8, weight: *const u8,
+        scale: *const f32, tokens: usize, hidden: usize, epsilon: f32, datatype: c_int, output_type: c_int,
+        comm: Handle, stream: StreamHandle,
+    ) -> Result<()> {
+        let call = |_: &Entry| {
+            let dtype = argument::datatype(datatype)?;
+            let unknown = |_| error!(InvalidArgument, "outputType {output_type} is not a type");
+            let norm = Norm::new(hidden, weight, epsilon, output, argument::datatype(output_type).map_err(unknown)?);
+            Call::all_reduce_rmsnorm(input, (residual, residual_out), tokens, dtype, norm.with_scale(scale))
         };
         // SAFETY: the caller's promise.
         unsafe { submit(comm, stream, ptr::null(), call) }

@@ -51,6 +51,7 @@ mod memory;
 mod operator;
 mod proxy;
 mod recovery;
+mod rmsnorm;
 mod route;
 pub mod settings;
 mod submit;
@@ -68,6 +69,7 @@ pub use oxccl_core::{
     Bool, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, MemoryStats, ReduceOp, Result, Window,
 };
 pub use oxccl_net::UniqueId;
+pub use rmsnorm::Residual;
 pub use targets::{Group, InGroup, InGroupOnStream, OnStream};
 
 /// GPUs, with the streams and memory that the safe calls take.
@@ -78,7 +80,9 @@ pub mod gpu {
 /// Calls on untyped pointers, for memory and streams that other libraries own. See [`Communicator::submit`],
 /// [`Communicator::transfer`] and [`Communicator::put`].
 pub mod raw {
-    pub use oxccl_core::{Algorithm, Call, Collective, Direction, Put, SIGNALS, Scalar, StreamHandle, Transfer, Wait};
+    pub use oxccl_core::{
+        Algorithm, Call, Collective, Direction, Norm, Put, SIGNALS, Scalar, StreamHandle, Transfer, Wait,
+    };
 
     pub use crate::group::Group;
     pub use crate::memory::Memory;

@@ -37,7 +37,7 @@ impl Communicator {
 pub fn traffic(call: &Call, size: usize) -> usize {
     let (bytes, peers) = (call.bytes(), size - 1);
     match call.collective {
-        collective if collective.has_parts() || !call.bias.is_null() => bytes * peers,
+        collective if collective.has_parts() || !call.bias.is_null() && call.norm.is_none() => bytes * peers,
         Collective::AllReduce => 2 * bytes * peers / size,
         _ => bytes * peers.min(1),
     }

@@ -78,7 +78,7 @@ impl Communicator {
     /// Returns where its buffers are.
     #[inline(always)]
     pub(crate) fn check_call(&self, call: &Call) -> Result<Residence> {
-        self.check_use(call.collective.name(), call.stream)?;
+        self.check_use(call.name(), call.stream)?;
         call.validate(self.rank(), self.size())?;
         let residence = match self.device() {
             Device::Gpu(gpu) => Residence::of(gpu, call, self.rank(), self.size())?,

@@ -5,13 +5,23 @@ use std::time::Duration;
 
 use oxccl::background::Batch;
 use oxccl::gpu::Gpu;
-use oxccl::raw::{Call, Collective, Scalar, Transfer};
+use oxccl::raw::{Call, Collective, Norm, Scalar, Transfer};
 use oxccl::{Config, DataType, Device, Error, ErrorKind, ReduceOp, Result};
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 
 /// Collective, send, recv, count, type, operator and root.
 pub type CallTuple<Name = PyBackedStr> = (Name, usize, usize, usize, Name, Name, usize);
+
+/// Of an all-reduce with RMSNorm: the addresses of the input, the output, the old and the new residual, the weight and
+/// the scale; and tokens, hidden size, epsilon, type and the output's type.
+type NormedTuple = ([usize; 6], usize, usize, f32, PyBackedStr, PyBackedStr);
+
+#[derive(FromPyObject)]
+pub enum AnyCall {
+    Plain(CallTuple),
+    Normed(NormedTuple),
+}
 
 /// Whether it is a send, address, bytes and peer.
 pub type TransferTuple = (bool, usize, usize, usize);
@@ -29,6 +39,12 @@ pub fn call((collective, send, recv, count, dtype, op, root): CallTuple<impl AsR
     Ok(Call::new(collective, pointer(send), pointer(recv), count, dtype).with_op(op).with_root(root))
 }
 
+fn normed_call((buffers, tokens, hidden, epsilon, dtype, output_type): NormedTuple) -> Result<Call> {
+    let [input, output, residual, residual_out, weight, scale] = buffers.map(pointer::<u8>);
+    let norm = Norm::new(hidden, weight, epsilon, output, data_type(&output_type)?).with_scale(scale.cast());
+    Call::all_reduce_rmsnorm(input, (residual, residual_out), tokens, data_type(&dtype)?, norm)
+}
+
 #[inline]
 pub fn collective(name: &str) -> Result<Collective> {
     named("collective", Collective::ALL, Collective::name, name)
@@ -44,9 +60,13 @@ pub fn operator(name: &str) -> Result<ReduceOp> {
     named("op", ReduceOp::ALL, ReduceOp::name, name)
 }
 
-pub fn batch(calls: Vec<CallTuple>, transfers: &[TransferTuple], stream: usize, scale: Option<Scale>) -> Result<Batch> {
-    let complete = |tuple| {
-        let mut call = call(tuple)?.with_stream(pointer(stream));
+pub fn batch(calls: Vec<AnyCall>, transfers: &[TransferTuple], stream: usize, scale: Option<Scale>) -> Result<Batch> {
+    let complete = |any| {
+        let mut call = match any {
+            AnyCall::Plain(tuple) => call(tuple)?,
+            AnyCall::Normed(tuple) => normed_call(tuple)?,
+        };
+        call.stream = pointer(stream);
         call.scale = scale.as_ref().map(|scale| scale.of(call.dtype)).transpose()?;
         Ok(call)
     };

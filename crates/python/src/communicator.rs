@@ -9,7 +9,7 @@ use oxccl::raw::Direction;
 use oxccl::{Config, Device, UniqueId, Window};
 use pyo3::prelude::*;
 
-use crate::arguments::{self, CallTuple, Scale, TransferTuple, invalid, pointer};
+use crate::arguments::{self, AnyCall, Scale, TransferTuple, invalid, pointer};
 use crate::error::{InvalidUsageError, exception};
 use crate::interrupt::{is_interrupted, waiting};
 use crate::memory::{Memory, Pages};
@@ -100,7 +100,7 @@ impl Communicator {
     fn run(
         &self,
         py: Python<'_>,
-        calls: Vec<CallTuple>,
+        calls: Vec<AnyCall>,
         transfers: Vec<TransferTuple>,
         stream: usize,
         scale: Option<Scale>,
@@ -114,7 +114,7 @@ impl Communicator {
     #[pyo3(signature = (calls, transfers, keep, callback = None, scale = None))]
     fn start(
         this: &Bound<'_, Self>,
-        calls: Vec<CallTuple>,
+        calls: Vec<AnyCall>,
         transfers: Vec<TransferTuple>,
         keep: Py<PyAny>,
         callback: Option<Py<PyAny>>,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use oxccl_core::{Call, Collective, DataType, Direction, Put, ReduceOp, Transfer, Wait};
+use oxccl_core::{ALL_REDUCE_RMSNORM, Call, Collective, DataType, Direction, Put, ReduceOp, Transfer, Wait};
 
 /// The words of an entry. A meeting has its name in the place of the stream and the turn.
 pub(crate) const BEGIN: usize = 0;
@@ -51,6 +51,8 @@ pub struct Deed {
     pub dtype: DataType,
     /// For a reduction.
     pub op: ReduceOp,
+    /// It is an all-reduce with RMSNorm.
+    pub has_norm: bool,
 }
 
 /// Where a GPU has an eager call.
@@ -69,7 +71,7 @@ impl Deed {
     #[inline(always)]
     pub fn collective(call: &Call, number: u64) -> Self {
         let Call { collective, root: peer, count, dtype, op, .. } = *call;
-        Self { act: Act::Collective(collective), number, peer, count, dtype, op }
+        Self { act: Act::Collective(collective), number, peer, count, dtype, op, has_norm: call.norm.is_some() }
     }
 
     /// A send or a receive.
@@ -101,6 +103,7 @@ impl Deed {
     /// As in messages: `all_reduce`, `send`, `split`.
     pub fn name(&self) -> String {
         match &self.act {
+            Act::Collective(_) if self.has_norm => ALL_REDUCE_RMSNORM,
             Act::Collective(collective) => collective.name(),
             Act::Transfer(direction) => direction.name(),
             Act::Put(_) => "put_signal",
@@ -112,14 +115,14 @@ impl Deed {
 
     #[inline(always)]
     fn bare(act: Act, number: u64, peer: usize) -> Self {
-        Self { act, number, peer, count: 0, dtype: DataType::U8, op: ReduceOp::Sum }
+        Self { act, number, peer, count: 0, dtype: DataType::U8, op: ReduceOp::Sum, has_norm: false }
     }
 
-    /// From the low end: 8 bits of kind, 8 of signal, 4 of type, 4 of operator, 8 of flags and 32 of peer.
+    /// From the low end: 8 bits of kind, 8 of signal or norm, 4 of type, 4 of operator, 8 of flags and 32 of peer.
     #[inline(always)]
     pub(crate) fn shape(&self) -> u64 {
         let (kind, signal) = match self.act {
-            Act::Collective(collective) => (collective as u8, 0),
+            Act::Collective(collective) => (collective as u8, self.has_norm.into()),
             Act::Transfer(direction) => (0x80 + direction as u8, 0),
             Act::Put(signal) => (0x82, signal),
             Act::Wait(signal) => (0x83, signal),
@@ -147,7 +150,8 @@ impl Deed {
         let (peer, count) = ((words[SHAPE] >> 32) as usize, words[COUNT] as usize);
         let ticket = u32::try_from(words[TICKET]).ok().filter(|&ticket| ticket != 0);
         let place = ticket.map(|ticket| Place { ticket, stream: words[STREAM], turn: words[TURN] });
-        Some((Self { act, number: words[NUMBER], peer, count, dtype, op }, place))
+        let has_norm = act == Act::Collective(Collective::AllReduce) && signal == 1;
+        Some((Self { act, number: words[NUMBER], peer, count, dtype, op, has_norm }, place))
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! There is one algorithm, in `kernel`. It is compiled for each element `format`, each `operator`, and each
 //! instruction set's `vector`; `table` lists the results. `adjusted` is its variant for scales, biases and the
-//! unrounded operands of `mixed`.
+//! unrounded operands of `mixed`. `rmsnorm` has the kernels of the all-reduce with RMSNorm.
 
 #[macro_use]
 mod kernel;
@@ -13,6 +13,7 @@ mod format;
 mod mixed;
 mod number;
 mod operator;
+mod rmsnorm;
 mod table;
 mod vector;
 
@@ -25,6 +26,7 @@ use crate::adjusted::Recipe;
 use crate::float_mode::DefaultFloatMode;
 use crate::kernel::Job;
 pub use crate::mixed::{Finish, Operand};
+pub use crate::rmsnorm::Token;
 use crate::table::Table;
 
 /// Reduces host memory with one instruction set. All instruction sets give the same bits.

@@ -6,6 +6,7 @@ use crate::adjusted::Recipe;
 use crate::format::{Bf16, E4M3, E5M2, F16, Format, Plain, Truth};
 use crate::kernel::Job;
 use crate::operator::{And, Avg, Max, Min, Or, Prod, Sum, Xor};
+use crate::rmsnorm::Task;
 use crate::vector::{self, Vector};
 
 /// Indexed by element type.
@@ -17,6 +18,7 @@ pub struct Row {
     /// In the order of [`ReduceOp::ALL`].
     pub plain: [Kernel; ReduceOp::ALL.len()],
     pub adjusted: unsafe fn(&Job, &Recipe),
+    pub rmsnorm: Option<unsafe fn(&Task)>,
 }
 
 pub static PORTABLE: Table = table::<vector::Portable>();
@@ -44,10 +46,10 @@ const fn table<V: Vector>() -> Table {
         row::<V, Plain<u32>, 1>(),
         signed_row::<V, Plain<i64>, Plain<u64>>(),
         row::<V, Plain<u64>, 1>(),
-        row::<V, F16, 2>(),
-        row::<V, Plain<f32>, 1>(),
+        normed_row::<V, F16, 2>(),
+        normed_row::<V, Plain<f32>, 1>(),
         row::<V, Plain<f64>, 1>(),
-        row::<V, Bf16, 2>(),
+        normed_row::<V, Bf16, 2>(),
         row::<V, E4M3, 4>(),
         row::<V, E5M2, 4>(),
         signed_row::<V, Plain<i16>, Plain<u16>>(),
@@ -59,14 +61,18 @@ const fn table<V: Vector>() -> Table {
 const fn row<V: Vector, F: Format<K>, const K: usize>() -> Row {
     let plain =
         [V::run::<F, Sum, K>, V::run::<F, Prod, K>, V::run::<F, Max, K>, V::run::<F, Min, K>, V::run::<F, Avg, K>];
-    Row { plain: with_bitwise::<V>(plain), adjusted: V::run_adjusted::<F, K> }
+    Row { plain: with_bitwise::<V>(plain), adjusted: V::run_adjusted::<F, K>, rmsnorm: None }
+}
+
+const fn normed_row<V: Vector, F: Format<K>, const K: usize>() -> Row {
+    Row { rmsnorm: Some(V::run_rmsnorm::<F, K>), ..row::<V, F, K>() }
 }
 
 /// Wrapping sums and products do not depend on the sign, so they share the unsigned kernels.
 const fn signed_row<V: Vector, S: Format<1>, U: Format<1>>() -> Row {
     let plain =
         [V::run::<U, Sum, 1>, V::run::<U, Prod, 1>, V::run::<S, Max, 1>, V::run::<S, Min, 1>, V::run::<S, Avg, 1>];
-    Row { plain: with_bitwise::<V>(plain), adjusted: V::run_adjusted::<S, 1> }
+    Row { plain: with_bitwise::<V>(plain), adjusted: V::run_adjusted::<S, 1>, rmsnorm: None }
 }
 
 /// The bitwise operators see only bytes, so all numbers share their kernels.
@@ -77,5 +83,9 @@ const fn with_bitwise<V: Vector>([sum, prod, max, min, avg]: [Kernel; 5]) -> [Ke
 /// No call asks for an average, a scale or a bias of these. So `adjusted` only ever gets one input.
 const fn truth_row<V: Vector>() -> Row {
     let (and, or): (Kernel, Kernel) = (V::run::<Truth, And, 1>, V::run::<Truth, Or, 1>);
-    Row { plain: [or, and, or, and, or, and, or, V::run::<Truth, Xor, 1>], adjusted: V::run_adjusted::<Truth, 1> }
+    Row {
+        plain: [or, and, or, and, or, and, or, V::run::<Truth, Xor, 1>],
+        adjusted: V::run_adjusted::<Truth, 1>,
+        rmsnorm: None,
+    }
 }

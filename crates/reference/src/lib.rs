@@ -9,9 +9,11 @@ mod fill;
 mod float;
 mod random;
 mod reduce;
+mod rmsnorm;
 
 pub use compare::{count_wrong, first_wrong};
 pub use element::{decode, encode};
 pub use fill::{Data, fill};
 pub use random::Random;
 pub use reduce::{reduce, reduce_across, reduce_with};
+pub use rmsnorm::{rmsnorm, rmsnorm_error};

@@ -10,7 +10,7 @@ from oxccl._errors import InvalidArgumentError, UnsupportedError
 from oxccl._torch.tensors import copy, is_dense, plain
 
 # These are as `oxccl._native` takes them.
-Call = tuple[str, int, int, int, str, str, int]
+Call = tuple[str, int, int, int, str, str, int] | tuple[tuple[int, ...], int, int, float, str, str]
 Transfer = tuple[bool, int, int, int]
 
 

@@ -2,6 +2,7 @@
 
 use clap::builder::RangedU64ValueParser;
 use clap::{ValueEnum, value_parser};
+use oxccl::raw::Norm;
 use oxccl::{Config, DataType};
 
 use super::operation::{Operation, Operator};
@@ -13,7 +14,7 @@ const MOST_RANKS: u64 = 1024;
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// all_reduce, reduce_scatter, all_gather, broadcast, reduce, barrier, all_to_all, gather, scatter,
-    /// all_reduce_bias, all_to_all_v or sendrecv
+    /// all_reduce_bias, all_to_all_v, sendrecv or rmsnorm
     #[arg(value_name = "COLLECTIVE", value_parser = words::operation)]
     pub operation: Operation,
 
@@ -53,6 +54,15 @@ pub struct Args {
     #[arg(short = 'f', long, value_name = "FACTOR", value_parser = positive())]
     pub stepfactor: Option<usize>,
 
+    /// For rmsnorm, the elements of a token [default: 4096,8192]
+    #[arg(long, value_name = "COUNT,...", value_delimiter = ',')]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::from(1..=Norm::MAX_HIDDEN as u64))]
+    pub hidden: Vec<usize>,
+
+    /// For rmsnorm, the tokens of a call [default: 1,2,4,...,4096]
+    #[arg(long, value_name = "COUNT,...", value_delimiter = ',', value_parser = positive())]
+    pub tokens: Vec<usize>,
+
     /// Timed iterations of each size [default: from 200 for small sizes down to 5]
     #[arg(long, value_name = "COUNT", value_parser = positive())]
     pub iters: Option<usize>,
@@ -71,8 +81,9 @@ pub struct Args {
     pub op: Choice<Operator>,
 
     /// A type by nccl-tests' name (int8, half, float, bfloat16, ...) or ours (i8, f16, f32, bf16, ...), or all
-    #[arg(short = 'd', long, value_name = "TYPE", default_value = "float", value_parser = words::dtype)]
-    pub datatype: Choice<DataType>,
+    /// [default: float, or bfloat16 for rmsnorm]
+    #[arg(short = 'd', long, value_name = "TYPE", value_parser = words::dtype)]
+    pub datatype: Option<Choice<DataType>>,
 
     /// The root of broadcast, reduce, gather and scatter, or all
     #[arg(short = 'r', long, default_value = "0", value_parser = words::root, allow_negative_numbers = true)]

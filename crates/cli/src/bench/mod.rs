@@ -8,6 +8,7 @@ mod pattern;
 mod rank;
 mod record;
 mod report;
+mod rmsnorm;
 mod slot;
 mod sweep;
 mod table;
@@ -23,7 +24,6 @@ use oxccl::{Communicator, Device};
 use oxccl_core::MAX_LOCAL_RANKS;
 
 pub use self::args::Args;
-use self::batches::Batches;
 use self::sweep::Sweep;
 use crate::{complain, launch};
 
@@ -54,7 +54,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
 fn check_machine(args: &Args, sweep: &Sweep, device: Device, ranks_here: usize) -> Result<()> {
     ensure!(args.cudagraph == 0 || device != Device::Cpu, "--cudagraph needs a GPU, and the device is the CPU");
-    memory::ensure_room(ranks_here, Batches::most_bytes(args, device, sweep.largest()))
+    memory::ensure_room(ranks_here, sweep.most_bytes(args, device))
 }
 
 fn as_one_rank(args: &Args) -> Result<ExitCode> {

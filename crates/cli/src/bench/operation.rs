@@ -10,12 +10,14 @@ pub enum Operation {
     AllToAllV,
     /// Each rank sends to the next, and receives from the one before.
     SendRecv,
+    /// The all-reduce with RMSNorm, which has a sweep and a table of its own.
+    RmsNorm,
 }
 
 impl Operation {
     pub fn all() -> Vec<Self> {
         let plain = Collective::ALL.iter().copied().map(Self::Plain);
-        plain.chain([Self::AllReduceBias, Self::AllToAllV, Self::SendRecv]).collect()
+        plain.chain([Self::AllReduceBias, Self::AllToAllV, Self::SendRecv, Self::RmsNorm]).collect()
     }
 
     pub fn name(self) -> &'static str {
@@ -24,6 +26,7 @@ impl Operation {
             Self::AllReduceBias => "all_reduce_bias",
             Self::AllToAllV => "all_to_all_v",
             Self::SendRecv => "sendrecv",
+            Self::RmsNorm => "rmsnorm",
         }
     }
 
@@ -31,7 +34,7 @@ impl Operation {
     pub fn collective(self) -> Option<Collective> {
         match self {
             Self::Plain(collective) => Some(collective),
-            Self::AllReduceBias => Some(AllReduce),
+            Self::AllReduceBias | Self::RmsNorm => Some(AllReduce),
             Self::AllToAllV | Self::SendRecv => None,
         }
     }

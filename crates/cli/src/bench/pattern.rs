@@ -53,7 +53,7 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    fn new(dtype: DataType, period: &[u8]) -> Self {
+    pub fn new(dtype: DataType, period: &[u8]) -> Self {
         Self { dtype, two_periods: period.repeat(2) }
     }
 
@@ -77,7 +77,8 @@ impl Pattern {
     }
 
     fn period(&self, phase: usize) -> &[u8] {
-        &self.two_periods[phase % PERIOD * self.dtype.size()..][..PERIOD * self.dtype.size()]
+        let bytes = self.two_periods.len() / 2;
+        &self.two_periods[phase * self.dtype.size() % bytes..][..bytes]
     }
 }
 

@@ -23,7 +23,7 @@ use super::workbench::Workbench;
 /// Rank 0 reports. A rank that saw a wrong result also fails by itself, since the report travels by collectives.
 pub fn run(comm: &Communicator, args: &Args, sweep: &Sweep) -> Result<()> {
     let context = || format!("rank {}", comm.rank());
-    let bytes = Batches::most_bytes(args, comm.device(), sweep.largest());
+    let bytes = sweep.most_bytes(args, comm.device());
     let workbench = Workbench::new(comm.device(), bytes, args.local_register > 0).with_context(context)?;
     let has_any_order =
         comm.hosts().iter().any(|&host| host > 0) && Policy::of(&Settings::from_env()?)?.allows_any_order();
@@ -36,15 +36,15 @@ pub fn run(comm: &Communicator, args: &Args, sweep: &Sweep) -> Result<()> {
     }
 }
 
-struct Rank<'a> {
-    comm: &'a Communicator,
-    args: &'a Args,
-    workbench: Workbench,
+pub struct Rank<'a> {
+    pub comm: &'a Communicator,
+    pub args: &'a Args,
+    pub workbench: Workbench,
     /// Then sums and products of floats have no one right result.
-    has_any_order: bool,
+    pub has_any_order: bool,
     /// Each call takes the next, so that an earlier call's result cannot pass for its own.
-    phase: usize,
-    first_wrong: Option<String>,
+    pub phase: usize,
+    pub first_wrong: Option<String>,
 }
 
 impl Rank<'_> {
@@ -60,6 +60,9 @@ impl Rank<'_> {
     }
 
     fn sweep(&mut self, sweep: &Sweep) -> Result<()> {
+        if let Some(shapes) = &sweep.shapes {
+            return self.sweep_rmsnorm(shapes);
+        }
         let (comm, args) = (self.comm, self.args);
         let mut report = (comm.rank() == 0).then(|| Report::new(args, comm, sweep.len())).transpose()?;
         let has_bias = args.operation == Operation::AllReduceBias;
@@ -79,7 +82,7 @@ impl Rank<'_> {
     }
 
     /// Tells all ranks whether rank 0 still has a reader. A closed pipe ends the sweep, and is no error.
-    fn is_heard(&self, written: Option<std::io::Result<()>>) -> Result<bool> {
+    pub fn is_heard(&self, written: Option<std::io::Result<()>>) -> Result<bool> {
         let mut is_heard = match written {
             Some(Err(error)) if error.kind() == ErrorKind::BrokenPipe => [0u8],
             Some(Err(error)) => return Err(error).context("cannot write to standard output"),
@@ -120,7 +123,6 @@ impl Rank<'_> {
         self.workbench.capture(|| unsafe { Work::submit(&calls, self.args.agg_iters, self.comm) })
     }
 
-    /// The barriers keep one rank's writing and checking from taking a core, or the GPU, from another's timed calls.
     fn run_batch(&mut self, slot: &Slot<'_>, calls: usize, graph: Option<&Graph>) -> oxccl::Result<Duration> {
         self.phase += calls;
         let phases = self.phase..;
@@ -128,16 +130,27 @@ impl Rank<'_> {
             phases.zip(slots.chunks_mut(slot.bytes)).for_each(|(phase, bytes)| slot.prepare(phase, bytes));
         })?;
         let calls = self.workbench.calls(calls, slot);
+        // SAFETY: every call has its own slot of the workbench, which nothing else touches until `time` has waited for
+        // them. After an error, freeing the workbench waits.
+        unsafe { self.time(graph, || Work::submit(&calls, self.args.agg_iters, self.comm)) }
+    }
+
+    /// Times a replay of `graph`, or else `submit`. The barriers keep one rank's writing and checking from taking a
+    /// core, or the GPU, from another's timed calls.
+    ///
+    /// # Safety
+    /// The graph's calls may be made now.
+    pub unsafe fn time(
+        &self,
+        graph: Option<&Graph>,
+        submit: impl FnOnce() -> oxccl::Result<()>,
+    ) -> oxccl::Result<Duration> {
         // The first absorbs the long wait, so that no rank is still waking up when another starts its clock.
         self.comm.barrier()?;
         self.comm.barrier()?;
-        // SAFETY: every call has its own slot of the workbench, which nothing else touches until `time` has waited for
-        // them. After an error, freeing the workbench waits.
-        let time = self.workbench.time(self.comm, |stream| unsafe {
-            graph.zip(stream).map_or_else(
-                || Work::submit(&calls, self.args.agg_iters, self.comm),
-                |(graph, stream)| graph.launch(stream),
-            )
+        let time = self.workbench.time(self.comm, |stream| {
+            // SAFETY: the caller's promise.
+            graph.zip(stream).map_or_else(submit, |(graph, stream)| unsafe { graph.launch(stream) })
         })?;
         self.comm.barrier().map(|()| time)
     }

@@ -14,8 +14,9 @@ use super::words::type_name;
 /// Rises when a field goes or changes its meaning.
 const FORMAT_VERSION: u32 = 1;
 
+/// What was run, where and how.
 #[derive(Debug, Serialize)]
-pub struct Record {
+pub struct Setting {
     format_version: u32,
     pub oxccl_version: &'static str,
     pub collective: &'static str,
@@ -30,12 +31,18 @@ pub struct Record {
     pub graph_launches: u16,
     pub local_register: u8,
     pub cta_policy: u8,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Record {
+    #[serde(flatten)]
+    pub setting: Setting,
     pub results: Vec<Row>,
     pub wrong: Option<u64>,
     pub avg_busbw_gbps: f64,
 }
 
-impl Record {
+impl Setting {
     pub fn new(args: &Args, comm: &Communicator) -> Result<Self> {
         let gpu = if let Device::Gpu(gpu) = comm.device() { Some(gpu.name()?) } else { None };
         Ok(Self {
@@ -57,10 +64,13 @@ impl Record {
             graph_launches: args.cudagraph,
             local_register: args.local_register,
             cta_policy: args.cta_policy,
-            results: Vec::new(),
-            wrong: None,
-            avg_busbw_gbps: 0.0,
         })
+    }
+}
+
+impl Record {
+    pub fn new(args: &Args, comm: &Communicator) -> Result<Self> {
+        Ok(Self { setting: Setting::new(args, comm)?, results: Vec::new(), wrong: None, avg_busbw_gbps: 0.0 })
     }
 
     /// Works out the totals.

@@ -43,6 +43,6 @@ impl Report {
     }
 }
 
-fn print(text: &str) -> io::Result<()> {
+pub fn print(text: &str) -> io::Result<()> {
     io::stdout().write_all(text.as_bytes())
 }

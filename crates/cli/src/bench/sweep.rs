@@ -4,10 +4,13 @@ use std::iter;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use oxccl::{DataType, ReduceOp};
+use oxccl::{DataType, Device, ReduceOp};
 
 use super::Args;
+use super::batches::Batches;
 use super::operation::{Operation, Operator};
+use super::rmsnorm::Shapes;
+use super::words::Choice;
 
 const MAX_SIZES: usize = 100_000;
 
@@ -19,6 +22,8 @@ pub struct Sweep {
     ops: Vec<Operator>,
     roots: Vec<usize>,
     sizes: Vec<usize>,
+    /// In the place of all those, for rmsnorm.
+    pub shapes: Option<Shapes>,
 }
 
 impl Sweep {
@@ -27,10 +32,15 @@ impl Sweep {
         let roots = args.root.among(&Vec::from_iter(0..ranks));
         ensure!(roots[0] < ranks, "--root {} is out of range for {ranks} ranks", roots[0]);
         let (sizes, has_data) = (sizes(args)?, operation.has_data());
+        let shapes = (operation == Operation::RmsNorm).then(|| Shapes::new(args)).transpose()?;
+        let has_shape = !args.hidden.is_empty() || !args.tokens.is_empty();
+        ensure!(shapes.is_some() || !has_shape, "only rmsnorm takes --hidden and --tokens");
+        let datatype = args.datatype.unwrap_or(Choice::One(DataType::F32));
         Ok(Self {
+            shapes,
             operation,
             ranks,
-            dtypes: if has_data { args.datatype.among(DataType::NCCL) } else { vec![DataType::U8] },
+            dtypes: if has_data { datatype.among(DataType::NCCL) } else { vec![DataType::U8] },
             ops: if operation.reduces() {
                 args.op.among(&Operator::all())
             } else {
@@ -41,9 +51,11 @@ impl Sweep {
         })
     }
 
-    /// No case has more bytes than this.
-    pub fn largest(&self) -> usize {
-        *self.sizes.last().expect("a sweep has a first size")
+    /// The memory that one rank needs.
+    pub fn most_bytes(&self, args: &Args, device: Device) -> usize {
+        let largest = *self.sizes.last().expect("a sweep has a first size");
+        let (weight, largest) = self.shapes.as_ref().map_or((0, largest), Shapes::most_bytes);
+        Batches::most_bytes(args, device, largest).saturating_add(weight)
     }
 
     pub fn len(&self) -> usize {

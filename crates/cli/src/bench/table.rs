@@ -1,17 +1,24 @@
 //! A record as nccl-tests' table. Every line but the rows starts with `#`, so scripts written for that read this.
 
-use super::record::{Record, Row};
+use super::record::{Record, Row, Setting};
 
-pub fn head(record: &Record) -> String {
-    let Record { oxccl_version, collective, ranks, ranks_are, warmup_iters, agg_iters, graph_launches, .. } = record;
-    let device = record.gpu.as_deref().unwrap_or("the CPU");
-    let hosts = if record.hosts > 1 { format!(", across {} hosts", record.hosts) } else { String::new() };
-    let names = ["time", "algbw", "busbw", "#wrong"];
-    let units = ["(us)", "(GB/s)", "(GB/s)", ""];
+pub fn title(setting: &Setting) -> String {
+    let Setting { oxccl_version, collective, ranks, ranks_are, warmup_iters, agg_iters, graph_launches, .. } = setting;
+    let device = setting.gpu.as_deref().unwrap_or("the CPU");
+    let hosts = if setting.hosts > 1 { format!(", across {} hosts", setting.hosts) } else { String::new() };
     [
         format!("# oxccl {oxccl_version}: {collective}, {ranks} ranks as {ranks_are} on {device}{hosts}\n"),
         format!("# warmup iters: {warmup_iters} agg iters: {agg_iters} graph: {graph_launches}"),
-        format!(" local register: {} cta policy: {}\n#\n", record.local_register, record.cta_policy),
+        format!(" local register: {} cta policy: {}\n#\n", setting.local_register, setting.cta_policy),
+    ]
+    .concat()
+}
+
+pub fn head(record: &Record) -> String {
+    let names = ["time", "algbw", "busbw", "#wrong"];
+    let units = ["(us)", "(GB/s)", "(GB/s)", ""];
+    [
+        title(&record.setting),
         format!("#{:>75}{:>34}\n", "out-of-place", "in-place"),
         line('#', ["size", "count", "type", "redop", "root"], [names; 2]),
         line('#', ["(B)", "(elements)", "", "", ""], [units; 2]),
@@ -36,9 +43,12 @@ pub fn row(row: &Row) -> String {
 }
 
 pub fn foot(record: &Record) -> String {
-    let wrong = record.wrong.unwrap_or(0);
-    let verdict = if wrong == 0 { "OK" } else { "FAILED" };
-    format!("# Out of bounds values : {wrong} {verdict}\n# Avg bus bandwidth    : {:.4}\n#\n", record.avg_busbw_gbps)
+    verdict(record.wrong) + &format!("# Avg bus bandwidth    : {:.4}\n#\n", record.avg_busbw_gbps)
+}
+
+pub fn verdict(wrong: Option<u64>) -> String {
+    let wrong = wrong.unwrap_or(0);
+    format!("# Out of bounds values : {wrong} {}\n", if wrong == 0 { "OK" } else { "FAILED" })
 }
 
 fn line<T: std::fmt::Display>(mark: char, [size, count, dtype, op, root]: [T; 5], timings: [[T; 4]; 2]) -> String {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use indicatif::BinaryBytes;
 use oxccl::gpu::{DeviceBuffer, Gpu, Stream};
+use oxccl::raw::StreamHandle;
 use oxccl::{Communicator, Device, HostBuffer};
 use oxccl_gpu::{Event, Graph};
 
@@ -76,8 +77,11 @@ impl Workbench {
     pub fn calls(&mut self, count: usize, slot: &Slot<'_>) -> Vec<Work> {
         let (start, bytes) = self.memory();
         assert!(count * slot.bytes <= bytes);
-        let stream = self.gpu.as_ref().map_or(ptr::null_mut(), |gpu| gpu.stream.as_raw());
-        (0..count).map(|nth| slot.work(start.wrapping_add(nth * slot.bytes), stream)).collect()
+        (0..count).map(|nth| slot.work(start.wrapping_add(nth * slot.bytes), self.stream())).collect()
+    }
+
+    pub fn stream(&self) -> StreamHandle {
+        self.gpu.as_ref().map_or(ptr::null_mut(), |gpu| gpu.stream.as_raw())
     }
 
     /// The graph of what `queue` submits, or `None` on the host.

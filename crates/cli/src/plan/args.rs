@@ -136,7 +136,7 @@ fn host_count() -> RangedU64ValueParser<usize> {
 }
 
 fn collective(text: &str) -> Result<Operation, String> {
-    let is_planned = |operation: &Operation| operation.collective().is_some();
+    let is_planned = |operation: &Operation| operation.collective().is_some() && *operation != Operation::RmsNorm;
     let all = Operation::all().into_iter().filter(is_planned);
     words::operation(text).ok().filter(is_planned).ok_or_else(|| one_of(all.map(Operation::name)))
 }

@@ -83,7 +83,8 @@ pub fn label(call: &RecordedCall) -> String {
 }
 
 pub fn collective(call: &RecordedCall) -> Option<Collective> {
-    Collective::ALL.iter().copied().find(|collective| collective.name() == call.name)
+    let fused = (call.name == oxccl_core::ALL_REDUCE_RMSNORM).then_some(Collective::AllReduce);
+    fused.or(Collective::ALL.iter().copied().find(|collective| collective.name() == call.name))
 }
 
 pub struct Communicator {

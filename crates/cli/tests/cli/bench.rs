@@ -178,3 +178,26 @@ fn a_closed_pipe_ends_it_quietly_and_a_full_disk_does_not() {
         Ended::run(oxccl(ENDLESS).arg(flag).stdout(File::create("/dev/full").unwrap())).expect(1, "cannot write");
     }
 }
+
+#[test]
+fn rmsnorm_is_right_both_ways_and_the_fused_way_no_less_exact() {
+    for flags in ["-n 2", "-n 3 -R 2", "-n 2 --hosts 2", "-n 1"] {
+        let words = format!("bench rmsnorm {flags} --hidden 512,1001 --tokens 1,40 -d all --iters 2");
+        let document = checked_json(&mut oxccl(&words));
+        assert_eq!(results(&document).len(), 12);
+        for row in results(&document) {
+            let [fused, unfused] = ["fused_error", "unfused_error"].map(|name| row[name].as_f64().unwrap());
+            assert!(0.0 < fused && fused <= unfused && unfused < 0.004, "{row}");
+        }
+    }
+    assert_eq!(column("bench rmsnorm -n 2 --tokens 3 --iters 1", 0), ["4096", "8192"]);
+    for (words, text) in [
+        ("rmsnorm -e 1M", "--hidden and --tokens"),
+        ("rmsnorm -d int8", "f32, f16 and bf16"),
+        ("rmsnorm -o max", "no --op but sum"),
+        ("rmsnorm --hidden 16777215 --tokens 4294967295", "of memory is available"),
+        ("all_reduce --tokens 1", "only rmsnorm"),
+    ] {
+        Ended::run(&mut oxccl(&format!("bench {words} -n 2"))).expect(1, text);
+    }
+}

@@ -120,7 +120,13 @@ impl Cluster {
     /// meanwhile.
     pub async unsafe fn run(&self, call: &Call, pace: Pace<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.run_as(call, Signature::of(call), pace).await }
+        unsafe {
+            self.run_as(call, Signature::of(call), pace).await?;
+            if call.norm.is_some() {
+                self.runner().reducer.normalize_in_place(call);
+            }
+        }
+        Ok(())
     }
 
     /// The most elements in a piece of `call`, or in each of its parts. All ranks cut a call at the same bytes, from

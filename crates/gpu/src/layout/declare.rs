@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::{Errand, Launch, TransferList};
+use super::{Errand, Launch, Norm, TransferList};
 
 pub trait CType {
     fn declare(name: &str) -> String;
@@ -18,7 +18,7 @@ macro_rules! c_types {
     )*};
 }
 c_types!(u16 => "u16", u32 => "u32", AtomicU32 => "u32", u64 => "u64", AtomicU64 => "u64");
-c_types!(Launch => "Launch", TransferList => "TransferList", Errand => "Errand");
+c_types!(Launch => "Launch", TransferList => "TransferList", Errand => "Errand", Norm => "Norm");
 
 impl<T: CType, const N: usize> CType for [T; N] {
     fn declare(name: &str) -> String {

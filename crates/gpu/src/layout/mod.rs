@@ -3,6 +3,7 @@
 mod declare;
 mod device_api;
 mod relay;
+mod rmsnorm;
 
 use std::fmt::Write;
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -12,6 +13,7 @@ use oxccl_core::{Collective, DataType, MAX_LOCAL_RANKS, MAX_WINDOWS, Place, Redu
 use self::declare::{CType, shared_structs};
 pub use self::device_api::*;
 pub use self::relay::*;
+pub use self::rmsnorm::*;
 use crate::driver::table::{MEM_OP_WAIT_VALUE_32, MEM_OP_WAIT_VALUE_64, MEM_OP_WRITE_VALUE_32};
 
 pub const MAX_THREADS: usize = 512;
@@ -289,9 +291,11 @@ pub fn header() -> String {
         UNSCALED SCALE_AT_ADDRESS HALT_BROKEN HALT_SUSPENDED
         FAULT_MISMATCH FAULT_LOST FAULT_OVERLAP FAULT_LENGTH FAULT_WINDOW FAULT_SUSPENDED
         RELAY_BLOCKS REQUESTS REQUEST_WORDS TASKS TASK_WORDS STEPS_AHEAD ROLE_WHOLE ROLE_RELAY
+        NORM_RUN SPAN_RUNS
     );
     declare_structs(&mut out);
     relay::declare_structs(&mut out);
     device_api::check_structs(&mut out);
+    rmsnorm::declare_structs(&mut out);
     out
 }

@@ -24,7 +24,7 @@ impl GpuEngine {
     /// # Safety
     /// As for [`Self::queue`], and `queue` is that of the call's stream.
     pub(crate) async unsafe fn queue_relayed(&mut self, call: &Call, queue: Queue, pace: Pace<'_>) -> Result<()> {
-        let (name, stream) = (call.collective.name(), call.stream);
+        let (name, stream) = (call.name(), call.stream);
         let may_wait = match (&mut self.gate, queue) {
             (Some(gate), Queue::Eager(id)) => gate.enter((id, 1), &self.roster, pace, name).await? == 1,
             _ => true,

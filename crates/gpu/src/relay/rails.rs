@@ -64,8 +64,8 @@ impl GpuEngine {
     pub(crate) fn rails_for(&self, call: &Call) -> Option<Rails> {
         let (rails, local) = (self.relay().rails?, self.roster.size());
         let phase_bytes = match call.collective {
-            // A bias needs the total unrounded on every rank.
-            Collective::AllReduce if call.bias.is_null() => call.bytes(),
+            // A bias needs the total unrounded on every rank, unless it is a residual, which all have alike.
+            Collective::AllReduce if call.bias.is_null() || call.norm.is_some() => call.bytes(),
             Collective::ReduceScatter => rails.numbering.map(|_| call.bytes().min(rails.stretch_bytes()) * local)?,
             Collective::AllGather => rails.numbering.map(|_| call.bytes() * local)?,
             _ => 0,
@@ -86,20 +86,53 @@ impl GpuEngine {
             match (call.collective, rails.numbering) {
                 (Collective::ReduceScatter, Some(numbering)) => self.reduce_scatter(rails, numbering, call, turn).await,
                 (Collective::AllGather, Some(numbering)) => self.all_gather(rails, numbering, call, turn).await,
-                _ => self.all_reduce(rails, call, turn).await,
+                _ if call.bias.is_null() => self.all_reduce(rails, (call, Phase::LastRail), call, turn).await,
+                _ => self.all_reduce_with_residual(rails, call, turn).await,
             }
         }
     }
 
     /// # Safety
     /// As for [`Self::queue`].
-    async unsafe fn all_reduce(&mut self, rails: Rails, call: &Call, turn: Turn<'_>) -> Result<()> {
-        let (shards, width) = (Shards::of(call, self.roster.size(), LINE_BYTES), call.dtype.size());
+    async unsafe fn all_reduce_with_residual(&mut self, rails: Rails, call: &Call, turn: Turn<'_>) -> Result<()> {
+        // The output may be the residual, so the host's results wait elsewhere, a stretch at a time. Stretches are
+        // equal, which keeps the last from being too short to have a shard for every rank.
+        let stretches = call.bytes().div_ceil((PARTIAL_BYTES - LINE_BYTES) * self.roster.size());
+        let stride = call.bytes().div_ceil(stretches).next_multiple_of(LINE_BYTES);
+        for offset in (0..call.bytes()).step_by(stride) {
+            let (mut part, is_last) = (*call, offset + stride >= call.bytes());
+            (part.send, part.recv) = (call.send.wrapping_add(offset), call.recv.wrapping_add(offset));
+            (part.bias, part.count) =
+                (call.bias.wrapping_add(offset), stride.min(call.bytes() - offset) / call.dtype.size());
+            // SAFETY: the caller's promise, and the stretch lies within the call.
+            unsafe { self.all_reduce(rails, (&part, if is_last { Phase::LastRail } else { Phase::Rail }), call, turn) }
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// `part` is all or some of `call`.
+    ///
+    /// # Safety
+    /// As for [`Self::queue`], and the shards of a part that has a bias fit the room for the host's results.
+    async unsafe fn all_reduce(
+        &mut self,
+        rails: Rails,
+        (part, phase): (&Call, Phase),
+        call: &Call,
+        turn: Turn<'_>,
+    ) -> Result<()> {
+        let (shards, width) = (Shards::of(part, self.roster.size(), LINE_BYTES), call.dtype.size());
         let (own, longest) = (shards.piece(self.roster.rank(), 0, shards.stride), shards.stride / width);
-        let shard = call.recv.wrapping_add(own.start);
-        let reduce = self.partial_result(call, (call.send, shard), longest);
-        let along = self.along_rail(call, (shard, 1), (shard, 1), (own.len() / width, longest), 0);
-        let gather = Call::new(Collective::AllGather, shard, call.recv, longest, call.dtype);
+        let shard = part.recv.wrapping_add(own.start);
+        let (partial, bias) = match part.bias.is_null() {
+            true => (shard, part.bias),
+            false => (ptr::with_exposed_provenance_mut(rails.partials), part.bias.wrapping_add(own.start)),
+        };
+        let reduce = self.partial_result(call, (part.send, partial), longest);
+        let along = self.along_rail(call, (partial, 1), (shard, 1), (own.len() / width, longest), 0);
+        let along = Portion { phase, call: along.call.with_bias(bias), ..along };
+        let gather = Call::new(Collective::AllGather, shard, part.recv, longest, call.dtype);
         // SAFETY: the caller's promise, and the phases keep to the shards.
         unsafe {
             self.within_host(rails, (&reduce, shards), call, turn).await?;

@@ -3,7 +3,9 @@
 
 use std::ptr;
 
-use oxccl_core::{Call, Collective, DataType, Direction, Put, ReduceOp, Result, Scalar, Transfer, Wait, Window, error};
+use oxccl_core::{
+    Call, Collective, DataType, Direction, Norm, Put, ReduceOp, Result, Scalar, Transfer, Wait, Window, error,
+};
 
 use crate::layout::{MESSAGE_WORDS, SCALE_AT_ADDRESS, SCALE_BY_VALUE, UNSCALED};
 
@@ -88,8 +90,12 @@ impl Request {
                     Some(Scalar::At(address)) => (SCALE_AT_ADDRESS, address as u64),
                     _ => (UNSCALED, 0),
                 };
+                // The proxy needs of a norm only what is in the signature. A call that has one has no scalar.
+                let (output, scalar) = call.norm.map_or((0, scalar), |norm| {
+                    (1 + norm.output_type as u8, (norm.hidden as u64) << 32 | u64::from(norm.epsilon.to_bits()))
+                });
                 let codes =
-                    [*phase as u8, call.collective as u8, call.dtype as u8, call.op as u8, scale as u8, 0, 0, 0];
+                    [*phase as u8, call.collective as u8, call.dtype as u8, call.op as u8, scale as u8, output, 0, 0];
                 let addresses = [call.send as u64, call.recv as u64, call.bias as u64];
                 let numbers = [call.count, call.root, *send_parts, *recv_parts, *stride, *piece_len, *pieces];
                 let words = [u64::from_le_bytes(codes), scalar].into_iter().chain(addresses);
@@ -118,7 +124,7 @@ impl Request {
         let address = |word: u64| ptr::with_exposed_provenance_mut::<u8>(word as usize);
         let request = || match (kind, words) {
             (COLLECTIVE, &[codes, scalar, send, recv, bias, ref numbers @ ..]) => {
-                let [phase, collective, dtype, op, scale, ..] = codes.to_le_bytes().map(usize::from);
+                let [phase, collective, dtype, op, scale, output, ..] = codes.to_le_bytes().map(usize::from);
                 let [count, root, send_parts, recv_parts, stride, piece_len, pieces] =
                     <[u64; 7]>::try_from(numbers).ok()?.map(|number| number as usize);
                 let (collective, dtype) = (*Collective::ALL.get(collective)?, *DataType::ALL.get(dtype)?);
@@ -129,6 +135,11 @@ impl Request {
                     SCALE_AT_ADDRESS => Some(Scalar::At(address(scalar))),
                     _ => None,
                 };
+                if let Some(output) = output.checked_sub(1) {
+                    let (hidden, epsilon) = ((scalar >> 32).max(1) as usize, f32::from_bits(scalar as u32));
+                    call.norm =
+                        Some(Norm::new(hidden, ptr::null(), epsilon, ptr::null_mut(), *DataType::ALL.get(output)?));
+                }
                 let phase = *[Phase::Whole, Phase::Opening, Phase::Rail, Phase::LastRail].get(phase)?;
                 Some(Self::Collective(Portion { phase, call, send_parts, recv_parts, stride, piece_len, pieces }))
             }

@@ -8,7 +8,7 @@ use crate::support::{Program, compiler, library, source, succeed};
 const NCCL_NAMES: &str = include_str!("nccl-2.32-exports.txt");
 const RCCL_NAMES: &str =
     "ncclAlltoAllv ncclAllToAll ncclAllToAllv ncclAllReduceWithBias rcclGetCollImplInfo rcclGetAlgoName";
-const OUR_NAMES: &str = "oxcclBarrier oxcclCommInitFromEnv oxcclCommLostRanks";
+const OUR_NAMES: &str = "oxcclAllReduceRmsNorm oxcclBarrier oxcclCommInitFromEnv oxcclCommLostRanks";
 const DEVICE_HEADER: &str = include_str!("../../../../include/nccl_device/host.h");
 
 /// Those with C linkage.

@@ -32,6 +32,7 @@ scenarios! {
     bad_input: communicators outputs calls inits configs last_error;
     transfers: any_order small_send to_self parts refusals disagreement;
     operators: scalars lifetime refusals;
+    rmsnorm: in_place to_fp8 refusals;
     call_configs: twins selections refusals;
     memory: allocations hints;
     windows: in_a_group outlast_free refusals after_failure one_sided bad_signals;

@@ -41,7 +41,7 @@ impl Batch {
     /// That of its first call, for messages.
     pub fn name(&self) -> &'static str {
         let transfer = || self.transfers.first().map_or("group", |transfer| transfer.direction.name());
-        self.calls.first().map_or_else(transfer, |call| call.collective.name())
+        self.calls.first().map_or_else(transfer, Call::name)
     }
 
     fn checked<'a>(&self, comm: &'a Communicator) -> Result<Group<'a>> {

@@ -15,12 +15,14 @@ mod hosts;
 mod launch;
 mod lifecycle;
 mod memcheck;
+mod normed;
 mod numerics;
 mod platform;
 mod policies;
 mod rank;
 mod recovery;
 mod relay;
+mod rmsnorm;
 mod scenario;
 mod set_up;
 mod streams;
@@ -35,6 +37,7 @@ use crate::scenario::Scenario;
 fn main() {
     let scenarios: Vec<Scenario> = [
         numerics::all,
+        rmsnorm::all,
         failures::all,
         deadlocks::all,
         disagreements::all,

@@ -153,6 +153,7 @@ const ESSENTIALS_AND_RAILS: &[&str] = &[
     "neighbours_are_named_by_their_ranks",
     "a_graph_replays_messages_near_and_far",
     "any_number_of_ranks",
+    "rmsnorm_of_any_number_of_ranks",
     "hosts_add_first_and_round_their_partials",
     "a_killed_rank_is_named",
     "puts_arrive_before_their_signals",

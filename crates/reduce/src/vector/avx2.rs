@@ -7,6 +7,7 @@ use crate::adjusted::{self, Recipe};
 use crate::format::Format;
 use crate::kernel::{self, Job};
 use crate::operator::Operator;
+use crate::rmsnorm::{self, Task};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -30,6 +31,12 @@ unsafe impl Vector for Avx2 {
     unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, recipe: &Recipe) {
         // SAFETY: the contract is the same.
         unsafe { adjusted::run::<Self, F, K>(job, recipe) }
+    }
+
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn run_rmsnorm<F: Format<K>, const K: usize>(task: &Task) {
+        // SAFETY: the contract is the same.
+        unsafe { rmsnorm::run::<Self, F, K>(task) }
     }
 
     #[inline(always)]
@@ -140,6 +147,22 @@ unsafe impl Vector for Avx2 {
             let low = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_castsi256_ps(low.0));
             let high = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_castsi256_ps(high.0));
             Self(_mm256_set_m128i(high, low))
+        }
+    }
+
+    // Packing first and rounding in 16-bit lanes takes 12 instructions for 15.
+    #[inline(always)]
+    fn narrow_bf16([even, odd]: [Self; 2]) -> Self {
+        // SAFETY: the vectors prove the instruction set.
+        unsafe {
+            let all = |bits: u16| even.splat(bits).0;
+            let dropped = _mm256_blend_epi16::<0xaa>(even.0, _mm256_slli_epi32::<16>(odd.0));
+            let kept = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(even.0), odd.0);
+            // The last bit kept tips a tie over the half, if it is odd. The comparison is signed, and gives -1.
+            let over_half = _mm256_or_si256(_mm256_xor_si256(dropped, all(0x8000)), _mm256_and_si256(kept, all(1)));
+            let rounded = _mm256_sub_epi16(kept, _mm256_cmpgt_epi16(over_half, all(0)));
+            let nan = _mm256_cmpgt_epi16(_mm256_and_si256(kept, all(0x7fff)), all(0x7f80));
+            Self(_mm256_blendv_epi8(rounded, all(0x7fff), nan))
         }
     }
 

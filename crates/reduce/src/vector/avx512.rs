@@ -7,6 +7,7 @@ use crate::adjusted::{self, Recipe};
 use crate::format::Format;
 use crate::kernel::{self, Job};
 use crate::operator::Operator;
+use crate::rmsnorm::{self, Task};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -45,6 +46,12 @@ unsafe impl Vector for Avx512 {
     unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, recipe: &Recipe) {
         // SAFETY: the contract is the same.
         unsafe { adjusted::run::<Self, F, K>(job, recipe) }
+    }
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+    unsafe fn run_rmsnorm<F: Format<K>, const K: usize>(task: &Task) {
+        // SAFETY: the contract is the same.
+        unsafe { rmsnorm::run::<Self, F, K>(task) }
     }
 
     #[inline(always)]

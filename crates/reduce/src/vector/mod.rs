@@ -42,6 +42,7 @@ use crate::format::Format;
 use crate::kernel::Job;
 use crate::number::NAN_F32;
 use crate::operator::Operator;
+use crate::rmsnorm::Task;
 
 /// Defines operations on two vectors by what they do to each pair of lanes.
 macro_rules! lanewise {
@@ -68,6 +69,9 @@ pub unsafe trait Vector: Copy {
 
     /// The same for [`adjusted::run`](crate::adjusted::run).
     unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, recipe: &Recipe);
+
+    /// The same for [`rmsnorm::run`](crate::rmsnorm::run).
+    unsafe fn run_rmsnorm<F: Format<K>, const K: usize>(task: &Task);
 
     /// # Safety
     /// The processor must have the instruction set, and a vector's bytes must be readable, at any alignment.

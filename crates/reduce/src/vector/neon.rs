@@ -9,6 +9,7 @@ use crate::adjusted::{self, Recipe};
 use crate::format::Format;
 use crate::kernel::{self, Job};
 use crate::operator::Operator;
+use crate::rmsnorm::{self, Task};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -24,6 +25,11 @@ unsafe impl Vector for Neon {
     unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, recipe: &Recipe) {
         // SAFETY: the contract is the same.
         unsafe { adjusted::run::<Self, F, K>(job, recipe) }
+    }
+
+    unsafe fn run_rmsnorm<F: Format<K>, const K: usize>(task: &Task) {
+        // SAFETY: the contract is the same.
+        unsafe { rmsnorm::run::<Self, F, K>(task) }
     }
 
     // The intrinsics that reinterpret 128 bits ask for AES, which is not in the baseline.

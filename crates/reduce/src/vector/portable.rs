@@ -5,6 +5,7 @@ use crate::adjusted::{self, Recipe};
 use crate::format::Format;
 use crate::kernel::{self, Job};
 use crate::operator::Operator;
+use crate::rmsnorm::{self, Task};
 
 #[derive(Clone, Copy)]
 #[repr(C, align(16))]
@@ -22,6 +23,11 @@ unsafe impl Vector for Portable {
     unsafe fn run_adjusted<F: Format<K>, const K: usize>(job: &Job, recipe: &Recipe) {
         // SAFETY: the contract is the same.
         unsafe { adjusted::run::<Self, F, K>(job, recipe) }
+    }
+
+    unsafe fn run_rmsnorm<F: Format<K>, const K: usize>(task: &Task) {
+        // SAFETY: the contract is the same.
+        unsafe { rmsnorm::run::<Self, F, K>(task) }
     }
 
     #[inline(always)]

@@ -1,6 +1,7 @@
 //! Every instruction set that this processor has, bit for bit against the reference.
 
 mod mixed;
+mod rmsnorm;
 
 use std::io::{Write, stderr};
 use std::sync::LazyLock;
