@@ -98,7 +98,8 @@ def test_only_the_c_library_is_linked():
     system = ("libc.", "libm.", "libdl.", "libpthread.", "librt.", "libutil.", "libgcc_s.", "ld-linux")
     for path in [PACKAGE / "bin/oxccl", oxccl.get_library(), *PACKAGE.glob("_native*.so")]:
         needed = [line.split("[")[1] for line in run("readelf", "-d", path).splitlines() if "(NEEDED)" in line]
-        assert needed
+        # With an unwinder of its own, it would crash when glibc ends one of its threads.
+        assert "libgcc_s.so.1]" in needed
         assert all(name.startswith(system) for name in needed), (path, needed)
 
 
