@@ -17,6 +17,6 @@ extern "C" __global__ void oxccl_porter(const oxccl::gin::Handle handle) {
     }
     task = ncclCoopBcast(block, task, 0);
     if (task == kNoTask) return;
-    do_task(block, handle.queues->tasks + task);
+    do_task(block, handle, task);
   }
 }

@@ -299,5 +299,7 @@ struct ncclGin_BackendMask {
 };
 
 typedef ncclGin_BackendMask<NCCL_GIN_BACKEND_MASK_ALL> ncclGin;
+template <int kBackend>
+using ncclGin_BackendOne = ncclGin_BackendMask<1u << kBackend>;
 
 #endif

@@ -71,17 +71,26 @@ class ncclGinBarrierSession {
     // Only thread 0's are of use.
     uint64_t passes = 0;
     if (coop.thread_rank() == 0) passes = ++*gin.getSignalShadowPtr(first);
-    int member = 0;
+    // Pairs with the fence in `conclude`.
+    const auto has_come = [&](int member) { return oxccl::load_ordered(arrivals + member, order) >= passes; };
+    int first_missing = 0, named = 0;
+    uint32_t polls = 0;
     const auto have_all_come = [&](oxccl::Awaited& awaited) {
-      // Pairs with the fence in `conclude`.
-      while (member < team.nRanks && oxccl::load_ordered(arrivals + member, order) >= passes) ++member;
-      awaited.peer = ncclTeamRankToWorld(gin.comm, team, member);
-      return member == team.nRanks;
+      while (first_missing < team.nRanks && has_come(first_missing)) ++first_missing;
+      if (first_missing == team.nRanks) return true;
+      // The host hears of each missing member in turn, since one may have died while another is only late.
+      if (++polls % oxccl::kSpinsPerCheck == 0) ++named;
+      while (named < team.nRanks && named != first_missing && has_come(named)) ++named;
+      if (named == team.nRanks) named = first_missing;
+      awaited.peer = ncclTeamRankToWorld(gin.comm, team, named);
+      return false;
     };
     const oxccl::Awaited awaited = {oxccl::Awaited::kGinBarrier, index, 0};
     const ncclResult_t result = queue::help_until(coop, gin.comm, awaited, have_all_come, timeoutCycles);
-    if (result != ncclSuccess || !(fence & ncclGinFenceLevel::Get)) return result;
-    return gin.flush(coop, order, ncclGin_None(), oxccl::gin::cycles_left(timeoutCycles, start));
+    if (!(fence & ncclGinFenceLevel::Get)) return result;
+    // Even after an error, which not every thread may know of.
+    const ncclResult_t flushed = gin.flush(coop, order, ncclGin_None(), queue::cycles_left(timeoutCycles, start));
+    return result != ncclSuccess ? result : flushed;
   }
 
  private:

@@ -49,8 +49,10 @@ struct State {
   // Below zero for a moment when several threads want the last task.
   alignas(128) uint32_t unclaimed;
   alignas(128) uint32_t is_read;
+  // For each task, the threads that have come to do it.
+  alignas(128) uint32_t hands[kTasks];
 };
-static_assert(sizeof(State) == 640, "the host knows where the signals start");
+static_assert(sizeof(State) == 640 + 4 * kTasks, "the host knows where the signals start");
 
 struct Handle {
   Queues* queues;
@@ -152,12 +154,18 @@ OXCCL_DEVICE void conclude(Task* task) {
   store_release(&task->is_done, uint64_t(1));
 }
 
-// Does a task that thread 0 has claimed. The coop has synced since.
+// Does a task that thread 0 has claimed. The coop has synced since. Its threads count themselves, since some may have
+// returned, or lie beyond the block's end.
 template <class Coop>
-OXCCL_DEVICE void do_task(Coop coop, Task* task) {
-  copy_share<4>(task, coop.thread_rank(), coop.size());
+OXCCL_DEVICE void do_task(Coop coop, Handle handle, uint32_t task) {
+  uint32_t* const hands = handle.state->hands + task;
+  const uint32_t hand = fetch_add(hands, 1);
   coop.sync();
-  if (coop.thread_rank() == 0) conclude(task);
+  copy_share<4>(handle.queues->tasks + task, hand, load_relaxed(hands));
+  coop.sync();
+  if (coop.thread_rank() != 0) return;
+  store_relaxed(hands, 0u);
+  conclude(handle.queues->tasks + task);
 }
 
 // The last resort, when no coop waits in a GIN call and the porter cannot start: this thread does a task by itself.
@@ -188,21 +196,30 @@ OXCCL_DEVICE ncclResult_t work_until(Coop coop, const ncclDevComm& comm, Awaited
                                      uint64_t timeout_cycles) {
   const Handle handle = handle_of(comm);
   const uint64_t start = timeout_cycles == kForever ? 0 : cycles();
-  for (Waiter waiter(comm, awaited);;) {
-    // A task's place, or kNoTask plus the result.
+  // News is a task's place, kNoTask, or kOver plus the result.
+  constexpr uint32_t kOver = kNoTask + 1;
+  Waiter waiter(comm, awaited);
+  const auto poll = [&]() -> uint32_t {
+    if (ready(waiter.awaited)) return kOver + ncclSuccess;
+    if (cycles_left(timeout_cycles, start) == 0) return kOver + (oxcclHasFailed(comm) ? ncclRemoteError : ncclTimeout);
+    return waiter.goes_on() ? claim(handle.queues, handle.state) : kOver + ncclRemoteError;
+  };
+  // Lanes that run in step leave a loop together. Where a wave may hold several coops, one that has claimed a task must
+  // therefore do it in the same turn, or it would keep it from a neighbour that waits for it.
+  const bool shares_wave = ncclCoopWithinWarp(coop);
+  OXCCL_NO_UNROLL for (;;) {
     uint32_t news = kNoTask;
-    OXCCL_NO_UNROLL while (coop.thread_rank() == 0 && news == kNoTask && !ready(waiter.awaited)) {
-      if (cycles_left(timeout_cycles, start) == 0) {
-        news += ncclTimeout;
-      } else {
-        news = waiter.goes_on() ? claim(handle.queues, handle.state) : kNoTask + ncclRemoteError;
-      }
+    if (coop.thread_rank() == 0) {
+      OXCCL_NO_UNROLL do news = poll();
+      while (!shares_wave && news == kNoTask);
     }
-    news = ncclCoopBcast(coop, news, 0);
+    news = ncclCoopBcast(coop, news, 0, false);
     // Extends thread 0's acquire loads to the whole coop, which a shuffle does not.
-    if (ncclCoopWithinWarp(coop)) coop.sync();
-    if (news >= kNoTask) return ncclResult_t(news - kNoTask);
-    do_task(coop, handle.queues->tasks + news);
+    if (shares_wave) coop.sync();
+    if (news >= kOver) return ncclResult_t(news - kOver);
+    if (news != kNoTask) do_task(coop, handle, news);
+    // Keeps a compiler from making a loop of the turns that have no task.
+    if (shares_wave) sync_lanes(lane_range(lane(), 1));
   }
 }
 
@@ -217,6 +234,8 @@ OXCCL_DEVICE ncclCoopThread crew_of(Coop, long) { return {}; }
 template <class Coop, class Ready>
 OXCCL_DEVICE ncclResult_t help_until(Coop coop, const ncclDevComm& comm, Awaited awaited, Ready ready,
                                      uint64_t timeout_cycles = kForever) {
+  // Another thread may just have reset the word.
+  coop.sync();
   const auto crew = crew_of(coop, 0);
   const bool is_whole = crew.size() == int(coop.size()), works = is_whole || coop.thread_rank() == 0;
   const ncclResult_t result = works ? work_until(crew, comm, awaited, ready, timeout_cycles) : ncclSuccess;

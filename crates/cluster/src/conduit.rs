@@ -4,6 +4,7 @@
 //! none holds the sender up, and no other.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -39,12 +40,18 @@ struct Tally {
 pub struct Absence {
     loss: Loss,
     own_rank: usize,
+    ranks: Range<usize>,
 }
 
 impl Absence {
     /// That of a `call` that needs the rank.
     pub fn error(&self, call: &str) -> Error {
         self.loss.error(call, self.own_rank, false)
+    }
+
+    /// The rank, or all if the news is that all others have left.
+    pub fn ranks(&self) -> Range<usize> {
+        self.ranks.clone()
     }
 
     /// Whether it has destroyed its end, or may have.
@@ -135,7 +142,11 @@ impl Conduit<'_> {
         // Only a link is sure to tell.
         peer.map(|peer| self.mesh.link(peer)).transpose()?;
         self.mesh.dial_next()?;
-        Ok(self.mesh.absence(peer, &mut self.first_loss).map(|loss| Absence { loss, own_rank: rank }))
+        Ok(self.mesh.absence(peer, &mut self.first_loss).map(|loss| {
+            let have_all_left = peer.is_none() && loss.fate == Fate::Left;
+            let ranks = if have_all_left { 0..self.tallies.len() } else { loss.rank..loss.rank + 1 };
+            Absence { loss, own_rank: rank, ranks }
+        }))
     }
 
     /// Fails the communicator, and tells the peers why.

@@ -12,7 +12,7 @@ pub const POSTED_OFFSET: usize = 0;
 pub const PROGRESS_OFFSET: usize = 128;
 pub const CLAIMED_OFFSET: usize = 256;
 /// The signals of all contexts follow, then as many shadows, and then the counters.
-pub const SIGNALS_OFFSET: usize = 640;
+pub const SIGNALS_OFFSET: usize = 640 + 4 * TASKS;
 
 /// One call of a kernel's.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]

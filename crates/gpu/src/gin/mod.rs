@@ -12,7 +12,7 @@ mod porter;
 
 use std::sync::Arc;
 
-use oxccl_core::{Result, Settings};
+use oxccl_core::{Health, Result, Settings};
 use oxccl_node::SharedMemory;
 use serde::{Deserialize, Serialize};
 
@@ -49,7 +49,7 @@ impl Needs {
 }
 
 /// Allocates one rank's queues, signals and counters. No kernel may be waiting.
-pub fn open(gpu: Gpu, needs: Needs, settings: &Settings) -> Result<(Depot, Porter)> {
+pub fn open(gpu: Gpu, needs: Needs, settings: &Settings, health: &Health) -> Result<(Depot, Porter)> {
     let (_context, stream) = (gpu.enter_relaxed()?, Stream::new(gpu)?);
     let bytes = SIGNALS_OFFSET + size_of::<u64>() * (2 * needs.all_signals() + needs.all_counters());
     let state = Allocation::private(gpu, bytes)?;
@@ -65,5 +65,5 @@ pub fn open(gpu: Gpu, needs: Needs, settings: &Settings) -> Result<(Depot, Porte
     let Needs { contexts, signals, counters } = needs;
     let handle = Handle { queues: pinned.address, state: state.address, contexts, signals, counters, unused: 0 };
     let depot = Depot::new(memory, handle, needs, FIRST_COUNT);
-    Ok((depot, Porter::start(stream, handle, (state, pinned), settings)?))
+    Ok((depot, Porter::start(stream, handle, (state, pinned), (settings, health))?))
 }

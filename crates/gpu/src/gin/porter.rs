@@ -1,10 +1,10 @@
 //! The kernel that does the proxy's tasks while no application's kernel does, and the thread that launches it.
 
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread;
 use std::time::Duration;
 
-use oxccl_core::{Error, Result, Settings};
+use oxccl_core::{Error, Health, Result, Settings, error};
 
 use super::layout::Handle;
 use crate::Stream;
@@ -32,20 +32,27 @@ impl Porter {
         stream: Stream,
         handle: Handle,
         memory: (Allocation, Registered),
-        settings: &Settings,
+        (settings, health): (&Settings, &Health),
     ) -> Result<Self> {
         let kernels = Kernels::of(stream.gpu, settings)?;
         kernels.load_gin(settings)?;
-        // A first launch may have to wait for other kernels, to make room for its stacks.
-        run(kernels, &stream, handle)?;
+        let (has_run, first_run) = mpsc::channel();
         let ((summons, summoned), (report, failure)) = (mpsc::sync_channel(1), mpsc::channel());
         oxccl_core::spawn("oxccl-porter", move || {
+            let _ = has_run.send(run(kernels, &stream, handle));
             for () in summoned {
                 let _ = run(kernels, &stream, handle).map_err(|error| report.send(error));
             }
             drop((stream, memory));
         })?;
-        Ok(Self { summons, failure })
+        // A first launch may have to wait for other kernels, to make room for its stacks.
+        loop {
+            match first_run.recv_timeout(Duration::from_millis(10)) {
+                Ok(outcome) => return outcome.map(|()| Self { summons, failure }),
+                Err(RecvTimeoutError::Timeout) => health.check()?,
+                Err(RecvTimeoutError::Disconnected) => return Err(error!(Internal, "the porter's thread panicked")),
+            }
+        }
     }
 
     /// Has it run once more, soon if it can. An error is that of an earlier run.

@@ -29,6 +29,8 @@ pub struct Inbound {
     last_signal: Mark,
     /// By peer: what is left of each get's destination, and its descriptor's number. Only peers that have any.
     gets: BTreeMap<usize, VecDeque<(Span, u64)>>,
+    /// For peers that have gone: the tasks that include their last, once that has been issued.
+    draining: BTreeMap<usize, Option<Mark>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,12 +42,23 @@ pub enum Step {
     Count(Addition, u64),
     Finish(u64),
     Answer(usize, Span),
+    /// It comes after the last step for a peer that has gone.
+    Drain(usize),
 }
 
 impl Inbound {
     pub fn new(rank: usize, size: usize) -> Self {
-        let (letters, waiting_bytes, steps, last_signal, gets) = Default::default();
-        Self { rank, letters, waiting_bytes, steps, last_piece: vec![Mark::default(); size], last_signal, gets }
+        let (letters, waiting_bytes, steps, last_signal, gets, draining) = Default::default();
+        Self {
+            rank,
+            letters,
+            waiting_bytes,
+            steps,
+            last_piece: vec![Mark::default(); size],
+            last_signal,
+            gets,
+            draining,
+        }
     }
 
     /// For a job that has gone.
@@ -65,9 +78,16 @@ impl Inbound {
         self.gets.keys().copied()
     }
 
-    /// Whether all that has been received has been given to kernels.
-    pub fn is_idle(&self) -> bool {
-        self.letters.is_empty() && self.steps.is_empty()
+    /// For a peer that has gone: whether all that it sent is in device memory. Ask again while it matters.
+    pub fn has_drained(&mut self, peer: usize, depot: &Depot) -> bool {
+        if self.waiting_bytes >= MOST_WAITING_BYTES || self.letters.iter().any(|letter| letter.0 == peer) {
+            return false;
+        }
+        let state = self.draining.entry(peer).or_insert_with(|| {
+            self.steps.push_back((Mark::default(), Step::Drain(peer)));
+            None
+        });
+        state.is_some_and(|mark| depot.is_done(mark))
     }
 
     pub fn receive(&mut self, conduit: &mut Conduit) -> Result<()> {
@@ -147,6 +167,7 @@ impl Inbound {
                 Step::Arrive(signal) => _ = add(signal.addition),
                 Step::Count(addition, number) => self.steps.push_back((add(addition), Step::Finish(number))),
                 Step::Finish(number) => depot.finish(number),
+                Step::Drain(peer) => _ = self.draining.insert(peer, Some(depot.mark())),
                 Step::Answer(peer, span) => outbound.answer(peer, span)?,
             }
         }

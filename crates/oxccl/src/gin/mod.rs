@@ -68,7 +68,7 @@ impl Gin {
             engine.heed(comm.gin.clone());
             engine.gpu()
         })?;
-        let (depot, porter) = oxccl_gpu::gin::open(gpu, needs, &settings)?;
+        let (depot, porter) = oxccl_gpu::gin::open(gpu, needs, &settings, &comm.health)?;
         let candidate = comm.candidate_for_another_mesh(id, &settings)?;
         let (cards, watch) = (forum.all_gather(candidate.card())?, comm.watch("GIN's set-up", &comm.config)?);
         let cluster = candidate.join(cards, rank, comm.lookout()?.clone(), watch, 0)?;

@@ -124,13 +124,13 @@ impl Proxy<'_> {
                 None => {}
             }
         }
+        let answerers = Vec::from_iter(inbound.awaited());
         // A peer may have sent all that is needed before it went.
-        if !inbound.is_idle() || depot.backlog() > 0 {
-            return Ok(());
-        }
-        for peer in inbound.awaited() {
-            conduit.absence(Some(peer))?.map_or(Ok(()), |absence| Err(absence.error("a kernel's GIN get")))?;
-        }
-        self.shared.losses.answer(|peer| conduit.absence(peer))
+        let mut loss =
+            |peer| Ok(conduit.absence(peer)?.filter(|it| it.ranks().all(|it| inbound.has_drained(it, depot))));
+        self.shared.losses.answer(&mut loss)?;
+        answerers
+            .into_iter()
+            .try_for_each(|it| loss(Some(it))?.map_or(Ok(()), |it| Err(it.error("a kernel's GIN get"))))
     }
 }

@@ -11,6 +11,9 @@
 
 static Placement placement;
 
+// A second is promised. The rest is for a busy machine.
+constexpr double kPromptly = 5;
+
 template <class Body>
 static void on_all(Body body, int victim = -1) {
   const auto test = [&](Rank& rank) {
@@ -29,6 +32,8 @@ static void make_each_call(Tester& me) {
   me.run(exchange_in_last_wave<ncclCoopWarp>, 1);
   me.run(exchange_in_last_wave<ncclCoopThread>, 2);
   me.run(exchange_in_last_wave<FirstTwoLanes>, 3);
+  me.run(receive_shorthanded<ncclCoopWarp>, 0);
+  me.run(receive_shorthanded<ncclCoopCta>, 1);
   for (auto kernel : {strong_signals, sources_are_reused, gets, signal_arithmetic}) me.run(kernel);
   for (int round = 0; round < 2; ++round) me.run(fences, round);
   for (int round = 0; round < 2; ++round) me.run(hybrid_barrier, round);
@@ -129,7 +134,7 @@ static bool is_stopped(pid_t process) {
 
 // Rank 0 waits in each way for rank 1, which is stopped and so only late, and then aborts.
 static void aborts() {
-  for (Wait wait : {kSignal, kBarrier, kGet, kFullQueue, kCounter}) {
+  for (Wait wait : {kSignal, kBarrier, kGet, kFullQueue, kCounter, kRetries}) {
     on_all([=](Tester& me) {
       const pid_t peer = me.meet(me.rank.rank == 1 ? getpid() : 0);
       if (me.rank.rank == 1) return void(raise(SIGSTOP));
@@ -137,8 +142,10 @@ static void aborts() {
       me.start(wait_in_vain, wait);
       usleep(200000);
       CHECK(cudaStreamQuery(me.rank.stream) != cudaSuccess);
+      const double start = seconds();
       NCCL(ncclCommAbort(std::exchange(me.rank.comm, nullptr)));
       CUDA(cudaStreamSynchronize(me.rank.stream));
+      CHECK(seconds() - start < kPromptly);
       kill(peer, SIGCONT);
     });
   }
@@ -148,6 +155,7 @@ static void aborts() {
 static void lose(Wait wait, bool is_killed) {
   const int last = placement.ranks - 1;
   const auto body = [=](Tester& me) {
+    const pid_t first = me.meet(me.rank.rank == 0 ? getpid() : 0);
     const pid_t victim = me.meet(me.rank.rank == last ? getpid() : 0);
     if (me.rank.rank == last) {
       usleep(100000);
@@ -155,14 +163,22 @@ static void lose(Wait wait, bool is_killed) {
       return;
     }
     while ((wait == kGet || wait == kFullQueue) && kill(victim, 0) == 0) usleep(1000);
+    // A rank before it is late for the barrier, until the first has ended.
+    if (wait == kBarrier && me.rank.rank != 0) {
+      while (kill(first, 0) == 0) usleep(1000);
+      return;
+    }
+    const double start = seconds();
     me.start(wait_in_vain, wait);
     fails(me, ncclRemoteError, "rank " + std::to_string(last) + (is_killed ? ", whose process" : ", wh"));
+    // The simulated GPU can take long over the traffic.
+    CHECK(wait == kAmidTraffic || seconds() - start < kPromptly);
   };
   on_all(body, is_killed ? placement.processes - 1 : -1);
 }
 
 static void losses() {
-  for (Wait wait : {kSignal, kBarrier, kHybridBarrier, kGet, kFullQueue}) lose(wait, true);
+  for (Wait wait : {kSignal, kBarrier, kHybridBarrier, kGet, kFullQueue, kAmidTraffic}) lose(wait, true);
   for (Wait wait : {kBarrier, kGet}) lose(wait, false);
 }
 

@@ -36,7 +36,7 @@ __global__ void make_mistake(Job job) {
   EXPECT(gin.waitSignal(me, 0, 1) == ncclRemoteError);
 }
 
-enum Wait { kSignal, kBarrier, kHybridBarrier, kGet, kFullQueue, kCounter };
+enum Wait { kSignal, kBarrier, kHybridBarrier, kGet, kFullQueue, kCounter, kRetries, kAmidTraffic };
 
 // The last rank never comes.
 __global__ void wait_in_vain(Job job) {
@@ -47,6 +47,12 @@ __global__ void wait_in_vain(Job job) {
   if (job.round == kBarrier) meet(block, job);
   if (job.round == kHybridBarrier) ncclBarrier(block, ncclTeamTagWorld(), gin, 0);
   if (job.round == kCounter) gin.waitCounter(block, 0, 1);
+  while (job.round == kRetries && gin.waitSignal(block, 0, 1, 64, cuda::memory_order_acquire, 1) == ncclTimeout) {}
+  if (job.round == kAmidTraffic && int(threadIdx.x) < warpSize) gin.waitSignal(ncclCoopWarp(), 0, 1);
+  while (job.round == kAmidTraffic && int(threadIdx.x) == warpSize && !oxcclHasFailed(job.comm)) {
+    gin.put(world, world.rank, job.recv, 0, job.send, 0, kArea);
+    oxccl::spin_hint();
+  }
   if (job.round == kGet) gin.get(world, world.nRanks - 1, job.send, 0, job.recv, 0, 8, block), gin.flush(block);
   for (uint32_t nth = threadIdx.x; job.round == kFullQueue && nth < kFlood; nth += blockDim.x) {
     gin.signal(world, world.nRanks - 1, ncclGin_SignalInc{0});

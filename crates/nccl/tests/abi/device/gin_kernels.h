@@ -50,6 +50,20 @@ __global__ void exchange_in_last_wave(Job job) {
 
 __global__ void exchange_in_block(Job job) { exchange(ncclCoopCta(), job); }
 
+// Half of the coop's threads have returned.
+template <class Coop>
+__global__ void receive_shorthanded(Job job) {
+  const ncclGin gin(job.comm, 0);
+  const ncclTeam world = ncclTeamWorld(job.comm);
+  fill(ncclCoopCta(), job, job.round, 20001);
+  __syncthreads();
+  if (int(threadIdx.x) >= Coop().size() / 2) return;
+  gin.put(world, world.rank, job.recv, world.rank * kArea, job.send, 0, 20001, ncclGin_WeakSignalInc{6}, ncclGin_None(),
+          Coop());
+  gin.waitSignal(Coop(), 6, job.round + 1);
+  if (threadIdx.x == 0) consume(ncclCoopThread(), job, world.rank, job.round, 0, 0, 20001);
+}
+
 // A strong signal covers the puts before it, whichever way it is sent.
 __global__ void strong_signals(Job job) {
   const ncclCoopCta block;
