@@ -19,7 +19,7 @@ use crate::work::{Phase, Work};
 use crate::{group, memory};
 
 const COLL_SYMMETRIC: c_int = 1;
-/// Puts arrive in order anyway.
+/// A signal follows its puts without it. The pieces of GIN's puts land in any order, even with it.
 const STRICT_ORDERING: c_int = 2;
 /// It saves nothing here.
 const GIN_ONLY: c_int = 4;

@@ -35,7 +35,8 @@ impl Communicator {
 
     /// Ends this rank's use of a window. It waits for nothing: if calls are still queued, the memory stays mapped until
     /// a flush, registration or deregistration that comes after them. Replays that use it must have finished. Only a
-    /// GPU rank with links to other hosts or to CPU ranks does wait for its queued calls.
+    /// GPU rank with links to other hosts or to CPU ranks does wait for its queued calls. One with GIN waits until what
+    /// its kernels have put has been sent.
     pub fn deregister_window(&self, window: Window) -> Result<()> {
         self.check()?;
         let mut engine = self.engine()?;
