@@ -11,7 +11,16 @@ from ranks import on_every_rank
 
 pytestmark = pytest.mark.parametrize("world", [2], ids="{}ranks".format, indirect=True)
 
+
+def freed_view():
+    view = ones(8)[2:]
+    view.untyped_storage().resize_(0)
+    return view
+
+
 INVALID = {
+    "all_reduce: a tensor's storage has been freed": lambda: dist.all_reduce(freed_view()),
+    "broadcast: a tensor's storage has been freed": lambda: dist.broadcast(freed_view(), 0, async_op=True),
     "root 2 is out of range": lambda: dist.broadcast(ones(1), 2),
     "root -1 is out of range": lambda: dist.reduce(ones(1), -1),
     "the output has 5 elements, but needs 4": lambda: dist.all_gather_into_tensor(ones(5), ones(2)),

@@ -46,7 +46,7 @@ impl Shortcut {
         };
         comm.in_turn(py, collective.name(), |comm| {
             let call = Call::new(collective, pointer(send), pointer(recv), count, dtype);
-            // SAFETY: the arguments hold dense tensors of these sizes until the call returns.
+            // SAFETY: `input` and `output` hold dense tensors of these sizes until the call returns.
             unsafe { comm.submit(&call.with_op(op).with_root(root)) }
         })?;
         Ok(true)
@@ -55,7 +55,11 @@ impl Shortcut {
 
 impl Shortcut {
     /// The output and the input, if they are ordinary and suit each other.
-    fn tensors(&self, arguments: &Bound<'_, PyTuple>, ranks: usize) -> PyResult<Option<(Tensor, Tensor)>> {
+    fn tensors<'py>(
+        &self,
+        arguments: &Bound<'py, PyTuple>,
+        ranks: usize,
+    ) -> PyResult<Option<(Tensor<'py>, Tensor<'py>)>> {
         let pair = |suit: &dyn Fn(usize, usize) -> bool| {
             let ordinary = |index| self.tensors.ordinary(&arguments.get_item(index)?);
             let both = ordinary(0)?.zip(ordinary(1)?);
@@ -69,7 +73,7 @@ impl Shortcut {
         };
         match (self.collective, arguments.len()) {
             (Collective::AllReduce | Collective::Reduce | Collective::Broadcast, 2) => {
-                Ok(self.tensors.only(&arguments.get_item(0)?)?.map(|tensor| (tensor, tensor)))
+                Ok(self.tensors.only(&arguments.get_item(0)?)?.map(|tensor| (tensor.clone(), tensor)))
             }
             (Collective::AllGather, 3) => pair(&|output, input| input.checked_mul(ranks) == Some(output)),
             (Collective::ReduceScatter, 3) => pair(&|output, input| output.checked_mul(ranks) == Some(input)),

@@ -19,21 +19,23 @@ pub struct Tensors {
     types: Vec<(Py<PyAny>, DataType)>,
 }
 
-#[derive(Clone, Copy)]
-pub struct Tensor {
+#[derive(Clone)]
+pub struct Tensor<'py> {
+    /// The list that it came in may be changed during a call.
+    _owner: Bound<'py, PyAny>,
     pub address: usize,
     pub count: usize,
     pub dtype: DataType,
 }
 
-impl Tensor {
-    pub fn bytes(self) -> usize {
+impl Tensor<'_> {
+    pub fn bytes(&self) -> usize {
         self.count * self.dtype.size()
     }
 }
 
 impl Tensors {
-    pub fn ordinary(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
+    pub fn ordinary<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<Tensor<'py>>> {
         let py = tensor.py();
         let is_ordinary = tensor.is_exact_instance(self.kind.bind(py))
             && tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?
@@ -46,12 +48,14 @@ impl Tensors {
         }
         let own = tensor.getattr(intern!(py, "dtype"))?;
         let Some(&(_, dtype)) = self.types.iter().find(|(known, _)| own.is(known)) else { return Ok(None) };
-        let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-        Ok(Some(Tensor { address, count: tensor.call_method0(intern!(py, "numel"))?.extract()?, dtype }))
+        let number = |method| tensor.call_method0(method)?.extract::<usize>();
+        let (address, count) = (number(intern!(py, "data_ptr"))?, number(intern!(py, "numel"))?);
+        let is_freed = count > 0 && address == number(intern!(py, "storage_offset"))? * dtype.size();
+        Ok((!is_freed).then(|| Tensor { _owner: tensor.clone(), address, count, dtype }))
     }
 
     /// For a list of one.
-    pub fn only(&self, tensors: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
+    pub fn only<'py>(&self, tensors: &Bound<'py, PyAny>) -> PyResult<Option<Tensor<'py>>> {
         match tensors.cast_exact::<PyList>() {
             Ok(list) if list.len() == 1 => self.ordinary(&list.get_item(0)?),
             _ => Ok(None),

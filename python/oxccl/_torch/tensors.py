@@ -15,6 +15,9 @@ def plain(collective: str, tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
     elif type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        # FSDP frees a storage and keeps its views, whose addresses are then their offsets.
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise InvalidArgumentError(f"{collective}: a tensor's storage has been freed")
         return tensor
     elif kind == "AsyncCollectiveTensor":
         # A functional collective's result, which becomes a plain tensor once it is waited for.
