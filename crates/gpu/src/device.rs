@@ -84,6 +84,12 @@ impl Gpu {
         Ok(String::from_utf8_lossy(name).into_owned())
     }
 
+    /// Whether a running kernel may miss another GPU's writes to a window.
+    #[doc(hidden)]
+    pub fn caches_windows(&self) -> bool {
+        self.vendor() == Vendor::Amd && !hip::has_uncached(self.ordinal)
+    }
+
     /// Its product name.
     pub fn name(&self) -> Result<String> {
         let mut name = [0u8; 256];

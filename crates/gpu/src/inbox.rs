@@ -238,3 +238,17 @@ fn populate(
     }
     Ok(range.map(drop))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fewer_packets_leave_the_scratch_its_size_and_each_rank_a_line() {
+        for sizes in [ON_DEVICE, ON_HOST] {
+            let packets = |bytes| sizes.with_packets(bytes).packets;
+            assert_eq!([packets(0), packets(20_000), packets(usize::MAX)], [8192, 16_384, sizes.packets]);
+            assert_eq!(sizes.with_packets(20_000).scratch(), sizes.scratch());
+        }
+    }
+}

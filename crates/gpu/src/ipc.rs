@@ -4,26 +4,26 @@
 //! mapped at a chosen address. So each rank's part lies where HIP puts it, and kernels look that up in a table.
 
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
 
-use oxccl_core::{Exchange, Result, ensure, error};
+use oxccl_core::{Exchange, Result, ensure, error, log};
 use serde::{Deserialize, Serialize};
 
 use crate::driver::hip::table::{self, IpcHandle};
 use crate::driver::hip::{failure, hip};
 use crate::driver::table::Address;
 use crate::memory::Allocation;
-use crate::{Gpu, Site};
+use crate::{Gpu, GpuEngine, Site};
 
 /// HIP does not open a process's own handles, so its ranks find each other's memory here.
 static OFFERED: Mutex<Vec<Weak<Allocation>>> = Mutex::new(Vec::new());
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Offer {
     site: Site,
     address: Address,
-    /// A runtime that cannot export memory still serves the ranks of one process.
-    handle: Result<[[u8; 32]; 2]>,
+    /// Only if some rank is in another process.
+    handle: Option<[[u8; 32]; 2]>,
 }
 
 /// A hold on one rank's memory, which outlasts that rank.
@@ -35,7 +35,7 @@ pub enum Part {
 
 impl Part {
     /// Collective: `bytes` from each rank, which has first run `prepare` on its own. The inner error is this rank's
-    /// alone. The context must be current, and the ranks must meet again before any drops its parts.
+    /// alone. The context must be current.
     pub fn of_all(
         exchange: &mut impl Exchange,
         gpu: Gpu,
@@ -44,10 +44,13 @@ impl Part {
     ) -> Result<Result<Vec<Self>>> {
         let site = Site::of(gpu)?;
         let own = Allocation::uncached(gpu, bytes).and_then(|own| prepare(own.address).map(|()| Arc::new(own)));
-        let offers = exchange.all_gather(&own.as_ref().ok().map(|own| Offer::of(own, site)))?;
+        let exports = exchange.all_gather(&site)?.into_iter().any(|other| !other.has_process_of(site));
+        let offer = own.as_ref().map_err(Clone::clone).and_then(|own| Offer::of(own, site, exports));
+        let offers = exchange.all_gather(&offer.as_ref().ok().copied())?;
         // A rank that offers nothing says why itself.
-        let all = || offers.iter().flatten().map(|offer| offer.take(gpu, site)).collect();
-        Ok(own.as_ref().map_err(Clone::clone).and_then(|_| all()))
+        let parts = offer.and_then(|_| offers.iter().flatten().map(|offer| offer.take(gpu, site)).collect());
+        // Even if this rank has failed, its memory stays until all have had their turn at it.
+        exchange.barrier().map(|()| parts)
     }
 
     pub fn address(&self) -> Address {
@@ -68,14 +71,16 @@ impl Drop for Part {
 }
 
 impl Offer {
-    fn of(allocation: &Arc<Allocation>, site: Site) -> Self {
+    fn of(allocation: &Arc<Allocation>, site: Site, exports: bool) -> Result<Self> {
         let mut offered = OFFERED.lock().unwrap_or_else(PoisonError::into_inner);
         offered.retain(|earlier| earlier.strong_count() > 0);
         offered.push(Arc::downgrade(allocation));
         let (address, mut handle) = (allocation.address, IpcHandle(Default::default()));
-        // SAFETY: the memory is alive, and the pointer is to a live local.
-        let exported = unsafe { hip!(hipIpcGetMemHandle(&mut handle, address)) }.map_err(failure);
-        Self { site, address, handle: exported.map(|()| handle.0) }
+        if exports {
+            // SAFETY: the memory is alive, and the pointer is to a live local.
+            unsafe { hip!(hipIpcGetMemHandle(&mut handle, address)) }.map_err(failure)?;
+        }
+        Ok(Self { site, address, handle: exports.then_some(handle.0) })
     }
 
     fn take(&self, gpu: Gpu, site: Site) -> Result<Part> {
@@ -91,11 +96,26 @@ impl Offer {
             let found = offered.iter().filter_map(Weak::upgrade).find(|allocation| allocation.address == self.address);
             return found.map(Part::OfThisProcess).ok_or_else(|| error!(Device, "a rank has freed its inbox"));
         }
-        let (mut address, handle) = (0, IpcHandle(self.handle.clone()?));
+        let handle = self.handle.map(IpcHandle).ok_or_else(|| error!(Internal, "a rank has not exported its inbox"))?;
+        let mut address = 0;
         // SAFETY: the pointer is to a live local.
         unsafe { hip!(hipIpcOpenMemHandle(&mut address, handle, table::IPC_LAZY_ENABLE_PEER_ACCESS)) }
             .map_err(failure)?;
         Ok(Part::Opened(gpu, address))
+    }
+}
+
+impl GpuEngine {
+    /// Once a process, as it makes a device communicator, whose barriers are words in a window.
+    pub(crate) fn warn_of_cached_windows(&self) {
+        static WARNING: Once = Once::new();
+        if !self.topology.one_gpu && self.reaches_peers() && self.gpu.caches_windows() {
+            WARNING.call_once(|| {
+                log::warn(format_args!(
+                    "this HIP caches windows, so a kernel may wait for ever for another GPU; use ROCm 7.0.2 or later"
+                ));
+            });
+        }
     }
 }
 

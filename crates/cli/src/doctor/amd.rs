@@ -1,23 +1,24 @@
 //! What is particular to AMD's GPUs.
 
 use oxccl::Error;
-use oxccl_gpu::Abilities;
+use oxccl_gpu::{Abilities, Gpu};
 
 use super::finding::{Check, Finding};
 use super::pci;
 use crate::system::System;
 
 /// By what the error says.
-pub const REMEDIES: [(&str, &str); 5] = [
+pub const REMEDIES: [(&str, &str); 4] = [
     ("OXCCL_HIP_LIBRARY:", "correct OXCCL_HIP_LIBRARY or unset it"),
     ("cannot use the HIP runtime", "install ROCm 6.3 or later, or set OXCCL_DEVICE=cpu"),
-    ("hipIpc", "set HSA_ENABLE_IPC_MODE_LEGACY=0, or 1 with AMD's own build of the amdgpu module"),
     ("hipModuleLoadData", "install a ROCm that knows this GPU"),
     (
         "with hipError",
         "see whether rocminfo works, and look in dmesg for amdgpu; OXCCL_DEVICE=cpu does without the GPU",
     ),
 ];
+
+pub const IPC_REMEDY: &str = "set HSA_ENABLE_IPC_MODE_LEGACY=0, or 1 with AMD's own build of the amdgpu module";
 
 const CHOOSERS: [&str; 3] = ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"];
 
@@ -46,9 +47,14 @@ pub fn unseen(
 }
 
 /// Nothing for another vendor's.
-pub fn describe(ordinal: usize, abilities: Abilities) -> Option<Finding> {
+pub fn describe(gpu: Gpu, abilities: Abilities) -> Option<Finding> {
     let (wave, megahertz) = (abilities.wave, abilities.clock_rate? / 1_000_000);
-    let windows = if abilities.has_windows { "" } else { ". It has no virtual memory, so no windows or device API" };
+    let ordinal = gpu.ordinal();
+    let windows = match abilities.has_windows {
+        false => ". It has no virtual memory, so no windows or device API",
+        true if gpu.caches_windows() => ". Its windows are cached, so the device API between GPUs needs HIP 7.0.2",
+        true => "",
+    };
     let line = format_args!("GPU {ordinal} has waves of {wave}, and a clock of {megahertz} MHz for timeouts{windows}");
     Some(Check("gpus.amd").note(line))
 }

@@ -175,7 +175,7 @@ fn describe(gpu: Gpu, abilities: Abilities, settings: &Settings) -> Result<Vec<F
         format_args!("GPU {ordinal}: {name} at {bus_id}, {target}, {multiprocessors} multiprocessors, {room} free");
     let remedy = "end what else uses it, which nvidia-smi or amd-smi lists";
     let mut findings = vec![if free < LITTLE_MEMORY { check.warning(line, remedy) } else { check.ok(line) }];
-    findings.extend(amd::describe(ordinal, abilities));
+    findings.extend(amd::describe(gpu, abilities));
     if !abilities.can_be_shared {
         findings.push(
             check.note(format_args!("GPU {ordinal} is in exclusive mode, so only one process can have ranks on it")),

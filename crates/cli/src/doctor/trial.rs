@@ -59,10 +59,13 @@ pub fn among_gpus() -> Result<()> {
         Some(cause) if Settings::from_env()?.p2p_disable => {
             check.warning(format_args!("GPUs exchange data through host memory: {cause}"), "unset NCCL_P2P_DISABLE")
         }
+        Some(cause) if cause.to_string().contains("hipIpc") => {
+            check.warning(format_args!("GPUs exchange data through host memory: {cause}"), super::amd::IPC_REMEDY)
+        }
         Some(cause) => check.warning(
             format_args!("GPUs exchange data through host memory: {cause}{}", pairs_without_access(count)?),
-            "see nvidia-smi topo -p2p r; on bare metal turn ACS off and boot with iommu=pt; or keep each job to GPUs \
-             that reach each other",
+            "see nvidia-smi topo -p2p r, or amd-smi topology; on bare metal turn ACS off and boot with iommu=pt; or keep \
+             each job to GPUs that reach each other",
         ),
     });
     Ok(())

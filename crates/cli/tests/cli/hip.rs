@@ -36,6 +36,8 @@ fn a_runtime_that_does_not_load_is_told_from_none() {
     }
     fs::create_dir(rocm.path().join("lib")).and(fs::write(rocm.path().join("lib/libamdhip64.so.7"), "")).unwrap();
     attempt().expect(1, "libamdhip64.so.7: file too short");
+    // Nor does it fail a job that has not asked for it.
+    checked_json(bench("auto").env("ROCM_PATH", rocm.path()));
 }
 
 #[test]

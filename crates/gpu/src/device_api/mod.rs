@@ -117,6 +117,7 @@ impl GpuEngine {
 
     /// Zeroed memory for a device communicator's resources.
     pub fn allocate_resources(&self, bytes: usize) -> Result<Allocation> {
+        self.warn_of_cached_windows();
         let memory = Allocation::shareable(self.gpu, bytes)?;
         // SAFETY: the memory is new, and has that size.
         unsafe { self.resources().stream.fill(memory.address, bytes, 0) }.map(|()| memory)

@@ -50,6 +50,23 @@ pub enum Vendor {
     Amd,
 }
 
+impl Vendor {
+    /// Each argument is by vendor. AMD comes first only on a sign that NVIDIA lacks: an MPI may load HIP in any job.
+    fn in_order(named_by_user: [bool; 2], loaded_by_application: [bool; 2]) -> [Self; 2] {
+        match (named_by_user, loaded_by_application) {
+            ([false, true], _) | ([false, false], [false, true]) => [Self::Amd, Self::Nvidia],
+            _ => [Self::Nvidia, Self::Amd],
+        }
+    }
+}
+
+impl Unavailable {
+    pub fn error(&self) -> &Error {
+        let (Self::Absent(error) | Self::Broken(error)) = self;
+        error
+    }
+}
+
 type Loaded = Result<&'static Cuda, Unavailable>;
 
 /// By vendor. Each is loaded and initialised on first use.
@@ -67,17 +84,17 @@ impl Cuda {
         }
     }
 
-    /// The first that has GPUs: CUDA, unless the user has named only HIP's library or the application has loaded that.
+    /// The first that has GPUs.
     fn find(settings: &Settings) -> Loaded {
-        let wants_hip = settings.hip_library.is_some() || hip::loaded_from().is_some();
-        let [first, second] = match wants_hip && settings.cuda_library.is_none() {
-            true => [Vendor::Amd, Vendor::Nvidia],
-            false => [Vendor::Nvidia, Vendor::Amd],
-        };
+        let named = [settings.cuda_library.is_some(), settings.hip_library.is_some()];
+        let [first, second] = Vendor::in_order(named, [hip::is_cuda_loaded(), hip::loaded_from().is_some()]);
         Self::of(first, settings).or_else(|reason| match reason {
             Unavailable::Broken(_) => Err(reason),
             Unavailable::Absent(_) => match Self::of(second, settings) {
-                Err(Unavailable::Absent(_)) => Err(reason),
+                Err(Unavailable::Absent(other)) => {
+                    log::info(settings, format_args!("there is no GPU: {}; {other}", reason.error()));
+                    Err(reason)
+                }
                 outcome => outcome,
             },
         })
@@ -146,4 +163,17 @@ fn open(candidates: &[PathBuf]) -> Result<Library, String> {
         }
     }
     Err(causes.join("; "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hip_comes_first_only_where_nothing_speaks_for_cuda() {
+        let (none, cuda, hip, both) = ([false; 2], [true, false], [false, true], [true; 2]);
+        let first = |(named, loaded)| Vendor::in_order(named, loaded)[0];
+        assert_eq!([(hip, both), (none, hip)].map(first), [Vendor::Amd; 2]);
+        assert_eq!([(none, none), (none, both), (cuda, hip), (both, hip)].map(first), [Vendor::Nvidia; 4]);
+    }
 }

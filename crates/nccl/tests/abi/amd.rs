@@ -1,12 +1,12 @@
-//! The device API's examples, compiled for AMD's GPUs against HIP's own headers.
+//! The device API's examples for AMD's GPUs: compiled against HIP's own headers, and run through the simulated HIP.
 
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use crate::device::root;
-use crate::support::succeed;
+use crate::device::{example_passes, root, simulated};
+use crate::support::{library, succeed};
 
 /// One of each family of instruction sets, since each takes seconds. The examples share nearly all their headers.
 const BUILDS: [(&str, &str); 4] =
@@ -34,5 +34,16 @@ fn the_examples_compile_for_each_family() {
         ]);
         let code = succeed(clang.arg(format!("examples/device_api/rmsnorm_{example}.cu")).current_dir(root())).stdout;
         assert!(code.contains(&format!("amdhsa--{target}")) && code.contains(".amdhsa_kernel"), "{example}");
+    }
+}
+
+#[test]
+fn the_examples_pass_with_the_library_on_hip() {
+    for (source, flags) in
+        [("examples/device_api/rmsnorm_lsa.cu", "-n 4 --processes 2"), ("examples/device_api/rmsnorm_gin.cu", "-n 2")]
+    {
+        let mut example = simulated(source, 32);
+        example.env("OXCCL_DEVICE", "hip").env("OXCCL_HIP_LIBRARY", library().with_file_name("liboxccl_sim.so"));
+        example_passes(example.env("OXCCL_SIM_GPUS", "2"), flags);
     }
 }

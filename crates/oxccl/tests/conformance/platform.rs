@@ -187,7 +187,7 @@ pub const PLATFORMS: &[Platform] = &[
         only: Some(&["known_values", "without_peer_access_windows_are_staged"]),
         ..through_host("sim_gpus_bad_access", &[EIGHT_GPUS, ("OXCCL_SIM_PEER_ACCESS", "broken")], "does not work")
     },
-    simulated_hip("sim_hip_siblings", THREADS, &[HIP, WAVE_64], ON_HIP),
+    simulated_hip("sim_hip_siblings", THREADS, &[HIP, WAVE_64, ("OXCCL_PACKET_BYTES", "8192")], ON_HIP),
     simulated_hip("sim_hip_processes", PROCESSES, &[HIP, WAVE_64], ON_HIP),
     simulated_hip("sim_hip_gpus", 2, &[HIP, WAVE_64, EIGHT_GPUS], ON_HIP.split_at(8).0),
     Platform {

@@ -13,7 +13,9 @@ macro_rules! alike {
         }
 
         #[unsafe(no_mangle)]
+        #[allow(clippy::unnecessary_cast)]
         unsafe extern "C" fn $hip($($argument: $type),*) -> Result {
+            $(assert!(stringify!($argument) != "stream" || $argument as usize != 1, "HIP crashes on hipStreamLegacy");)*
             // SAFETY: the two have the same rules.
             call(|| unsafe { $driver($($argument),*) })
         }
@@ -25,7 +27,6 @@ alike! {
     hipDeviceGetName = cuDeviceGetName(name: Address, capacity: c_int, ordinal: c_int);
     hipDeviceGetPCIBusId = cuDeviceGetPCIBusId(id: Address, capacity: c_int, ordinal: c_int);
     hipGetDevice = cuCtxGetDevice(ordinal: Address);
-    hipDeviceSynchronize = cuCtxSynchronize();
     hipModuleLoadData = cuModuleLoadData(module: Address, image: Address);
     hipModuleGetFunction = cuModuleGetFunction(function: Address, module: Handle, name: Address);
     hipMemGetInfo = cuMemGetInfo_v2(free: Address, total: Address);
@@ -37,7 +38,6 @@ alike! {
     hipHostUnregister = cuMemHostUnregister(start: Address);
     hipHostGetDevicePointer = cuMemHostGetDevicePointer_v2(address: Address, host: Address, flags: c_uint);
     hipMemGetAddressRange = cuMemGetAddressRange_v2(start: Address, bytes: Address, address: Address);
-    hipMemGetAllocationGranularity = cuMemGetAllocationGranularity(bytes: Address, properties: Address, which: c_int);
     hipStreamDestroy = cuStreamDestroy_v2(stream: Handle);
     hipStreamQuery = cuStreamQuery(stream: Handle);
     hipStreamSynchronize = cuStreamSynchronize(stream: Handle);
@@ -69,6 +69,7 @@ unsafe extern "C" {
     pub fn cuCtxPopCurrent_v2(context: Address) -> Result;
     pub fn cuMemFree_v2(start: Address) -> Result;
     pub fn cuMemcpyAsync(to: Address, from: Address, bytes: usize, stream: Handle) -> Result;
+    pub fn cuMemGetAllocationGranularity(bytes: Address, properties: &[c_int; 8], which: c_int) -> Result;
     pub fn cuMemRelease(handle: Handle) -> Result;
     pub fn cuMemMap(start: Address, bytes: usize, offset: usize, handle: Handle, flags: u64) -> Result;
     pub fn cuMemRetainAllocationHandle(handle: *mut Handle, address: Address) -> Result;

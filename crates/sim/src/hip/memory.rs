@@ -204,3 +204,14 @@ unsafe extern "C" fn hipMemImportFromShareableHandle(handle: *mut Handle, file: 
         cuMemImportFromShareableHandle(handle, file.read_unaligned() as usize, kind)
     })
 }
+
+/// Virtual memory cannot be uncached.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hipMemGetAllocationGranularity(bytes: Address, properties: &[c_int; 8], which: c_int) -> Result {
+    const PINNED: c_int = 1;
+    call(|| {
+        require(properties[0] == PINNED)?;
+        // SAFETY: the caller's promise.
+        unsafe { cuMemGetAllocationGranularity(bytes, properties, which) }
+    })
+}

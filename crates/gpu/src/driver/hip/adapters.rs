@@ -46,7 +46,7 @@ adapters! {
     cuCtxGetDevice(device: *mut c_int) => hip!(hipGetDevice(device));
     cuCtxPushCurrent_v2(context: Handle) => push(context.addr() as c_int - 1);
     cuCtxPopCurrent_v2(_context: *mut Handle) => pop();
-    cuCtxSynchronize() => hip!(hipDeviceSynchronize());
+    cuCtxSynchronize() => synchronize();
 
     cuModuleLoadData(module: *mut Handle, image: *const c_void) => hip!(hipModuleLoadData(module, image));
     cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char) =>
@@ -58,18 +58,20 @@ adapters! {
         // The two differ in what ends the list, which for us is always a buffer and its size.
         let mut list = extra.cast::<[_; 4]>().as_ref().map(|&[a, b, c, d]| [a, b, c, d, theirs::LAUNCH_PARAM_END as _]);
         let extra = list.as_mut().map_or(ptr::null_mut(), |list| list.as_mut_ptr());
-        hip!(hipModuleLaunchKernel(function, x, y, z, threads_x, threads_y, threads_z, shared, stream, arguments, extra))
+        let (stream, [tx, ty, tz]) = (usual(stream), [threads_x, threads_y, threads_z]);
+        hip!(hipModuleLaunchKernel(function, x, y, z, tx, ty, tz, shared, stream, arguments, extra))
     };
 
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize) => hip!(hipMemGetInfo(free, total));
     cuMemAlloc_v2(start: *mut Address, bytes: usize) => hip!(hipMalloc(start, bytes));
     cuMemFree_v2(start: Address) => hip!(hipFree(start));
-    cuMemAllocAsync(start: *mut Address, bytes: usize, stream: Handle) => hip!(hipMallocAsync(start, bytes, stream));
-    cuMemFreeAsync(start: Address, stream: Handle) => hip!(hipFreeAsync(start, stream));
+    cuMemAllocAsync(start: *mut Address, bytes: usize, stream: Handle) =>
+        hip!(hipMallocAsync(start, bytes, usual(stream)));
+    cuMemFreeAsync(start: Address, stream: Handle) => hip!(hipFreeAsync(start, usual(stream)));
     cuMemcpyAsync(to: Address, from: Address, bytes: usize, stream: Handle) =>
-        hip!(hipMemcpyAsync(to, from, bytes, theirs::MEMCPY_DEFAULT, stream));
+        hip!(hipMemcpyAsync(to, from, bytes, theirs::MEMCPY_DEFAULT, usual(stream)));
     cuMemsetD32Async(start: Address, word: c_uint, count: usize, stream: Handle) =>
-        hip!(hipMemsetD32Async(start, word, count, stream));
+        hip!(hipMemsetD32Async(start, word, count, usual(stream)));
     cuMemHostRegister_v2(start: *mut c_void, bytes: usize, flags: c_uint) => hip!(hipHostRegister(start, bytes, flags));
     cuMemHostUnregister(start: *mut c_void) => hip!(hipHostUnregister(start));
     cuMemHostGetDevicePointer_v2(address: *mut Address, start: *mut c_void, flags: c_uint) =>
@@ -83,7 +85,8 @@ adapters! {
         hip!(hipMemGetAllocationGranularity(bytes, properties, which));
     cuMemCreate(handle: *mut u64, bytes: usize, properties: *const AllocationProperties, _flags: u64) =>
         virtual_memory::create(&mut *handle, bytes, &*properties);
-    cuMemRetainAllocationHandle(handle: *mut u64, address: *mut c_void) => virtual_memory::retain(&mut *handle, address);
+    cuMemRetainAllocationHandle(handle: *mut u64, address: *mut c_void) =>
+        virtual_memory::retain(&mut *handle, address);
     cuMemRelease(handle: u64) => virtual_memory::release(handle);
     cuMemExportToShareableHandle(file: *mut c_void, handle: u64, kind: c_int, flags: u64) =>
         hip!(hipMemExportToShareableHandle(file, handle, kind, flags));
@@ -98,31 +101,47 @@ adapters! {
     cuMemSetAccess(start: Address, bytes: usize, grants: *const Access, count: usize) =>
         hip!(hipMemSetAccess(start, bytes, grants, count));
 
-    cuStreamCreate(stream: *mut Handle, flags: c_uint) => hip!(hipStreamCreateWithPriority(stream, flags, HIGH_PRIORITY));
-    cuStreamDestroy_v2(stream: Handle) => hip!(hipStreamDestroy(stream));
+    cuStreamCreate(stream: *mut Handle, flags: c_uint) =>
+        hip!(hipStreamCreateWithPriority(stream, flags, HIGH_PRIORITY));
+    cuStreamDestroy_v2(stream: Handle) => hip!(hipStreamDestroy(usual(stream)));
     cuStreamGetId(stream: Handle, id: *mut u64) => stream_id(stream, &mut *id);
-    cuStreamQuery(stream: Handle) => hip!(hipStreamQuery(stream));
-    cuStreamSynchronize(stream: Handle) => hip!(hipStreamSynchronize(stream));
-    cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint) => hip!(hipStreamWaitEvent(stream, event, flags));
+    cuStreamQuery(stream: Handle) => hip!(hipStreamQuery(usual(stream)));
+    cuStreamSynchronize(stream: Handle) => hip!(hipStreamSynchronize(usual(stream)));
+    cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint) =>
+        hip!(hipStreamWaitEvent(usual(stream), event, flags));
 
     cuEventCreate(event: *mut Handle, flags: c_uint) => hip!(hipEventCreateWithFlags(event, flags));
     cuEventDestroy_v2(event: Handle) => hip!(hipEventDestroy(event));
-    cuEventRecord(event: Handle, stream: Handle) => hip!(hipEventRecord(event, stream));
+    cuEventRecord(event: Handle, stream: Handle) => hip!(hipEventRecord(event, usual(stream)));
     cuEventQuery(event: Handle) => hip!(hipEventQuery(event));
     cuEventElapsedTime(time: *mut f32, start: Handle, end: Handle) => hip!(hipEventElapsedTime(time, start, end));
 
     cuThreadExchangeStreamCaptureMode(mode: *mut c_int) => hip!(hipThreadExchangeStreamCaptureMode(mode));
-    cuStreamBeginCapture_v2(stream: Handle, mode: c_int) => hip!(hipStreamBeginCapture(stream, mode));
-    cuStreamEndCapture(stream: Handle, graph: *mut Handle) => hip!(hipStreamEndCapture(stream, graph));
+    cuStreamBeginCapture_v2(stream: Handle, mode: c_int) => hip!(hipStreamBeginCapture(usual(stream), mode));
+    cuStreamEndCapture(stream: Handle, graph: *mut Handle) => hip!(hipStreamEndCapture(usual(stream), graph));
     cuStreamGetCaptureInfo_v2(
         stream: Handle, status: *mut c_int, id: *mut u64, _graph: *mut Handle, _nodes: *mut *const Handle,
         _count: *mut usize
-    ) => hip!(hipStreamGetCaptureInfo(stream, status, id));
+    ) => hip!(hipStreamGetCaptureInfo(usual(stream), status, id));
     cuGraphInstantiateWithFlags(executable: *mut Handle, graph: Handle, flags: u64) =>
         hip!(hipGraphInstantiateWithFlags(executable, graph, flags));
-    cuGraphLaunch(executable: Handle, stream: Handle) => hip!(hipGraphLaunch(executable, stream));
+    cuGraphLaunch(executable: Handle, stream: Handle) => hip!(hipGraphLaunch(executable, usual(stream)));
     cuGraphExecDestroy(executable: Handle) => hip!(hipGraphExecDestroy(executable));
     cuGraphDestroy(graph: Handle) => hip!(hipGraphDestroy(graph));
+}
+
+/// HIP 6.3 takes `hipStreamLegacy` for a pointer in many calls. The null stream is the same one.
+#[inline]
+fn usual(stream: Handle) -> Handle {
+    if stream.addr() == theirs::STREAM_LEGACY { ptr::null_mut() } else { stream }
+}
+
+/// A free waits for all the device's work. `hipDeviceSynchronize` would spoil every capture in the process, whatever
+/// this thread's mode, and then not wait.
+fn synchronize() -> Outcome {
+    let mut word = 0;
+    // SAFETY: the pointer is to a live local, and nothing uses the memory.
+    unsafe { hip!(hipMalloc(&mut word, 4)).and_then(|()| hip!(hipFree(word))) }
 }
 
 #[inline]

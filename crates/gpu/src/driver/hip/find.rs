@@ -16,6 +16,11 @@ pub fn loaded_from() -> Option<PathBuf> {
     fs::read("/proc/self/maps").ok()?.split(|&byte| byte == b'\n').find_map(runtime_in).map(Path::to_owned)
 }
 
+/// Whether this process has loaded CUDA's driver.
+pub fn is_cuda_loaded() -> bool {
+    fs::read("/proc/self/maps").is_ok_and(|maps| String::from_utf8_lossy(&maps).contains("/libcuda.so"))
+}
+
 /// Takes a line of `/proc/self/maps`. Wheels put a hash in the names of the libraries that they carry.
 fn runtime_in(line: &[u8]) -> Option<&Path> {
     let file = Path::new(OsStr::from_bytes(&line[line.iter().position(|&byte| byte == b'/')?..]));

@@ -16,8 +16,9 @@ use libloading::Library;
 use oxccl_core::{Error, error};
 
 pub use self::adapters::DRIVER;
-pub use self::find::loaded_from;
+pub use self::find::{is_cuda_loaded, loaded_from};
 use self::table::{ERROR_INVALID_DEVICE, ERROR_NO_DEVICE, Hip, Hsa, StreamIds};
+pub use self::virtual_memory::has_uncached;
 use super::table::{Cuda, ERROR_NOT_READY, Status};
 use super::{Unavailable, open};
 
@@ -78,21 +79,15 @@ pub(super) fn adapter_failure(function: &str, status: Status) -> Error {
 
 impl Runtime {
     fn start(chosen: Option<&Path>) -> Result<Self, Unavailable> {
-        let unusable = |cause: String| error!(Device, "cannot use the HIP runtime, 6.3 or later: {cause}");
-        // A runtime that is of no use is no fault on a machine that has no GPU for it.
-        let refuse = |cause| match Path::new("/dev/kfd").exists() || chosen.is_some() {
-            true => Unavailable::Broken(unusable(cause)),
-            false => Unavailable::Absent(unusable(cause)),
-        };
+        // Many machines have a HIP that no job uses. So one that is of no use is a fault only if the user has named it.
+        let refuse = |error| if chosen.is_some() { Unavailable::Broken(error) } else { Unavailable::Absent(error) };
+        let unusable = |cause: String| refuse(error!(Device, "cannot use the HIP runtime, 6.3 or later: {cause}"));
         let library = match chosen {
-            Some(chosen) => open(&[chosen.into()]).map_err(|cause| refuse(format!("OXCCL_HIP_LIBRARY: {cause}")))?,
-            None => find::search().map_err(|cause| match cause {
-                Some(cause) => refuse(cause),
-                None => Unavailable::Absent(unusable(NOT_FOUND.into())),
-            })?,
+            Some(chosen) => open(&[chosen.into()]).map_err(|cause| unusable(format!("OXCCL_HIP_LIBRARY: {cause}")))?,
+            None => find::search().map_err(|cause| unusable(cause.unwrap_or(NOT_FOUND.into())))?,
         };
         // It starts threads as it is loaded.
-        let mut runtime = Self::resolve(Box::leak(Box::new(library))).map_err(refuse)?;
+        let mut runtime = Self::resolve(Box::leak(Box::new(library))).map_err(unusable)?;
         // SAFETY: it takes no pointers.
         let status = unsafe { (runtime.required.hipInit)(0) };
         match status {
@@ -100,12 +95,12 @@ impl Runtime {
             ERROR_NO_DEVICE | ERROR_INVALID_DEVICE => {
                 return Err(Unavailable::Absent(runtime.error("hipInit", status)));
             }
-            _ => return Err(Unavailable::Broken(runtime.error("hipInit", status))),
+            _ => return Err(refuse(runtime.error("hipInit", status))),
         }
         // SAFETY: the pointer is to a live field.
         unsafe { (runtime.required.hipRuntimeGetVersion)(&mut runtime.version) };
         match runtime.release() {
-            [major, minor] if runtime.version < version(6, 3) => Err(refuse(format!("it is {major}.{minor}"))),
+            [major, minor] if runtime.version < version(6, 3) => Err(unusable(format!("it is {major}.{minor}"))),
             _ => Ok(runtime),
         }
     }

@@ -26,6 +26,7 @@ pub const ALLOCATION_UNCACHED: c_int = 0x4000_0000;
 pub const MEMCPY_DEFAULT: c_int = 4;
 pub const IPC_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
 pub const LAUNCH_PARAM_END: usize = 3;
+pub const STREAM_LEGACY: usize = 1;
 pub const STREAM_PER_THREAD: usize = 2;
 
 /// `hipIpcMemHandle_t`.
@@ -68,7 +69,6 @@ function_table!(Hip {
     hipDeviceEnablePeerAccess(c_int, c_uint);
     hipGetDevice(*mut c_int);
     hipSetDevice(c_int);
-    hipDeviceSynchronize();
 
     hipModuleLoadData(*mut Handle, *const c_void);
     hipModuleGetFunction(*mut Handle, Handle, *const c_char);

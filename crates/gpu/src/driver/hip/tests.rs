@@ -11,7 +11,7 @@ use super::*;
 use crate::driver::table::{self as shared, Access, AllocationProperties, Location};
 use crate::driver::vendor_headers::{assert_in_headers, facts};
 use crate::shareable::{AddressRange, Physical};
-use crate::{Allocation, Gpu, Vendor};
+use crate::{Allocation, Event, Gpu, Vendor};
 
 const PRELUDE: &str = "
 #define __HIP_PLATFORM_AMD__
@@ -42,6 +42,7 @@ fn all_facts() -> Vec<(usize, &'static str)> {
         MEMCPY_DEFAULT => "hipMemcpyDefault",
         IPC_LAZY_ENABLE_PEER_ACCESS => "hipIpcMemLazyEnablePeerAccess",
         LAUNCH_PARAM_END => "NUMBER(HIP_LAUNCH_PARAM_END)",
+        STREAM_LEGACY => "NUMBER(hipStreamLegacy)",
         STREAM_PER_THREAD => "NUMBER(hipStreamPerThread)",
         size_of::<IpcHandle>() => "sizeof(hipIpcMemHandle_t)",
         size_of::<PointerAttributes>() => "sizeof(hipPointerAttribute_t)",
@@ -69,7 +70,6 @@ fn all_facts() -> Vec<(usize, &'static str)> {
         shared::LAUNCH_PARAM_BUFFER_POINTER => "NUMBER(HIP_LAUNCH_PARAM_BUFFER_POINTER)",
         shared::LAUNCH_PARAM_BUFFER_SIZE => "NUMBER(HIP_LAUNCH_PARAM_BUFFER_SIZE)",
         0 => "hipComputeModeDefault | int(hipStreamCaptureStatusNone) | int(hipMemAllocationGranularityMinimum)",
-        1 => "NUMBER(hipStreamLegacy)",
         size_of::<Location>() => "sizeof(hipMemLocation)",
         offset_of!(Location, id) => "offsetof(hipMemLocation, id)",
         size_of::<AllocationProperties>() => "sizeof(hipMemAllocationProp)",
@@ -137,4 +137,19 @@ fn virtual_memory_is_exported_whole_with_an_offset() {
     let start = row.address as usize;
     let region = gpu.region(start + 5000..start + (3 << 20)).unwrap();
     assert_eq!(Vec::from_iter(region.segments.into_iter().map(|it| it.dma_buf.unwrap().1)), [5000, 0]);
+}
+
+#[test]
+fn the_legacy_stream_is_taken_for_the_null_one() {
+    let (gpu, legacy) = (simulated(), std::ptr::without_provenance_mut(STREAM_LEGACY));
+    // SAFETY: that stream always lives.
+    unsafe {
+        Event::at_end_of(gpu, legacy).unwrap().precede_raw(legacy).unwrap();
+        gpu.is_idle(legacy).unwrap();
+    }
+}
+
+#[test]
+fn an_old_runtime_is_known_to_cache_windows() {
+    assert!(simulated().caches_windows());
 }

@@ -13,11 +13,19 @@ use crate::driver::table::{AllocationProperties, ERROR_OUT_OF_MEMORY, LOCATION_D
 
 /// Kernels poll words in windows, so these are uncached if the runtime can do that.
 pub fn create(handle: &mut u64, bytes: usize, properties: &AllocationProperties) -> Outcome {
-    let uncached = AllocationProperties { kind: ALLOCATION_UNCACHED, ..*properties };
+    let kind = if has_uncached(properties.location.id) { ALLOCATION_UNCACHED } else { properties.kind };
     // SAFETY: the pointers are to live values.
-    unsafe {
-        hip!(hipMemCreate(handle, bytes, &uncached, 0)).or_else(|_| hip!(hipMemCreate(handle, bytes, properties, 0)))
-    }
+    unsafe { hip!(hipMemCreate(handle, bytes, &AllocationProperties { kind, ..*properties }, 0)) }
+}
+
+/// Whether virtual memory can be uncached. The version does not tell, since it came in a patch release.
+pub fn has_uncached(device: c_int) -> bool {
+    let location = Location { kind: LOCATION_DEVICE, id: device };
+    let kind = ALLOCATION_UNCACHED;
+    let properties =
+        AllocationProperties { kind, handle_types: 0, location, before: [0; _], is_rdma_capable: false, after: [0; _] };
+    // SAFETY: the pointers are to live locals.
+    unsafe { hip!(hipMemGetAllocationGranularity(&mut 0, &properties, 0)).is_ok() }
 }
 
 /// Handles that were retained before HIP 7.12, which takes no hold for that. Only their mappings keep them.
