@@ -34,7 +34,8 @@ class Ranks:
     """The ranks of one communicator, each with a thread and a stream."""
 
     def __init__(self, path: Path, streams: list[torch.cuda.Stream]) -> None:
-        self.library = ctypes.CDLL(str(path), os.RTLD_LOCAL | os.RTLD_DEEPBIND)
+        self.library = ctypes.CDLL(str(path.resolve()))
+        self.library.ncclGetLastError.restype = ctypes.c_char_p
         self.streams, self.comms = streams, [ctypes.c_void_p() for _ in streams]
         size, name = len(streams), UniqueId()
         self.call("ncclGetUniqueId", ctypes.byref(name))
@@ -42,7 +43,7 @@ class Ranks:
 
     def call(self, name: str, *arguments: object) -> None:
         if status := getattr(self.library, name)(*arguments):
-            raise RuntimeError(f"{name} returned {status}")
+            raise RuntimeError(f"{name} returned {status}: {self.library.ncclGetLastError(None)!r}")
 
     def ends(self, rank: int) -> tuple[ctypes.c_void_p, ctypes.c_void_p]:
         return self.comms[rank], ctypes.c_void_p(self.streams[rank].cuda_stream)
