@@ -23,8 +23,8 @@ ncclResult_t oxcclBarrier(ncclComm_t comm, oxcclStream_t stream);
  *
  * `datatype` is ncclFloat, ncclHalf or ncclBfloat16, and `outputType` the same or an fp8 type. An fp8 output is first
  * divided by *scale, which is in the buffers' kind of memory. `residual`, `residualOut` and `scale` may be NULL, but an
- * fp8 output needs a `residualOut`. Either output may be the input or the residual, if it has their type. All ranks must
- * pass the same values in `residual`, `weight` and `scale`. */
+ * fp8 output needs a `residualOut`. Either output may be the input or the residual, if it has their type. All ranks
+ * must pass the same values in `residual`, `weight` and `scale`. */
 ncclResult_t oxcclAllReduceRmsNorm(const void* input, void* output, const void* residual, void* residualOut,
                                    const void* weight, const float* scale, size_t tokens, size_t hidden, float epsilon,
                                    ncclDataType_t datatype, ncclDataType_t outputType, ncclComm_t comm,

@@ -1,4 +1,4 @@
-// The entry points of the all-reduce with RMSNorm. They are a program of their own, which is compiled beside the others.
+// The entry points of the all-reduce with RMSNorm. They are a program of their own, compiled beside the others.
 #include "rmsnorm_packets.h"
 #include "rmsnorm_staged.h"
 
@@ -19,12 +19,17 @@ DEVICE void normalize_alone(const Tokens<Element> tokens) {
   if (tokens.fit_tiles()) {
     const auto open = [&](u32 token, u32 span) {
       const u64 at = start + (token * norm.hidden + span * norm.span_runs * kNormRun) * tokens.kElementBytes;
-      const Vector *const input = (const Vector*)(launch.send + at), *const residual = (const Vector*)(launch.bias + at);
+      const Vector* const input = (const Vector*)(launch.send + at);
+      const Vector* const residual = (const Vector*)(launch.bias + at);
       const bool has_residual = launch.bias;
-      return [=](u32 v) { return Terms{load_streaming(input + v), has_residual ? load_streaming(residual + v) : Vector{}}; };
+      return [=](u32 v) {
+        return Terms{load_streaming(input + v), has_residual ? load_streaming(residual + v) : Vector{}};
+      };
     };
     const bool writes_sums = launch.recv != norm.output && (launch.recv != launch.send || launch.bias);
-    if (norm.span_runs == kSpanRuns) return tokens.template normalize_tiles<kSpanRuns, false>(first, count, writes_sums, open, add);
+    if (norm.span_runs == kSpanRuns) {
+      return tokens.template normalize_tiles<kSpanRuns, false>(first, count, writes_sums, open, add);
+    }
     return tokens.template normalize_tiles<kSpanRuns / 2, false>(first, count, writes_sums, open, add);
   }
   const u32 bytes = count * tokens.token_bytes();
@@ -37,21 +42,21 @@ DEVICE void normalize_alone(const Tokens<Element> tokens) {
 }
 
 // The last waits for nobody, so two of its blocks may share a multiprocessor. It has no state outside a communicator.
-#define NORM_KERNELS(suffix, Element)                                                              \
-  KERNEL(oxccl_norm_packets_##suffix, Normed, it) {                                                \
-    const Call call(it.launch);                                                                    \
-    if (call.may_start()) NormedPackets<Element>{call, it.launch, {it.launch, it.norm}}.run();     \
-    call.end_launch(0);                                                                            \
-  }                                                                                                \
-  KERNEL(oxccl_norm_staged_##suffix, Normed, it) {                                                 \
-    const Call call(it.launch);                                                                    \
-    if (call.may_start()) NormedStaged<Element>{call, it.launch, {it.launch, it.norm}}.run();      \
-    call.end_launch(it.launch.steps - 1);                                                          \
-  }                                                                                                \
-  extern "C" __global__ void __launch_bounds__(kMaxThreads, sizeof(Element::Stored) == 2 ? 2 : 1)  \
-      oxccl_norm_alone_##suffix(const __grid_constant__ Normed it) {                               \
+#define NORM_KERNELS(suffix, Element)                                                                    \
+  KERNEL(oxccl_norm_packets_##suffix, Normed, it) {                                                      \
+    const Call call(it.launch);                                                                          \
+    if (call.may_start()) NormedPackets<Element>{call, it.launch, {it.launch, it.norm}}.run();           \
+    call.end_launch(0);                                                                                  \
+  }                                                                                                      \
+  KERNEL(oxccl_norm_staged_##suffix, Normed, it) {                                                       \
+    const Call call(it.launch);                                                                          \
+    if (call.may_start()) NormedStaged<Element>{call, it.launch, {it.launch, it.norm}}.run();            \
+    call.end_launch(it.launch.steps - 1);                                                                \
+  }                                                                                                      \
+  extern "C" __global__ void __launch_bounds__(kMaxThreads, sizeof(Element::Stored) == 2 ? 2 : 1)        \
+      oxccl_norm_alone_##suffix(const __grid_constant__ Normed it) {                                     \
     if (!it.launch.state || Call(it.launch).may_start()) normalize_alone<Element>({it.launch, it.norm}); \
-    if (it.launch.state) Call(it.launch).end_launch(0);                                            \
+    if (it.launch.state) Call(it.launch).end_launch(0);                                                  \
   }
 
 NORM_KERNELS(f32, F32)

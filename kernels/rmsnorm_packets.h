@@ -1,8 +1,8 @@
 // A small all-reduce with RMSNorm: every rank sends its input to all as packets.
 //
-// One multiprocessor would take microseconds over a token, so its runs are dealt out to the groups of lanes of the whole
-// grid. They tell each other the runs' sums of squares in packets too, which a rank has to spare in those to itself. A
-// thread touches the same elements in every pass, so the buffers may coincide.
+// One multiprocessor would take microseconds over a token, so its runs are dealt out to the groups of lanes of the
+// whole grid. They tell each other the runs' sums of squares in packets too, which a rank has to spare in those to
+// itself. A thread touches the same elements in every pass, so the buffers may coincide.
 #pragma once
 
 #include "rmsnorm_tokens.h"

@@ -1,7 +1,7 @@
 // An all-reduce with RMSNorm of any size: the staged all-reduce, with a gather that normalises.
 //
-// In each round a channel takes a batch of whole tokens. Those are cut into spans, of which a group of lanes moves one at
-// a time, and each rank owns a piece of consecutive spans:
+// In each round a channel takes a batch of whole tokens. Those are cut into spans, of which a group of lanes moves one
+// at a time, and each rank owns a piece of consecutive spans:
 //
 // 1. Scatter: write each peer's piece into its inbox. Inputs in symmetric windows need none.
 // 2. Combine: add up the own piece and that of the residual, and publish the sum in the own inbox.
@@ -182,7 +182,8 @@ struct NormedStaged {
       const auto as_it_is = [](Vector sum) { return sum; };
       return tokens.template normalize_tiles<kSpanRuns, true>(batch.first, batch.count, writes_sums, open, as_it_is);
     }
-    NO_UNROLL for (u32 index = threadIdx.x; index < batch.count * tokens.norm.spans * kSpanVectors; index += blockDim.x) {
+    const u32 end = batch.count * tokens.norm.spans * kSpanVectors;
+    NO_UNROLL for (u32 index = threadIdx.x; index < end; index += blockDim.x) {
       const u32 nth = index / kSpanVectors, v = index % kSpanVectors, at = v * sizeof(Vector);
       const Span it = span(batch, nth);
       if (it.has(v)) store_vector_out_of_line(launch.recv + it.start + at, it.bytes - at, open(0, nth)(v));

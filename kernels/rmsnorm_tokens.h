@@ -28,8 +28,8 @@ struct Tokens {
 
   // Writes both outputs of `count` tokens from `first`, a tile of whole tokens at a time. A group of lanes holds kRuns
   // runs of one token in registers, its *span*, so each is read once. `open(token, span)` returns what starts to load
-  // that span's v-th vector, and `finish` makes the sum of what was loaded. If kLooksAhead, the next tile's are under way
-  // meanwhile.
+  // that span's v-th vector, and `finish` makes the sum of what was loaded. If kLooksAhead, the next tile's are under
+  // way meanwhile.
   template <u32 kRuns, bool kLooksAhead, class Open, class Finish>
   DEVICE void normalize_tiles(u64 first, u32 count, bool writes_sums, Open open, Finish finish) const {
     __shared__ float run_sums[2][kRuns * kMaxThreads / kLanes];
@@ -103,7 +103,8 @@ struct Tokens {
       __syncthreads();
       const float by = factor(partials[threadIdx.x % kLanes]), scale = load_scale();
       NO_UNROLL for (u32 column = threadIdx.x * kOctet; column < norm.hidden; column += blockDim.x * kOctet) {
-        write_output(token, column, load_octet(launch.recv, token, column), load_octet(norm.weight, 0, column), by, scale);
+        const Octet sums = load_octet(launch.recv, token, column);
+        write_output(token, column, sums, load_octet(norm.weight, 0, column), by, scale);
       }
     }
   }
@@ -115,7 +116,8 @@ struct Tokens {
       const u32 at = column * kElementBytes + v * sizeof(Vector);
       const u64 address = buffer + token * token_bytes() + at;
       if (at >= token_bytes()) break;
-      octet.vectors[v] = norm.is_aligned ? *(const Vector*)address : load_vector_out_of_line(address, token_bytes() - at);
+      octet.vectors[v] =
+          norm.is_aligned ? *(const Vector*)address : load_vector_out_of_line(address, token_bytes() - at);
     }
     return octet;
   }
@@ -133,13 +135,15 @@ struct Tokens {
     }
   }
 
-  DEVICE void write_output(u64 token, u32 column, const Octet& sums, const Octet& weights, float by, float scale) const {
+  DEVICE void write_output(u64 token, u32 column, const Octet& sums, const Octet& weights, float by,
+                           float scale) const {
     if (!is_fp8()) return store_octet(norm.output, token, column, to_elements(sums, weights, by));
     store_output(norm.output + token * norm.hidden + column, norm.hidden - column, to_fp8(sums, weights, by, scale));
   }
 
   // The sum of the squares of a run, in every lane. The first five folds are between lanes. In each of the first three,
-  // two lanes share out the elements, so that one is left in each, and the folds between elements are between lanes too.
+  // two lanes share out the elements, so that one is left in each, and the folds between elements are between lanes
+  // too.
   static DEVICE float fold_run(const Octet& octet) {
     float squares[kOctet];
     widen(octet, squares);

@@ -36,7 +36,8 @@ impl HostEngine {
         }
         // SAFETY: the caller's promise.
         let outcome = unsafe { self.direct(call, windows, pace) }.await.map_err(|error| self.roster.fail(error));
-        // Pairs with the fence in `check_departures`: a peer that reads what our caller writes next also sees that we failed.
+        // Pairs with the fence in `check_departures`: a peer that reads what our caller writes next also sees that we
+        // failed.
         fence(Ordering::Release);
         outcome.map(|()| true)
     }

@@ -18,15 +18,20 @@ use crate::scenario::{Scenario, scenario};
 pub fn all() -> Vec<Scenario> {
     let on_gpus = |it: &Platform| it.has_gpu() && it.is_first_of_its_kind();
     let maps_windows = |it: &Platform| it.reaches_peers() && it.name != "sim_mixed";
+    let has_time = |it: &Platform| it.takes_heavy_work() && it.name != "sim_hosts";
+    let has_little_room = |it: &Platform| matches!(it.name, "cpu_threads" | "sim_gpus_no_access" | "cuda_through_host");
+    let is_typical = |it: &Platform| it.takes_heavy_work() || it.is_first_of_its_kind();
+    let signs_its_own_way = |it: &Platform| it.is_first_of_its_kind() || it.name.ends_with("with_cpu");
+    let record = |_| &["were all_reduce_rmsnorm #1, "][..];
     vec![
-        scenario!(rmsnorm_of_any_shape, [1, 2, 3], cluster_sizes: &[3], applies: |it| it.takes_heavy_work() && it.name != "sim_hosts"),
+        scenario!(rmsnorm_of_any_shape, [1, 2, 3], cluster_sizes: &[3], applies: has_time),
         scenario!(rmsnorm_of_any_number_of_ranks, [2, 5, 9], cluster_sizes: &[2, 6]),
-        scenario!(rmsnorm_of_huge_tokens, [3], cluster_sizes: &[], applies: |it| it.name.ends_with("through_host") || matches!(it.name, "cpu_threads" | "sim_gpus_no_access")),
+        scenario!(rmsnorm_of_huge_tokens, [3], cluster_sizes: &[], applies: has_little_room),
         scenario!(rmsnorm_reads_windows, [3], cluster_sizes: &[], applies: maps_windows),
-        scenario!(rmsnorm_joins_groups_and_graphs, [2], applies: |it| it.takes_heavy_work() || it.is_first_of_its_kind()),
+        scenario!(rmsnorm_joins_groups_and_graphs, [2], applies: is_typical),
         scenario!(rmsnorm_follows_the_copy_engines, [2], cluster_sizes: &[], applies: on_gpus),
         scenario!(rmsnorm_takes_slices_and_device_buffers, [2], applies: Platform::is_first_of_its_kind),
-        scenario!(rmsnorm_disagreements_are_named, [2], applies: |it| it.is_first_of_its_kind() || it.name.ends_with("with_cpu"), mentions: |_| &["were all_reduce_rmsnorm #1, "]),
+        scenario!(rmsnorm_disagreements_are_named, [2], applies: signs_its_own_way, mentions: record),
     ]
 }
 
@@ -51,7 +56,7 @@ fn rmsnorm_of_any_shape(rank: &Rank) {
     }
     rank.verify_normed(&comm, Normed::new(0, 8, Bf16));
     if has_time {
-        // Many rounds on one host, and several stretches on the rails.
+        // It takes many rounds.
         rank.verify_normed(&comm, Normed::new(5000, 4096, Bf16));
     }
 }
