@@ -119,7 +119,7 @@ def measure(way: Way, streams: list[torch.cuda.Stream], shape: tuple[int, int], 
         error = (torch.stack([torch.stack(own) for own in outputs]) - expected).norm() / expected.norm()
         if not error < 0.01:
             raise RuntimeError(f"wrong results at {shape}: the error is {error}")
-    return statistics.median(times[1:])
+    return float(statistics.median(times[1:]))
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ pub fn all() -> Vec<Scenario> {
     let signs_its_own_way = |it: &Platform| it.is_first_of_its_kind() || it.name.ends_with("with_cpu");
     let record = |_| &["were all_reduce_rmsnorm #1, "][..];
     vec![
-        scenario!(rmsnorm_of_any_shape, [1, 2, 3], cluster_sizes: &[3], applies: has_time),
+        scenario!(rmsnorm_of_any_shape, [1, 2, 3], cluster_sizes: &[4], applies: has_time),
         scenario!(rmsnorm_of_any_number_of_ranks, [2, 5, 9], cluster_sizes: &[2, 6]),
         scenario!(rmsnorm_of_huge_tokens, [3], cluster_sizes: &[], applies: has_little_room),
         scenario!(rmsnorm_reads_windows, [3], cluster_sizes: &[], applies: maps_windows),
@@ -56,7 +56,7 @@ fn rmsnorm_of_any_shape(rank: &Rank) {
     }
     rank.verify_normed(&comm, Normed::new(0, 8, Bf16));
     if has_time {
-        // It takes many rounds.
+        // It takes many rounds on one host, and two stretches on the rails.
         rank.verify_normed(&comm, Normed::new(5000, 4096, Bf16));
     }
 }
