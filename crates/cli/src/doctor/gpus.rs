@@ -129,7 +129,7 @@ fn compiler(settings: &Settings) -> Result<(Finding, bool)> {
         }
     }
     packs.dedup();
-    let mut source = format!("the kernels come from {}", packs.join(" and "));
+    let mut finding = check.ok(format_args!("the kernels come from {}", packs.join(" and ")));
     if let Some(target) = unpacked {
         let driver = supply.driver_release.unwrap_or(0);
         let install = match target.is_amd() {
@@ -139,19 +139,22 @@ fn compiler(settings: &Settings) -> Result<(Finding, bool)> {
             }
         };
         let remedy = format!("{install}; or bring a pack from `oxccl kernels build --targets {target}`");
-        match supply.compilers(&target).as_deref() {
+        finding = match supply.compilers(&target) {
+            Ok(all) => judge_compiler(&all[0].to_string(), all[0].cuda_release(), driver, &remedy),
             Err(error) => return Ok((check.problem(error, remedy), false)),
-            Ok([first, ..]) if first.cuda_release() > driver => {
-                return Ok((
-                    check.warning(format_args!("{first} makes code that this driver may refuse"), remedy),
-                    true,
-                ));
-            }
-            Ok(compilers) => source = format!("{} compiles the kernels", compilers[0]),
-        }
+        };
     }
     let remedy = "build it again with `oxccl kernels build`, or remove it";
-    Ok((refusals.first().map_or_else(|| check.ok(source), |refusal| check.warning(refusal, remedy)), true))
+    Ok((refusals.first().map_or(finding, |refusal| check.warning(refusal, remedy)), true))
+}
+
+/// Its code needs one major release of CUDA, and the driver serves another.
+fn judge_compiler(name: &str, needed: u32, served: u32, remedy: &str) -> Finding {
+    let check = Check("gpus.compiler");
+    match needed > served {
+        true => check.warning(format_args!("{name} makes code that this driver may refuse"), remedy),
+        false => check.ok(format_args!("{name} compiles the kernels")),
+    }
 }
 
 fn cache(folder: Option<&Path>) -> Finding {
@@ -219,7 +222,7 @@ mod tests {
 
     #[test]
     fn a_compiler_may_be_newer_than_the_driver_only_within_a_major_release() {
-        assert_eq!(compiler(Ok([12, 9]), [12, 2]).0.verdict, Verdict::Ok);
-        assert_eq!(compiler(Ok([13, 0]), [12, 9]).0.verdict, Verdict::Warning);
+        assert_eq!(judge_compiler("NVRTC 12.9", 12, 12, "").verdict, Verdict::Ok);
+        assert_eq!(judge_compiler("NVRTC 13.0", 13, 12, "").verdict, Verdict::Warning);
     }
 }

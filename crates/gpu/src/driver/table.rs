@@ -89,6 +89,7 @@ pub struct MemOp {
 macro_rules! function_table {
     ($table:ident { $($name:ident($($argument:ty),*);)* }) => {
         #[allow(non_snake_case)]
+        #[cfg_attr(test, allow(dead_code))]
         pub struct $table {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
         }
