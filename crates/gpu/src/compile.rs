@@ -51,6 +51,7 @@ const PUBLIC_HEADERS: &[Source] = files_in!("include":
     "nccl_device/gin_barrier.h",
     "nccl_device/gin_queue.h",
     "nccl_device/host.h",
+    "nccl_device/ll_a2a.h",
     "nccl_device/lsa_barrier.h",
     "nccl_device/platform.h",
     "nccl_device/platform_builtins.h",

@@ -35,7 +35,17 @@ impl Physical {
         }
     }
 
-    fn import(gpu: Gpu, file: &OwnedFd) -> Result<Self> {
+    /// # Safety
+    /// `handle` is a hold that nothing else releases.
+    pub unsafe fn from_handle(gpu: Gpu, handle: u64) -> Self {
+        Self { gpu, handle }
+    }
+
+    pub fn handle(&self) -> u64 {
+        self.handle
+    }
+
+    pub fn import(gpu: Gpu, file: &OwnedFd) -> Result<Self> {
         let (mut handle, file) = (0, file.as_raw_fd() as usize as *mut _);
         // SAFETY: the pointer is to a live local, and the driver takes a descriptor in a pointer's place.
         unsafe { cuda!(gpu.driver, cuMemImportFromShareableHandle(&mut handle, file, table::HANDLE_TYPE_POSIX_FD))? };

@@ -67,6 +67,7 @@ struct Place {
     packet_bytes: usize,
     p2p_disable: bool,
     zero_ctas: bool,
+    can_multicast: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -82,6 +83,8 @@ pub struct Topology {
     pub p2p_disable: bool,
     /// The copy engines run every collective.
     pub zero_ctas: bool,
+    /// Every rank has a GPU of its own, which can.
+    pub can_multicast: bool,
     /// The most channels that a call may use.
     pub channels: usize,
     /// The most that a rank sets aside for the packets of one call.
@@ -104,15 +107,17 @@ impl Topology {
             max_blocks: settings.max_blocks,
             p2p_disable: settings.p2p_disable,
             zero_ctas: settings.zero_ctas,
+            can_multicast: gpu.can_multicast(settings),
         })?;
         Ok((Self::of(&places, exchange.rank()), places.iter().map(|place| Some(place.site)).collect()))
     }
 
     fn of(places: &[Place], rank: usize) -> Self {
         let in_context = |place: &Place| places.iter().filter(|other| other.site.context == place.site.context).count();
+        let on_gpu = |place: &Place| places.iter().filter(|other| other.site.gpu == place.site.gpu).count();
         let channels = |place: &Place| {
-            let on_gpu = places.iter().filter(|other| other.site.gpu == place.site.gpu).count();
-            let budget = if on_gpu == 1 { CHANNELS_ON_OWN_GPU } else { place.multiprocessors / in_context(place) };
+            let budget =
+                if on_gpu(place) == 1 { CHANNELS_ON_OWN_GPU } else { place.multiprocessors / in_context(place) };
             budget.min(place.multiprocessors).min(place.max_blocks.unwrap_or(usize::MAX))
         };
         Self {
@@ -124,6 +129,7 @@ impl Topology {
             packet_bytes: places.iter().map(|place| place.packet_bytes).min().unwrap_or(0),
             p2p_disable: places.iter().any(|place| place.p2p_disable),
             zero_ctas: places.iter().any(|place| place.zero_ctas),
+            can_multicast: places.iter().all(|place| place.can_multicast && on_gpu(place) == 1),
             channels: places.iter().map(channels).min().unwrap_or(1).clamp(1, MAX_CHANNELS),
         }
     }
@@ -142,6 +148,7 @@ mod tests {
             max_blocks: None,
             p2p_disable: false,
             zero_ctas: false,
+            can_multicast: false,
         };
         Topology::of(&gpus_and_processes.iter().map(place).collect::<Vec<_>>(), 0)
     }

@@ -72,14 +72,17 @@ impl GpuEngine {
         let space = &mut self.resources_mut().windows;
         let place = space.flats.reserve(span.filter(|span| span >> 48 == 0).ok_or_else(outside)?)?;
 
-        let (range, mut views) = (space.flats.range(&place), Vec::new());
+        let (range, mut views, mut segments) = (space.flats.range(&place), Vec::new(), Vec::new());
         for (owner, part) in parts.iter().enumerate().filter(|(owner, _)| reaches_peers || *owner == rank) {
             let mut offset = place.offset_of(owner) + shift(part);
             let start = if owner == rank { buffer.start } else { range.address as usize + offset + part.lead };
             views.extend(reaches_peers.then_some(start..start + part.bytes));
             for (nth, &bytes) in part.segments.iter().enumerate() {
                 let physical = (owner == rank).then(|| Physical::at(gpu, own[nth].start)).transpose()?;
-                physical.iter().try_for_each(|physical| range.map(offset, bytes, physical))?;
+                if let Some(physical) = &physical {
+                    range.map(offset, bytes, physical)?;
+                    segments.push((offset - place.offset_of(rank), bytes));
+                }
                 if reaches_peers {
                     let file = physical.map(|physical| physical.export()).transpose()?;
                     AddressRange::share(Ok(range), exchange, file, (offset, bytes))??;
@@ -90,7 +93,8 @@ impl GpuEngine {
         let is_even = parts[space.lsa.clone()].iter().all(|part| part.lead % granule == lead % granule);
         let sizes = parts.iter().map(|part| part.bytes).collect();
         let lead = most_lead + lead % granule;
-        let window = Placed { record, place, lead, is_even, buffer: buffer.clone(), sizes, views: views.clone() };
+        let window =
+            Placed { record, place, lead, is_even, buffer: buffer.clone(), segments, sizes, views: views.clone() };
         self.publish_window(exchange, slot, window)?;
         Ok(Mapping { views, owner: Box::new(()) })
     }

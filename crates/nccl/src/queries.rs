@@ -86,6 +86,7 @@ unsafe fn describe(comm: &Communicator, props: &Versioned<Properties>, fit: bool
     let (reaches_peers, lsa_teams) = (comm.reaches_peers()?, teams::rail(comm)?.nRanks);
     let has_device_api = fit && comm.has_device_api()?;
     let device_api = field!(Properties, deviceApiSupport);
+    let (multimem, has_multimem) = (field!(Properties, multimemSupport), has_device_api && comm.has_multimem()?);
     let numbers = [
         (field!(Properties, rank), comm.rank() as c_int),
         (field!(Properties, nRanks), comm.size() as c_int),
@@ -111,6 +112,7 @@ unsafe fn describe(comm: &Communicator, props: &Versioned<Properties>, fit: bool
             gin.into_iter().for_each(|(field, value)| props.set(field, value));
             props.set(gin_types, std::array::from_fn(|it| it == GIN_TYPE_PROXY as usize));
         }
+        props.set(multimem, has_multimem);
         props.set(rma, reaches_peers);
         props.set(hash, comm.fingerprint());
     }

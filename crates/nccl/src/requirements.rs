@@ -148,6 +148,7 @@ fn size_of_team(team: Team) -> Result<usize> {
 fn shape_of(team: Team, comm: &Communicator) -> Result<(usize, usize)> {
     let (size, stride) = (size_of_team(team)?, count("team.stride", team.stride, MAX_RANKS)?);
     let lsa_size = comm.lsa_size()?;
+    ensure!(size > 1, InvalidArgument, "teamRequirementsList: multimem needs a team of at least 2 ranks");
     ensure!(
         lsa_size.is_multiple_of(size * stride) && team.rank as usize == comm.rank() / stride % size,
         InvalidArgument,

@@ -22,6 +22,7 @@ pub struct Machine {
     wave: c_int,
     multiprocessors: c_int,
     pub peer_access: PeerAccess,
+    pub has_multicast: bool,
 }
 
 static MACHINE: OnceLock<Result<Machine>> = OnceLock::new();
@@ -45,6 +46,9 @@ impl Machine {
                 "no" => Some(PeerAccess::No),
                 "broken" => Some(PeerAccess::Broken),
                 _ => None,
+            })?,
+            has_multicast: setting("OXCCL_SIM_MULTICAST", "no", |text| {
+                (["yes", "no"].contains(&text)).then(|| text == "yes")
             })?,
         };
         if machine.gpus == 0 { Err(Error::NO_DEVICE) } else { Ok(machine) }
@@ -120,6 +124,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, ordinal:
     const COMPUTE_CAPABILITY_MINOR: c_int = 76;
     const RDMA_WITH_VMM_SUPPORTED: c_int = 110;
     const CAN_USE_64_BIT_STREAM_MEM_OPS: c_int = 122;
+    const MULTICAST_SUPPORTED: c_int = 132;
 
     gpu(ordinal)?;
     let machine = Machine::get()?;
@@ -127,6 +132,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, ordinal:
         MAX_THREADS_PER_BLOCK => machine.max_threads(),
         MULTIPROCESSOR_COUNT => machine.multiprocessors,
         COMPUTE_MODE => 0,
+        MULTICAST_SUPPORTED => machine.has_multicast.into(),
         // No real GPU has this capability, so no kernel cache mixes the two up.
         COMPUTE_CAPABILITY_MAJOR => 0,
         COMPUTE_CAPABILITY_MINOR | WARP_SIZE => machine.wave,

@@ -14,6 +14,7 @@
 //! | `OXCCL_SIM_WAVE` | 32 or 64; a block has at most two waves | 32 |
 //! | `OXCCL_SIM_SMS` | the multiprocessors that each GPU reports | 4 |
 //! | `OXCCL_SIM_PEER_ACCESS` | `yes`; `no`, which refuses it; `broken`, which grants it to other memory | `yes` |
+//! | `OXCCL_SIM_MULTICAST` | `yes` or `no` | `no` |
 
 // The exported functions have the vendor's names.
 #![allow(non_snake_case)]

@@ -14,9 +14,12 @@ use std::sync::{Arc, Mutex};
 use crate::abi::{Address, Error, Handle, Out, Result, array, lock, new_handle, require};
 use crate::device::{self, Gpu, Machine, PeerAccess};
 use crate::memory::{Backing, Region, Regions};
+use crate::multicast;
 use crate::pages::{Charge, Pages};
 
-const GRANULARITY: usize = 2 << 20;
+pub const GRANULARITY: usize = 2 << 20;
+/// In a GPU's place.
+const MULTICAST: u8 = u8::MAX;
 const ALLOCATION_PINNED: c_int = 1;
 const HANDLE_TYPE_POSIX_FD: c_int = 1;
 const LOCATION_DEVICE: c_int = 1;
@@ -44,10 +47,11 @@ struct Access {
     flags: c_int,
 }
 
-struct Memory {
-    file: File,
-    bytes: usize,
-    gpu: Gpu,
+pub struct Memory {
+    pub file: File,
+    pub bytes: usize,
+    pub gpu: Gpu,
+    pub is_multicast: bool,
     exportable: bool,
     is_rdma_capable: bool,
     /// Imported memory counts against its creator only.
@@ -60,6 +64,8 @@ pub struct Mapping {
     open: bool,
     /// Unless it was imported.
     created: Option<Arc<Memory>>,
+    /// Those of a multicast object.
+    pub copies: Option<Vec<Pages>>,
 }
 
 static HANDLES: Mutex<BTreeMap<Handle, Arc<Memory>>> = Mutex::new(BTreeMap::new());
@@ -79,18 +85,41 @@ impl Mapping {
 }
 
 impl Memory {
-    fn get(handle: Handle) -> Result<Arc<Self>> {
+    pub fn multicast(bytes: usize) -> Result<Self> {
+        Self::foreign(new_file(bytes, MULTICAST)?, bytes, MULTICAST)
+    }
+
+    /// Memory that counts against no GPU of this process.
+    fn foreign(file: File, bytes: usize, last_byte: u8) -> Result<Self> {
+        let is_multicast = last_byte == MULTICAST;
+        let gpu = if is_multicast { 0 } else { device::gpu(last_byte.into())? };
+        Ok(Self { file, bytes, gpu, is_multicast, exportable: true, is_rdma_capable: false, charge: None })
+    }
+
+    pub fn get(handle: Handle) -> Result<Arc<Self>> {
         lock(&HANDLES).get(&handle).cloned().ok_or(Error::INVALID_VALUE)
     }
 
-    fn into_handle(self: Arc<Self>) -> Handle {
+    pub fn into_handle(self: Arc<Self>) -> Handle {
         let handle = new_handle();
         lock(&HANDLES).insert(handle, self);
         handle
     }
 }
 
-fn require_granules(start: Address, bytes: usize) -> Result {
+fn new_file(bytes: usize, last_byte: u8) -> Result<File> {
+    // SAFETY: the name is a C string.
+    let descriptor = unsafe { libc::memfd_create(c"oxccl-sim".as_ptr(), libc::MFD_CLOEXEC) };
+    if descriptor < 0 {
+        return Err(Error::OPERATING_SYSTEM);
+    }
+    // SAFETY: nothing else owns the new descriptor.
+    let file = unsafe { File::from_raw_fd(descriptor) };
+    file.write_all_at(&[last_byte], bytes as u64).map_err(|_| Error::OUT_OF_MEMORY)?;
+    Ok(file)
+}
+
+pub fn require_granules(start: Address, bytes: usize) -> Result {
     require(bytes > 0 && start.is_multiple_of(GRANULARITY) && bytes.is_multiple_of(GRANULARITY))
 }
 
@@ -119,22 +148,15 @@ extern "C" fn cuMemCreate(handle: Out<Handle>, bytes: usize, properties: Option<
     let gpu = properties.location.gpu()?;
     require_granules(0, bytes)?;
     let charge = Some(Charge::new(gpu, bytes)?);
-
-    // SAFETY: the name is a C string.
-    let descriptor = unsafe { libc::memfd_create(c"oxccl-sim".as_ptr(), libc::MFD_CLOEXEC) };
-    if descriptor < 0 {
-        return Err(Error::OPERATING_SYSTEM);
-    }
-    // SAFETY: nothing else owns the new descriptor.
-    let file = unsafe { File::from_raw_fd(descriptor) };
-    file.write_all_at(&[gpu as u8], bytes as u64).map_err(|_| Error::OUT_OF_MEMORY)?;
-
+    let file = new_file(bytes, gpu as u8)?;
     let view = Pages::reserve(bytes, GRANULARITY)?;
     view.replace(view.start, bytes, Some(&file))?;
     view.open_dirty(view.start, bytes)?;
     let exportable = properties.handle_types & HANDLE_TYPE_POSIX_FD != 0;
     let is_rdma_capable = properties.is_rdma_capable != 0;
-    handle.set(Arc::new(Memory { file, bytes, gpu, exportable, is_rdma_capable, charge }).into_handle())
+    handle.set(
+        Arc::new(Memory { file, bytes, gpu, is_multicast: false, exportable, is_rdma_capable, charge }).into_handle(),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -168,10 +190,7 @@ unsafe extern "C" fn cuMemImportFromShareableHandle(handle: Out<Handle>, descrip
     require_granules(0, bytes)?;
     let mut ordinal = [0];
     file.read_exact_at(&mut ordinal, bytes as u64).map_err(|_| Error::INVALID_VALUE)?;
-    let gpu = device::gpu(ordinal[0].into())?;
-    handle.set(
-        Arc::new(Memory { file, bytes, gpu, exportable: true, is_rdma_capable: false, charge: None }).into_handle(),
-    )
+    handle.set(Arc::new(Memory::foreign(file, bytes, ordinal[0])?).into_handle())
 }
 
 #[unsafe(no_mangle)]
@@ -203,11 +222,17 @@ extern "C" fn cuMemMap(start: Address, bytes: usize, offset: usize, handle: Hand
     }
     let nearest = lock(&RESERVATIONS).range(..=start).next_back().map(|(_, pages)| pages.clone());
     let reservation = nearest.filter(|pages| pages.holds(start, bytes)).ok_or(Error::INVALID_VALUE)?;
+    let copies = memory.is_multicast.then(|| multicast::copies_of(&memory)).transpose()?;
     let mut regions = Regions::lock();
     require(regions.overlap(start, bytes).is_none())?;
     reservation.replace(start, bytes, Some(&memory.file))?;
-    let mapping =
-        Mapping { reservation, gpu: memory.gpu, open: false, created: Some(memory).filter(|it| it.charge.is_some()) };
+    let mapping = Mapping {
+        reservation,
+        gpu: memory.gpu,
+        open: false,
+        copies,
+        created: Some(memory).filter(|it| it.charge.is_some()),
+    };
     regions.0.insert(start, Region { bytes, backing: Backing::Mapped(mapping) });
     Ok(())
 }
@@ -230,6 +255,9 @@ unsafe extern "C" fn cuMemSetAccess(start: Address, bytes: usize, grants: *const
     require(count > 0 && grants.iter().all(|grant| grant.flags == ACCESS_READ_WRITE))?;
     let gpus = grants.iter().map(|grant| grant.location.gpu()).collect::<Result<Vec<_>>>()?;
     for (first, bytes, mapping) in mappings(&mut Regions::lock(), start, bytes)? {
+        if mapping.copies.is_some() {
+            continue;
+        }
         if peer_access == PeerAccess::No && gpus.iter().any(|&gpu| gpu != mapping.gpu) {
             return Err(Error::INVALID_DEVICE);
         }

@@ -30,6 +30,7 @@ struct Flat {
 pub struct Place {
     flat: usize,
     offset: usize,
+    pub bytes: usize,
     pub stride: usize,
     /// No two places overlap here, whatever their flats.
     pub multicast_offset: usize,
@@ -65,7 +66,7 @@ impl Flats {
         };
         let flat = self.flat(start);
         flat.taken.insert(offset, bytes);
-        Ok(Place { flat: start, offset, stride: flat.stride, multicast_offset: start + offset })
+        Ok(Place { flat: start, offset, bytes, stride: flat.stride, multicast_offset: start + offset })
     }
 
     pub fn range(&mut self, place: &Place) -> &mut AddressRange {
@@ -75,7 +76,8 @@ impl Flats {
     /// Unmaps what is there.
     pub fn release(&mut self, place: Place) {
         let flat = self.flat(place.flat);
-        let stretch = place.offset..place.offset + flat.taken.remove(&place.offset).unwrap_or(0);
+        let stretch = place.offset..place.offset + place.bytes;
+        flat.taken.remove(&place.offset);
         flat.range.unmap_where(|offset| stretch.contains(&(offset % place.stride)));
         if flat.taken.is_empty() {
             self.flats.remove(&place.flat);

@@ -3,6 +3,7 @@
 //! An *LSA team* is a run of consecutive ranks that all map each other's windows. Every team has the same size.
 
 mod flats;
+mod multicast;
 mod records;
 mod watcher;
 
@@ -30,6 +31,8 @@ use crate::{Allocation, Gpu, GpuEngine};
 
 /// Where one rank has mapped its communicator's windows.
 pub(crate) struct WindowSpace {
+    /// They go before the memory that is bound to them.
+    teams: Vec<multicast::Team>,
     pub flats: Flats,
     /// The LSA team, among the roster's ranks.
     pub lsa: Range<usize>,
@@ -49,6 +52,8 @@ pub(crate) struct Placed {
     /// Whether that is the same for the whole LSA team.
     pub is_even: bool,
     pub buffer: Range<usize>,
+    /// The offset from that start, and the bytes, of each of its allocations.
+    pub segments: Vec<(usize, usize)>,
     /// Of each rank of the roster: the bytes of its part, and if it can be reached, their addresses.
     pub sizes: Vec<usize>,
     pub views: Vec<Range<usize>>,
@@ -58,6 +63,7 @@ impl WindowSpace {
     pub fn new(gpu: Gpu, launch: &Launch, inboxes: &Inboxes) -> Self {
         let (rank, size) = (launch.rank as usize, launch.size as usize);
         Self {
+            teams: Vec::new(),
             flats: Flats::new(gpu, size),
             lsa: if inboxes.are_on_devices() { 0..size } else { rank..rank + 1 },
             is_all_gpus: true,
@@ -69,14 +75,18 @@ impl WindowSpace {
 
     /// No kernel may use the window any more.
     pub fn remove(&mut self, slot: usize) {
-        self.windows.remove(&slot).into_iter().for_each(|(window, _)| self.flats.release(window.place));
+        if let Some((window, _)) = self.windows.remove(&slot) {
+            self.teams.iter_mut().for_each(|team| team.remove(slot, &window));
+            self.flats.release(window.place);
+        }
     }
 }
 
 impl GpuEngine {
     /// Finds the largest teams that fit. `circles` has the same number for ranks that map each other's memory, and none
-    /// for a rank on a CPU.
-    pub fn divide_into_lsa_teams(&mut self, circles: &[Option<usize>]) {
+    /// for a rank on a CPU. No team has multimem unless all do.
+    pub fn divide_into_lsa_teams(&mut self, circles: &[Option<usize>], all_multicast: bool) {
+        self.topology.can_multicast = all_multicast;
         let (size, rank, number) = (lsa_size(circles), self.roster.rank(), self.roster.number());
         let space = &mut self.resources_mut().windows;
         space.lsa = rank - number % size..rank - number % size + size;
@@ -145,7 +155,7 @@ impl GpuEngine {
     }
 
     /// Every rank of the roster calls this.
-    pub(crate) fn publish_window(&mut self, _exchange: &mut impl Exchange, slot: usize, window: Placed) -> Result<()> {
+    pub(crate) fn publish_window(&mut self, exchange: &mut impl Exchange, slot: usize, window: Placed) -> Result<()> {
         let (rank, world_rank, views) = (self.roster.rank(), self.roster.number() as u32, self.views_address(slot));
         let space = &mut self.resources_mut().windows;
         let first = space.lsa.start;
@@ -165,6 +175,7 @@ impl GpuEngine {
             ..WindowRecord::default()
         };
         space.windows.insert(slot, (window, text));
+        (0..space.teams.len()).try_for_each(|team| self.multicast(exchange, team, slot))?;
         self.describe_window(slot, Some(text))
     }
 

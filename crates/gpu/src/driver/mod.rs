@@ -152,6 +152,16 @@ impl Cuda {
     }
 }
 
+impl table::Multicast {
+    /// Those of the driver that is loaded already.
+    pub fn get(settings: &Settings) -> Result<&'static Self> {
+        static CALLS: OnceLock<Result<table::Multicast, String>> = OnceLock::new();
+        let path = settings.cuda_library.as_deref().unwrap_or(Path::new("libcuda.so.1"));
+        let calls = CALLS.get_or_init(|| open(&[path.into()]).and_then(Self::resolve));
+        calls.as_ref().map_err(|cause| error!(Unsupported, "the CUDA driver has no multicast: {cause}"))
+    }
+}
+
 /// The first of `candidates` that loads.
 fn open(candidates: &[PathBuf]) -> Result<Library, String> {
     let mut causes = Vec::new();

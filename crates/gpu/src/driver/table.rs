@@ -25,6 +25,7 @@ pub const ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
 pub const ATTRIBUTE_VIRTUAL_MEMORY_SUPPORTED: c_int = 102;
 pub const ATTRIBUTE_RDMA_WITH_VMM_SUPPORTED: c_int = 110;
 pub const ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS: c_int = 122;
+pub const ATTRIBUTE_MULTICAST_SUPPORTED: c_int = 132;
 
 pub const POINTER_MEMORY_TYPE: c_int = 2;
 pub const POINTER_IS_MANAGED: c_int = 8;
@@ -65,6 +66,15 @@ pub struct AllocationProperties {
     pub before: [u8; 9],
     pub is_rdma_capable: bool,
     pub after: [u8; 6],
+}
+
+/// `CUmulticastObjectProp`.
+#[repr(C)]
+pub struct MulticastProperties {
+    pub gpus: c_uint,
+    pub bytes: usize,
+    pub handle_types: u64,
+    pub flags: u64,
 }
 
 /// `CUmemAccessDesc`.
@@ -198,6 +208,15 @@ function_table!(Cuda {
     cuGraphLaunch(Handle, Handle);
     cuGraphExecDestroy(Handle);
     cuGraphDestroy(Handle);
+});
+
+// Apart, since CUDA 12.0 lacks them.
+function_table!(Multicast {
+    cuMulticastGetGranularity(*mut usize, *const MulticastProperties, c_int);
+    cuMulticastCreate(*mut u64, *const MulticastProperties);
+    cuMulticastAddDevice(u64, c_int);
+    cuMulticastBindMem(u64, usize, u64, usize, usize, u64);
+    cuMulticastUnbind(u64, c_int, usize, usize);
 });
 
 // For the tests of the simulated GPU. The library calls NVRTC in another process.

@@ -70,6 +70,10 @@ fn all_facts() -> Vec<(usize, &'static str)> {
         offset_of!(AllocationProperties, location) => "offsetof(CUmemAllocationProp, location)",
         offset_of!(AllocationProperties, is_rdma_capable) =>
             "offsetof(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable)",
+        ATTRIBUTE_MULTICAST_SUPPORTED => "CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED",
+        size_of::<MulticastProperties>() => "sizeof(CUmulticastObjectProp)",
+        offset_of!(MulticastProperties, bytes) => "offsetof(CUmulticastObjectProp, size)",
+        offset_of!(MulticastProperties, handle_types) => "offsetof(CUmulticastObjectProp, handleTypes)",
         size_of::<Access>() => "sizeof(CUmemAccessDesc)",
         offset_of!(Access, flags) => "offsetof(CUmemAccessDesc, flags)",
         size_of::<MemOp>() => "sizeof(CUstreamBatchMemOpParams)",
@@ -90,7 +94,7 @@ fn the_table_agrees_with_nvidias_headers() {
         let _ = writeln!(std::io::stderr(), "skipped the_table_agrees_with_nvidias_headers: CUDA_HOME is not set");
         return;
     }
-    assert_in_headers(&include, PRELUDE, all_facts(), Cuda::SIGNATURES.iter().chain(Nvrtc::SIGNATURES));
+    assert_in_headers(&include, PRELUDE, all_facts(), Cuda::SIGNATURES.iter().chain(Multicast::SIGNATURES).chain(Nvrtc::SIGNATURES));
 }
 
 pub(super) fn assert_in_headers<'a>(

@@ -12,6 +12,7 @@ pub use oxccl_gpu::device_api::{DEVICE_MAGIC, DevComm, Record};
 
 pub use self::requirements::{Grant, Requirements, Resource};
 use crate::gin::Gin;
+use crate::meeting::Forum;
 use crate::{Communicator, Device};
 
 const CREATE: &str = "ncclDevCommCreate";
@@ -35,6 +36,11 @@ impl Communicator {
     /// Whether all ranks are on GPUs.
     pub fn has_device_api(&self) -> Result<bool> {
         Ok(self.on_gpu(|gpu| gpu.lsa_size())?.flatten().is_some())
+    }
+
+    /// Whether every LSA team can multicast.
+    pub fn has_multimem(&self) -> Result<bool> {
+        Ok(self.on_gpu(|gpu| gpu.can_multicast())? == Some(true))
     }
 
     /// The ranks in an LSA team. A team's ranks are consecutive.
@@ -66,14 +72,22 @@ impl Communicator {
 
     /// The multicast address of a spot in `window`, for the team whose handle is `base`, or else for the LSA team if that
     /// has multimem.
-    pub fn multimem_address(&self, window: Window, _offset: usize, _base: Option<u64>) -> Result<Option<usize>> {
-        self.window_buffer(window).map(|_| None)
+    pub fn multimem_address(&self, window: Window, offset: usize, base: Option<u64>) -> Result<Option<usize>> {
+        self.window_buffer(window)?;
+        let address = self.on_gpu(|gpu| gpu.multimem_address(window.slot(), offset, base))?.transpose()?;
+        ensure!(address.is_some() || base.is_none(), Unsupported, "multimem is not supported on the CPU");
+        Ok(address.flatten().map(|address| address as usize))
     }
 
     /// The checks of [`Self::create_dev_comm`] that need no other rank.
     pub fn check_requirements(&self, needs: &Requirements) -> Result<()> {
         ensure!(self.has_device_api()?, Unsupported, "the device API is not supported unless all ranks are on GPUs");
-        ensure!(!needs.lsa_multimem && needs.multimem_teams.is_empty(), Unsupported, "multimem is not supported");
+        ensure!(
+            self.has_multimem()? || !needs.lsa_multimem && needs.multimem_teams.is_empty(),
+            Unsupported,
+            "multimem is not supported here: it needs an LSA team of at least 2 ranks, a GPU for each, and a switch \
+             that can multicast. Ask ncclCommQueryProperties for multimemSupport first"
+        );
         needs.lay_out(&mut self.blank_dev_comm()?).map(drop)
     }
 
@@ -94,10 +108,15 @@ impl Communicator {
             };
             let mut comm = self.with_gpu(|gpu| gpu.bare_dev_comm(resources.slot()))?;
             let (budget, grants) = needs.lay_out(&mut comm)?;
+            if needs.lsa_multimem {
+                comm.lsa_multimem = self.add_multicast_team(forum, (comm.lsa_size as usize, 1))?;
+            }
+            let teams = needs.multimem_teams.iter().map(|&shape| self.add_multicast_team(forum, shape));
+            let multimem_bases = teams.collect::<Result<_>>()?;
             let gin = needs.gin(&budget).map(|gin| Gin::open(self, (forum, id), gin, &mut comm)).transpose()?;
             log!(Init, "{self:?}: a device communicator has {bytes} bytes of resources, for {needs:?}");
             self.engine()?.device_comms.push(DeviceComm { described: comm, resources, _gin: gin });
-            Ok(Ok(Created { comm, grants, multimem_bases: Vec::new() }))
+            Ok(Ok(Created { comm, grants, multimem_bases }))
         })?
     }
 
@@ -115,6 +134,17 @@ impl Communicator {
         let resources = engine.device_comms.remove(place).resources;
         drop(engine);
         self.deregister_window(resources)
+    }
+
+    /// Every rank calls this.
+    fn add_multicast_team(&self, forum: &mut Forum, shape: (usize, usize)) -> Result<u64> {
+        match self.engine()?.on_gpu() {
+            Some((gpu, Some(proxy))) => {
+                proxy.among_neighbours(CREATE, |session| gpu.add_multicast_team(session, shape))
+            }
+            Some((gpu, None)) => gpu.add_multicast_team(forum, shape),
+            None => Err(error!(Internal, "a rank on the CPU has no multimem")),
+        }
     }
 
     fn blank_dev_comm(&self) -> Result<DevComm> {

@@ -45,10 +45,12 @@ impl Proxy {
             }
             // A rank that maps no peer's memory is a circle of its own.
             let circle = |(engine, proxy): &(GpuEngine, Self)| {
-                if engine.reaches_peers() { proxy.neighbours.ranks[0] } else { comm.rank() }
+                (if engine.reaches_peers() { proxy.neighbours.ranks[0] } else { comm.rank() }, engine.can_multicast())
             };
             let circles = links.all_gather(&rank.as_ref().map(circle))?;
-            rank.iter_mut().for_each(|(engine, _)| engine.divide_into_lsa_teams(&circles));
+            let all_multicast = circles.iter().all(|circle| circle.is_some_and(|(_, can_multicast)| can_multicast));
+            let circles = Vec::from_iter(circles.iter().map(|circle| circle.map(|(first, _)| first)));
+            rank.iter_mut().for_each(|(engine, _)| engine.divide_into_lsa_teams(&circles, all_multicast));
             Ok(rank)
         })
     }
@@ -73,7 +75,6 @@ impl Proxy {
     }
 
     /// Runs `business` among the neighbours, who can pass files. Every GPU rank calls this.
-    #[expect(dead_code, reason = "multimem will use it")]
     pub fn among_neighbours<T>(
         &mut self,
         purpose: &'static str,
