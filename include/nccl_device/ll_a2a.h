@@ -7,6 +7,7 @@
 #ifndef OXCCL_NCCL_DEVICE_LL_A2A_H_
 #define OXCCL_NCCL_DEVICE_LL_A2A_H_
 
+#include "nccl_device/gin_queue.h"
 #include "nccl_device/wait.h"
 #include "nccl_device/window.h"
 
@@ -31,6 +32,7 @@ class ncclLLA2ASession {
 
   template <class T>
   OXCCL_DEVICE void send(int peer, int elt, T value) {
+    if (oxccl::has_stopped(comm)) return;
     Words<T> words = {};
     oxccl::copy_bytes(words, &value, sizeof(T));
     const uint64_t flag = uint64_t(epoch + 1) << 32;
@@ -51,7 +53,9 @@ class ncclLLA2ASession {
     const oxccl::Awaited awaited = {oxccl::Awaited::kLlA2a, block, oxccl::Awaited::kAnyRank};
     OXCCL_UNROLL for (int line = 0; line < lines_for<T>(); ++line) {
       uint64_t first, second;
+      uint32_t polls = 0;
       oxccl::wait_until(comm, awaited, [&] {
+        oxccl::gin::help_now_and_then(comm, ++polls);
         oxccl::load_pair(slot(team.rank, elt + line * pitch), first, second);
         return first >> 32 == epoch + 1 && second >> 32 == epoch + 1;
       });
