@@ -28,15 +28,15 @@ typedef ncclCoopTile<oxccl::kWidestWave> ncclCoopWarp;
 struct ncclCoopLanes {
   oxccl::LaneMask lmask;
 
-  OXCCL_DEVICE OXCCL_WAVE_CONSTEXPR ncclCoopLanes(oxccl::LaneMask lmask = ~oxccl::LaneMask(0))
-      : lmask(oxccl::wave_size() == 32 ? uint32_t(lmask) : lmask) {}
+  OXCCL_DEVICE constexpr ncclCoopLanes(oxccl::LaneMask lmask = ~oxccl::LaneMask(0)) : lmask(lmask) {}
 
   OXCCL_DEVICE int thread_rank() const {
     return oxccl::count_lanes(lmask & ((oxccl::LaneMask(1) << oxccl::lane()) - 1));
   }
-  OXCCL_DEVICE int size() const { return oxccl::count_lanes(lmask); }
+  OXCCL_DEVICE int size() const { return oxccl::count_lanes(laneMask()); }
   OXCCL_DEVICE int num_threads() const { return size(); }
-  OXCCL_DEVICE void sync() const { oxccl::sync_lanes(lmask); }
+  OXCCL_DEVICE oxccl::LaneMask laneMask() const { return lmask & oxccl::lane_range(0, oxccl::wave_size()); }
+  OXCCL_DEVICE void sync() const { oxccl::sync_lanes(laneMask()); }
 };
 
 // The whole block.
@@ -85,7 +85,6 @@ OXCCL_DEVICE ncclCoopLanes ncclCoopCoalesced() { return oxccl::active_lanes(); }
 
 template <class Coop>
 OXCCL_DEVICE oxccl::LaneMask ncclCoopGetLaneMask(Coop coop) { return ncclCoopCoalesced(coop).laneMask(); }
-OXCCL_DEVICE oxccl::LaneMask ncclCoopGetLaneMask(ncclCoopLanes coop) { return coop.lmask; }
 
 // ---- Broadcasts ----
 
@@ -125,7 +124,7 @@ template <class T>
 OXCCL_DEVICE T ncclCoopBcast(ncclCoopLanes coop, T value, int root, bool = true) {
   oxccl::LaneMask from_root = coop.lmask;
   for (int skipped = 0; skipped < root; ++skipped) from_root &= from_root - 1;
-  return oxccl::shuffle_value(coop.lmask, value, oxccl::count_lanes(~from_root & (from_root - 1)));
+  return oxccl::shuffle_value(coop.laneMask(), value, oxccl::count_lanes(~from_root & (from_root - 1)));
 }
 
 template <class T>

@@ -94,7 +94,12 @@ fn the_table_agrees_with_nvidias_headers() {
         let _ = writeln!(std::io::stderr(), "skipped the_table_agrees_with_nvidias_headers: CUDA_HOME is not set");
         return;
     }
-    assert_in_headers(&include, PRELUDE, all_facts(), Cuda::SIGNATURES.iter().chain(Multicast::SIGNATURES).chain(Nvrtc::SIGNATURES));
+    assert_in_headers(
+        &include,
+        PRELUDE,
+        all_facts(),
+        Cuda::SIGNATURES.iter().chain(Multicast::SIGNATURES).chain(Nvrtc::SIGNATURES),
+    );
 }
 
 pub(super) fn assert_in_headers<'a>(
