@@ -2,6 +2,7 @@
 
 mod amd;
 mod device;
+mod device_compilers;
 mod exports;
 mod gin;
 mod headers;
