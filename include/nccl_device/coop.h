@@ -63,6 +63,39 @@ struct ncclCoopWarpSpan {
 };
 #endif
 
+// Any of the above, chosen at run time.
+class ncclCoopAny {
+ public:
+  OXCCL_DEVICE ncclCoopAny(ncclCoopCta = {}) : kind(kBlock) {}
+  OXCCL_DEVICE ncclCoopAny(ncclCoopLanes coop) : kind(kLanes), lanes(coop) {}
+  template <int kThreads>
+  OXCCL_DEVICE ncclCoopAny(ncclCoopTile<kThreads> coop) : kind(kLanes), lanes(coop.laneMask()) {}
+#ifdef OXCCL_HAS_NAMED_BARRIERS
+  OXCCL_DEVICE ncclCoopAny(ncclCoopWarpSpan coop) : kind(kSpan), span(coop) {}
+#endif
+
+  // Calls `use` with the coop that this was made from.
+  template <class Use>
+  OXCCL_DEVICE auto visit(Use use) const {
+#ifdef OXCCL_HAS_NAMED_BARRIERS
+    if (kind == kSpan) return use(span);
+#endif
+    return kind == kLanes ? use(lanes) : use(ncclCoopCta());
+  }
+
+  OXCCL_DEVICE int thread_rank() const { return visit([](auto coop) { return coop.thread_rank(); }); }
+  OXCCL_DEVICE int size() const { return visit([](auto coop) { return coop.size(); }); }
+  OXCCL_DEVICE int num_threads() const { return size(); }
+  OXCCL_DEVICE void sync() const { visit([](auto coop) { coop.sync(); }); }
+
+ private:
+  enum { kBlock, kLanes, kSpan } kind;
+  ncclCoopLanes lanes;
+#ifdef OXCCL_HAS_NAMED_BARRIERS
+  ncclCoopWarpSpan span = {0, 0, 0};
+#endif
+};
+
 // ---- What a coop is like ----
 
 template <class Coop>
@@ -138,5 +171,10 @@ OXCCL_DEVICE T ncclCoopBcast(ncclCoopWarpSpan coop, T value, int root, bool entr
   return oxccl::broadcast_through_block(coop, coop.id + 1, value, root, entrySync);
 }
 #endif
+
+template <class T>
+OXCCL_DEVICE T ncclCoopBcast(ncclCoopAny any, T value, int root, bool entrySync = true) {
+  return any.visit([=](auto coop) { return ncclCoopBcast(coop, value, root, entrySync); });
+}
 
 #endif

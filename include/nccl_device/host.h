@@ -132,7 +132,7 @@ typedef struct ncclDevCommRequirements {
  * outputs are written when the call has finished. A reqs from other headers than these is ncclInvalidUsage. */
 ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t* reqs, ncclDevComm_t* outDevComm);
 
-/* Waits for the work on this rank's GPU, and for no other rank. The communicator's end also destroys it. */
+/* This rank's kernels that use it must have ended. It waits for no other rank. The communicator's end does it too. */
 ncclResult_t ncclDevCommDestroy(ncclComm_t comm, const ncclDevComm_t* devComm);
 
 /* Each fills in outReq, for resourceRequirementsList. ncclDevCommCreate then completes outHandle. */

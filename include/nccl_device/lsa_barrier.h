@@ -33,7 +33,8 @@ class ncclLsaBarrierSession {
   ncclLsaBarrierSession& operator=(const ncclLsaBarrierSession&) = delete;
 
   OXCCL_DEVICE ~ncclLsaBarrierSession() {
-    if (exists && coop.thread_rank() == 0) *own_passes() = passed;
+    // A hybrid barrier that uses only its rail has an idle session, beside which another may be at work.
+    if (exists && has_waited && coop.thread_rank() == 0) *own_passes() = passed;
     coop.sync();
   }
 
@@ -59,22 +60,9 @@ class ncclLsaBarrierSession {
   // A thread that has waited in vain gets ncclTimeout, or ncclRemoteError if the communicator has failed. The barrier
   // then counts as passed, as in NCCL.
   OXCCL_DEVICE ncclResult_t wait(Coop, cuda::memory_order order, uint64_t timeoutCycles) {
-    const bool is_counted = multicast.mcBasePtr != nullptr;
-    const int loads = !exists || team.nRanks == 1 ? 0 : is_counted ? 1 : team.nRanks - 1;
-    passed += 1;
-    ncclResult_t result = ncclSuccess;
-    OXCCL_NO_UNROLL for (int nth = coop.thread_rank(); nth < loads && result == ncclSuccess; nth += coop.size()) {
-      const uint32_t* const word = words_of(team.rank) + (is_counted ? kCount : kArrivals + other(nth));
-      const uint32_t least = is_counted ? passed * team.nRanks : passed;
-      const int peer = is_counted ? int(oxccl::Awaited::kAnyRank) : ncclTeamRankToWorld(comm, team, other(nth));
-      uint32_t polls = 0;
-      const auto has_arrived = [&] {
-        oxccl::gin::help_now_and_then(comm, ++polls);
-        // Pairs with the fence in `arrive`. The sync below extends it to the whole coop.
-        return int32_t(oxccl::load_ordered(word, order) - least) >= 0;
-      };
-      result = oxccl::wait_until(comm, {oxccl::Awaited::kLsaBarrier, index, peer}, has_arrived, timeoutCycles);
-    }
+    const int peers = !exists || team.nRanks == 1 ? 0 : multicast.mcBasePtr ? 1 : team.nRanks - 1;
+    passed += 1, has_waited = true;
+    const ncclResult_t result = coop.thread_rank() < peers ? await_share(peers, order, timeoutCycles) : ncclSuccess;
     coop.sync();
     return result;
   }
@@ -88,6 +76,36 @@ class ncclLsaBarrierSession {
 
  private:
   enum { kPasses, kMulticastPasses, kCount, kArrivals };
+
+  // Waits for this thread's share of `peers`, who by multicast count as one.
+  OXCCL_DEVICE ncclResult_t await_share(int peers, cuda::memory_order order, uint64_t timeout_cycles) const {
+    const bool is_counted = multicast.mcBasePtr != nullptr;
+    const uint32_t least = is_counted ? passed * team.nRanks : passed;
+    const int first = coop.thread_rank();
+    uint64_t missing = 0;
+    OXCCL_NO_UNROLL for (int nth = first; nth < peers; nth += coop.size()) missing |= uint64_t(1) << nth;
+
+    const oxccl::Deadline deadline(timeout_cycles);
+    oxccl::Waiter waiter(comm, {oxccl::Awaited::kLsaBarrier, index, oxccl::Awaited::kAnyRank});
+    uint32_t polls = 0;
+    OXCCL_NO_UNROLL for (int nth = first; missing != 0; nth = nth + coop.size() < peers ? nth + coop.size() : first) {
+      if ((missing >> nth & 1) == 0) continue;
+      const uint32_t* const word = words_of(team.rank) + (is_counted ? kCount : kArrivals + other(nth));
+      if (!is_counted) waiter.awaited.peer = ncclTeamRankToWorld(comm, team, other(nth));
+      // After each report it turns to the next peer, so that a late one cannot hide one that has died.
+      OXCCL_NO_UNROLL do {
+        // Pairs with the fence in `arrive`. The sync in `wait` extends it to the whole coop.
+        if (int32_t(oxccl::load_ordered(word, order) - least) >= 0) {
+          missing ^= uint64_t(1) << nth;
+          break;
+        }
+        oxccl::gin::help_now_and_then(comm, ++polls);
+        if (deadline.has_passed()) return oxccl::give_up(comm);
+        if (!waiter.goes_on()) return ncclRemoteError;
+      } while (polls % oxccl::kSpinsPerCheck != 1);
+    }
+    return ncclSuccess;
+  }
 
   OXCCL_DEVICE uint32_t* words(void* start) const { return (uint32_t*)start + size_t(index) * (kArrivals + team.nRanks); }
   OXCCL_DEVICE uint32_t* words_of(int rank) const {
@@ -106,7 +124,7 @@ class ncclLsaBarrierSession {
   const uint32_t index;
   // Null for a barrier of stores, which is also what a communicator without multimem gets.
   const ncclMultimemHandle multicast;
-  bool exists;
+  bool exists, has_waited = false;
   uint32_t passed;
 };
 

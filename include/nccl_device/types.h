@@ -70,7 +70,8 @@ typedef struct ncclWindow_vidmem {
 typedef struct oxcclWatch {
   uint64_t clock; /* From the host: milliseconds in the low half, and in the high half not zero once waits must end. */
   uint64_t misuse; /* From a kernel that has named something which does not exist. */
-  uint64_t unused[6];
+  uint64_t lsaSize; /* The host's note to itself. */
+  uint64_t unused[5];
   uint64_t reports[64][2]; /* From kernels, again and again while they wait. */
 } oxcclWatch_t;
 
@@ -91,6 +92,7 @@ typedef struct ncclDevComm {
 
   const ncclWindow_t* windows; /* By slot, and null for a free one. */
   oxcclWatch_t* watch;
+  uint32_t* abortFlag;  /* In host memory: not zero once the communicator has failed. */
   uint32_t* hasStopped; /* In device memory: not zero once a wait has been given up. */
 
   uint32_t ginContextCount;

@@ -37,6 +37,25 @@ OXCCL_DEVICE void report_misuse(const ncclDevComm& comm, Awaited::Kind kind, uin
 // In a timeout's place.
 constexpr uint64_t kForever = ~uint64_t(0);
 
+struct Deadline {
+  const uint64_t timeout_cycles, start;
+
+  OXCCL_DEVICE explicit Deadline(uint64_t timeout_cycles)
+      : timeout_cycles(timeout_cycles), start(timeout_cycles == kForever ? 0 : cycles()) {}
+
+  OXCCL_DEVICE bool has_passed() const { return timeout_cycles != kForever && cycles() - start >= timeout_cycles; }
+};
+
+// Asks the host, and stops this rank's waits if it says so.
+OXCCL_DEVICE bool has_failed(const ncclDevComm& comm) {
+  if (load_relaxed(&comm.watch->clock) >> 32 == 0) return false;
+  store_relaxed(comm.hasStopped, 1);
+  return true;
+}
+
+// The result of a wait past its deadline. A short one has never looked at the host, and its caller may try for ever.
+OXCCL_DEVICE ncclResult_t give_up(const ncclDevComm& comm) { return has_failed(comm) ? ncclRemoteError : ncclTimeout; }
+
 // Follows one thread through one wait.
 class Waiter {
  public:
@@ -74,9 +93,9 @@ class Waiter {
 template <class Ready>
 OXCCL_DEVICE ncclResult_t wait_until(const ncclDevComm& comm, Awaited awaited, Ready ready,
                                      uint64_t timeout_cycles = kForever) {
-  const uint64_t start = timeout_cycles == kForever ? 0 : cycles();
+  const Deadline deadline(timeout_cycles);
   OXCCL_NO_UNROLL for (Waiter waiter(comm, awaited); !ready();) {
-    if (timeout_cycles != kForever && cycles() - start >= timeout_cycles) return ncclTimeout;
+    if (deadline.has_passed()) return give_up(comm);
     if (!waiter.goes_on()) return ncclRemoteError;
   }
   return ncclSuccess;
@@ -86,10 +105,6 @@ OXCCL_DEVICE ncclResult_t wait_until(const ncclDevComm& comm, Awaited awaited, R
 
 // Whether this rank's waits have been given up, because its communicator has failed. A loop that polls memory by itself
 // should ask this now and then. It reads host memory, so it takes about a microsecond.
-OXCCL_DEVICE bool oxcclHasFailed(const ncclDevComm& comm) {
-  if (oxccl::load_relaxed(&comm.watch->clock) >> 32 == 0) return false;
-  oxccl::store_relaxed(comm.hasStopped, 1);
-  return true;
-}
+OXCCL_DEVICE bool oxcclHasFailed(const ncclDevComm& comm) { return oxccl::has_failed(comm); }
 
 #endif

@@ -327,7 +327,7 @@ impl Drop for Engine {
     fn drop(&mut self) {
         if let Backend::Gpu(gpu) = &mut self.backend {
             if !self.device_comms.is_empty() {
-                let _ = gpu.gpu().await_idle(|| self.lookout.health.check());
+                gpu.await_last_kernels();
                 self.device_comms.clear();
             }
             self.proxy.iter().for_each(Proxy::await_silence);

@@ -7,14 +7,16 @@ mod multicast;
 mod records;
 mod watcher;
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::mpsc::{self, TryRecvError};
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
 
-use oxccl_core::{Exchange, Result, ensure};
-use oxccl_node::{Pace, block_on};
+use oxccl_core::{Exchange, Result, ensure, log};
 
 use self::flats::{Flats, Place};
 pub use self::records::Record;
@@ -27,7 +29,11 @@ use crate::inbox::Inboxes;
 use crate::layout::{Control, Launch};
 pub use crate::layout::{DEVICE_MAGIC, DevComm, WindowRecord};
 use crate::monitor::Boards;
-use crate::{Allocation, Gpu, GpuEngine};
+use crate::shareable::AddressRange;
+use crate::{Gpu, GpuEngine};
+
+/// How long the end of a communicator waits for an application's kernels.
+const LAST_KERNELS: Duration = Duration::from_secs(5);
 
 /// Where one rank has mapped its communicator's windows.
 pub(crate) struct WindowSpace {
@@ -125,18 +131,47 @@ impl GpuEngine {
         Ok(if window.is_even { flat } else { window.views[rank].start as Address } + offset as u64)
     }
 
-    /// Zeroed memory for a device communicator's resources.
-    pub fn allocate_resources(&self, bytes: usize) -> Result<Allocation> {
+    /// Zeroed memory for a device communicator's resources, and its owner, whose drop waits for no kernel.
+    pub fn allocate_resources(&self, bytes: usize) -> Result<(Address, Box<dyn Any + Send>)> {
         self.warn_of_cached_windows();
-        let memory = Allocation::shareable(self.gpu, bytes)?;
+        let _context = self.gpu.enter_relaxed()?;
+        let whole = bytes.next_multiple_of(self.gpu.granularity()?);
+        let mut range = AddressRange::reserve(self.gpu, whole)?;
+        range.create(0, whole)?;
         // SAFETY: the memory is new, and has that size.
-        unsafe { self.resources().stream.fill(memory.address, bytes, 0) }.map(|()| memory)
+        unsafe { self.resources().stream.fill(range.address, bytes, 0)? };
+        Ok((range.address, Box::new(range)))
+    }
+
+    /// Gives an application's kernels a while to end. Nothing tells them from the rest of the GPU's work, which may be
+    /// another communicator's and be held for good, so the wait has a limit.
+    pub fn await_last_kernels(&self) {
+        let (gpu, roster, start, (is_busy, news)) = (self.gpu, &self.roster, Instant::now(), mpsc::channel::<()>());
+        let _ = oxccl_core::spawn("oxccl-idle", move || {
+            // SAFETY: it takes no arguments.
+            gpu.clean_up(|driver| unsafe { cuda!(driver, cuCtxSynchronize()) });
+            drop(is_busy);
+        });
+        while news.recv_timeout(Duration::from_millis(10)) == Err(RecvTimeoutError::Timeout) {
+            if roster.check().is_err() || roster.peers().any(|peer| roster.is_gone(peer) && !roster.has_left(peer)) {
+                return;
+            }
+            if start.elapsed() > LAST_KERNELS {
+                return log::warn(format_args!(
+                    "rank {} destroys its communicator while the GPU is busy: any kernel that still uses its device \
+                     communicators will give wrong results",
+                    roster.number()
+                ));
+            }
+        }
     }
 
     /// A device communicator with nothing but the resources in the window in `slot`, which start with a word of its own.
     pub fn bare_dev_comm(&self, slot: usize) -> DevComm {
         let ((address, window), launch) = (self.window_record(slot), &self.resources().launch);
         let (rank, size) = self.rank_and_size();
+        let watch = launch.boards + Boards::watch_offset(self.roster.rank(), self.roster.size()) as u64;
+        self.boards.watch().lsa_size.store(self.resources().windows.lsa.len() as u64, Ordering::Relaxed);
         DevComm {
             magic: DEVICE_MAGIC,
             rank: rank as u32,
@@ -148,7 +183,9 @@ impl GpuEngine {
             resource_stride_4g: window.stride_4g,
             resource_mc_offset_4k: window.mc_offset_4k,
             windows: self.control_address(offset_of!(Control, record_addresses)),
-            watch: launch.boards + Boards::watch_offset(self.roster.rank(), self.roster.size()) as u64,
+            watch,
+            // The clock's high half.
+            abort_flag: watch + 4,
             has_stopped: window.user_ptr,
             ..DevComm::default()
         }
@@ -201,20 +238,6 @@ impl GpuEngine {
 
     fn control_address(&self, offset: usize) -> Address {
         self.resources().inboxes.inbox(self.roster.rank()) + offset as u64
-    }
-}
-
-impl Gpu {
-    /// Waits until all work on the GPU is done, or `check` fails.
-    #[doc(hidden)]
-    pub fn await_idle(self, check: impl Fn() -> Result<()>) -> Result<()> {
-        let (is_busy, news) = mpsc::channel::<()>();
-        oxccl_core::spawn("oxccl-idle", move || {
-            // SAFETY: it takes no arguments.
-            self.clean_up(|driver| unsafe { cuda!(driver, cuCtxSynchronize()) });
-            drop(is_busy);
-        })?;
-        block_on(Pace::Block.until(|| check().map(|()| news.try_recv() != Err(TryRecvError::Empty))))
     }
 }
 

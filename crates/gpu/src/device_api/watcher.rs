@@ -102,7 +102,8 @@ impl Watcher {
         let written = watch.reports.iter().filter(|words| words.iter().any(|word| word.load(Relaxed) != 0));
         let reports = written.filter_map(|words| Report::read(words.each_ref().map(|word| word.swap(0, Relaxed))));
         let reports = Vec::from_iter(reports);
-        reports.iter().try_for_each(|report| self.check_presence(report, roster))?;
+        let lsa_size = watch.lsa_size.load(Relaxed).max(1) as usize;
+        reports.iter().try_for_each(|report| self.check_presence(report, roster, lsa_size))?;
         if let Some(gin) = gin {
             reports.iter().try_for_each(|report| self.check_gin(report, gin, now))?;
         }
@@ -124,12 +125,13 @@ impl Watcher {
     }
 
     /// A peer may do its part and then exit, so only a wait that has outlasted it counts.
-    fn check_presence(&self, report: &Report, roster: &Roster) -> Result<()> {
-        let is_needed = |peer| report.peer.is_none_or(|number| roster.number_of(peer) == number);
+    fn check_presence(&self, report: &Report, roster: &Roster, lsa_size: usize) -> Result<()> {
+        let is_teammate = |peer| roster.number_of(peer) / lsa_size == roster.number() / lsa_size;
+        let is_needed = |peer| report.peer.map_or(is_teammate(peer), |number| roster.number_of(peer) == number);
         let had_gone = |peer: usize| self.gone_at[peer].is_some_and(|time| report.at.wrapping_sub(time) as i32 >= 0);
         let mut gone = RankSet::from_iter(roster.peers().filter(|&peer| is_needed(peer) && had_gone(peer)));
-        // A wait that cannot name its peer may well have no need of one that has finished and left.
-        if report.peer.is_none() {
+        // A wait that cannot name its peer may well have no need of one that has finished and left, while others stay.
+        if report.peer.is_none() && gone.count() + 1 < lsa_size {
             gone = gone.such_that(|peer| !roster.has_left(peer));
         }
         if gone.is_empty() || report.kind > LSA_KINDS { Ok(()) } else { Err(roster.loss(gone, &report.label())) }

@@ -36,7 +36,9 @@ pub struct WindowRecord {
 pub struct Watch {
     pub clock: AtomicU64,
     pub misuse: AtomicU64,
-    unused: [AtomicU64; 6],
+    /// The ranks in an LSA team, for the monitor.
+    pub lsa_size: AtomicU64,
+    unused: [AtomicU64; 5],
     pub reports: [[AtomicU64; 2]; 64],
 }
 
@@ -60,6 +62,7 @@ pub struct DevComm {
     pub hybrid_lsa_barrier: [u32; 2],
     pub windows: u64,
     pub watch: u64,
+    pub abort_flag: u64,
     pub has_stopped: u64,
     pub gin_context_count: u32,
     pub gin_signal_count: u32,

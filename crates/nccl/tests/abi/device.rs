@@ -26,7 +26,7 @@ pub fn simulated(source: &'static str, wave: u32) -> Command {
     });
     // A hang becomes a failure. The first program to run compiles the library's kernels.
     let mut command = Command::new("timeout");
-    command.arg("100").arg(folder.join(name));
+    command.arg("300").arg(folder.join(name));
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().contains("CCL_")) {
         command.env_remove(name);
     }
@@ -105,6 +105,10 @@ scenarios! {
     abort_ends_waits: 32, "";
     a_peer_dies: 32, "";
     a_peer_dies_in_a_cluster: 32, "";
+    a_late_peer_hides_no_death: 32, "";
+    all_peers_leave: 32, "";
+    destroy_beside_a_held_stream: 32, "";
+    destroy_beside_a_peers_kernel: 32, "";
     a_barrier_too_many: 32, "";
     destroy_with_a_kernel_running: 32, "";
 }

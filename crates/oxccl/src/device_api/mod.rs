@@ -100,9 +100,9 @@ impl Communicator {
             if let Err(disagreement) = Requirements::compare(&forum.all_gather(needs)?) {
                 return Ok(Err(disagreement));
             }
-            let memory = self.with_gpu(|gpu| gpu.allocate_resources(bytes))??;
-            let buffer = memory.address as usize..memory.address as usize + bytes;
-            let resources = match self.register_in(forum, buffer, false, (None, Box::new(memory)))? {
+            let (start, memory) = self.with_gpu(|gpu| gpu.allocate_resources(bytes))??;
+            let buffer = start as usize..start as usize + bytes;
+            let resources = match self.register_in(forum, buffer, false, (None, memory))? {
                 Ok(window) => window,
                 Err(refusal) => return Ok(Err(refusal)),
             };
@@ -120,17 +120,13 @@ impl Communicator {
         })?
     }
 
-    /// Frees a device communicator once the GPU is idle. Peers need not call it, and theirs keep the memory alive.
+    /// Frees a device communicator whose kernels have ended on this rank. Peers' mappings keep the memory alive for theirs.
     pub fn destroy_dev_comm(&self, comm: &DevComm) -> Result<()> {
-        let find = |all: &[DeviceComm]| {
-            let found = all.iter().position(|it| it.described.resource_window == comm.resource_window);
-            found.ok_or_else(|| error!(InvalidArgument, "devComm has been destroyed, or is another communicator's"))
-        };
         self.check()?;
-        find(&self.engine()?.device_comms)?;
-        self.with_gpu(|gpu| gpu.gpu())?.await_idle(|| self.check())?;
         let mut engine = self.engine()?;
-        let place = find(&engine.device_comms)?;
+        let place = engine.device_comms.iter().position(|it| it.described.resource_window == comm.resource_window);
+        let place =
+            place.ok_or_else(|| error!(InvalidArgument, "devComm has been destroyed, or is another communicator's"))?;
         let resources = engine.device_comms.remove(place).resources;
         drop(engine);
         self.deregister_window(resources)

@@ -24,6 +24,9 @@ struct WholeBlock {
   __device__ static bool has(int) { return true; }
   __device__ static ncclCoopCta coop() { return {}; }
 };
+struct AnyOfEightLanes : EightLanes {
+  __device__ static ncclCoopAny coop() { return EightLanes::coop(); }
+};
 #ifndef __HIP__
 struct SpanOfOneWave : SecondWave {
   __device__ static ncclCoopWarpSpan coop() { return {1, 1, 3}; }
@@ -75,6 +78,7 @@ inline void coops(Rank& rank) {
   PASSES(rank, verdicts, exchange<EveryThirdLane>, 1, threads, comm, inbox.start, 30);
   PASSES(rank, verdicts, exchange<SecondWave>, 1, threads, comm, inbox.start, 40);
   PASSES(rank, verdicts, exchange<WholeBlock>, 1, threads, comm, inbox.start, 50);
+  PASSES(rank, verdicts, exchange<AnyOfEightLanes>, 1, threads, comm, inbox.start, 70);
 #ifndef __HIP__
   PASSES(rank, verdicts, exchange<SpanOfOneWave>, 1, threads, comm, inbox.start, 60);
 #endif
@@ -84,6 +88,8 @@ inline void coops(Rank& rank) {
 __global__ void use_every_barrier(int* verdict, ncclDevComm comm, ncclSymPtr<int> words, int count, int salt) {
   const int next = (comm.rank + 1) % comm.nRanks;
   for (int index = blockIdx.x * blockDim.x + threadIdx.x; index < count; index += gridDim.x * blockDim.x) {
+    // One that never waits must leave no trace.
+    const ncclLsaBarrierSession<ncclCoopThread> idle({}, comm, ncclTeamTagLsa(), index);
     ncclLsaBarrierSession<ncclCoopThread> barrier({}, comm, ncclTeamTagLsa(), index);
     words.lsaPtr(next)[index] = salt + index;
     barrier.sync({}, cuda::memory_order_acq_rel);

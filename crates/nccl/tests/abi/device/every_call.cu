@@ -44,5 +44,8 @@ extern "C" __global__ void within_a_wave(Arguments arguments) {
 }
 
 #ifndef WITHIN_A_WAVE
-extern "C" __global__ void in_a_block(Arguments arguments) { use(ncclCoopCta(), arguments); }
+extern "C" __global__ void in_a_block(Arguments arguments) {
+  use(ncclCoopCta(), arguments);
+  ncclCoopAny(ncclCoopWarp()).sync();
+}
 #endif

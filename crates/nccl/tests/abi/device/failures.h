@@ -87,6 +87,19 @@ __global__ void poll_by_hand(ncclDevComm comm) {
   while (!oxcclHasFailed(comm)) continue;
 }
 
+__global__ void poll_the_flag(ncclDevComm comm) {
+  while (*(volatile uint32_t*)comm.abortFlag == 0) continue;
+}
+
+__global__ void try_again_and_again(ncclDevComm comm) {
+  ncclLsaBarrierSession<ncclCoopThread> barrier({}, comm, ncclTeamTagLsa(), 0);
+  while (barrier.wait({}, cuda::memory_order_acquire, 1) == ncclTimeout) continue;
+}
+
+__global__ void receive(ncclDevComm comm, ncclLLA2AHandle handle) {
+  ncclLLA2ASession<ncclCoopThread>({}, comm, ncclTeamLsa(comm), handle, 0, 1).recv<int>(0);
+}
+
 __global__ void wait_briefly(int* verdict, ncclDevComm comm) {
   ncclLsaBarrierSession<ncclCoopThread> barrier({}, comm, ncclTeamTagLsa(), 0);
   EXPECT(barrier.sync({}, cuda::memory_order_acq_rel, 100000) == ncclTimeout);
@@ -100,10 +113,10 @@ inline void outlast_peer(Rank& rank) {
 }
 
 inline void abort_ends_waits(Rank& rank) {
-  const ncclDevComm comm = rank.dev_comm(lsa_barriers(1));
+  const ncclDevComm comm = rank.dev_comm(lsa_barriers(1)), fresh = rank.dev_comm(lsa_barriers(1));
   if (rank.rank == 1) return outlast_peer(rank);
   rank.launch(meet, 1, 32, comm, 0, 100);
-  rank.launch(poll_by_hand, 1, 1, comm);
+  for (auto kernel : {try_again_and_again, poll_by_hand, poll_the_flag}) rank.launch(kernel, 1, 1, fresh);
   usleep(100000);
   CHECK(cudaStreamQuery(rank.stream) != cudaSuccess);
   NCCL(ncclCommAbort(rank.comm));
@@ -119,6 +132,60 @@ inline void a_peer_dies(Rank& rank) {
   FAILS(rank.finish(), ncclRemoteError, "rank 1, whose process has ended");
   CHECK(std::strstr(ncclGetLastError(nullptr), "a kernel's LSA barrier 7"));
   NCCL(ncclDevCommDestroy(rank.comm, &comm));
+}
+
+// One thread waits for both peers. The first comes only once this rank has failed.
+inline void a_late_peer_hides_no_death(Rank& rank) {
+  const ncclDevComm comm = rank.dev_comm(lsa_barriers(1));
+  const ncclDevCommRequirements_t requirements = lsa_barriers(1);
+  ncclDevComm unmade;
+  ncclComm_t survivors;
+  NCCL(ncclCommSplit(rank.comm, rank.rank / 2, 0, &survivors, nullptr));
+  if (rank.rank == 2) usleep(100000), std::_Exit(0);
+  if (rank.rank == 0) {
+    rank.launch(meet, 1, 1, comm, 0, 1);
+    FAILS(rank.finish(), ncclRemoteError, "needs rank 2");
+  }
+  NCCL(ncclDevCommCreate(survivors, &requirements, &unmade));
+  NCCL(ncclCommDestroy(survivors));
+}
+
+// A receive cannot name its sender, but here there is none left.
+inline void all_peers_leave(Rank& rank) {
+  ncclLLA2AHandle handle;
+  ncclDevResourceRequirements entry;
+  ncclDevCommRequirements_t requirements = lsa_barriers(0);
+  NCCL(ncclLLA2ACreateRequirement(1, 1, &handle, requirements.resourceRequirementsList = &entry));
+  const ncclDevComm comm = rank.dev_comm(requirements);
+  if (rank.rank != 0) return;
+  rank.launch(receive, 1, 1, comm, handle);
+  FAILS(rank.finish(), ncclRemoteError, "a kernel's LL all-to-all block 0 on rank 0 needs rank");
+}
+
+// Another communicator's call holds a stream, which must not hold up this one's end.
+inline void destroy_beside_a_held_stream(Rank& rank) {
+  ncclComm_t other;
+  NCCL(ncclCommSplit(rank.comm, 0, 0, &other, nullptr));
+  int* const value = rank.allocate<int>(1);
+  rank.dev_comm(lsa_barriers(1));
+  if (rank.rank == 1) usleep(200000), std::_Exit(0);
+  NCCL(ncclAllReduce(value, value, 1, ncclInt, ncclSum, other, rank.stream));
+  NCCL(ncclCommDestroy(rank.comm));
+  rank.comm = nullptr;
+  NCCL(ncclCommAbort(other));
+}
+
+// For threads on one GPU: rank 1's kernel already waits for rank 0's when that destroys a device communicator.
+inline void destroy_beside_a_peers_kernel(Rank& rank) {
+  ncclDevComm old = rank.dev_comm(lsa_barriers(1)), comm = rank.dev_comm(lsa_barriers(1));
+  uint32_t index = 0;
+  int times = 1;
+  void* arguments[] = {&comm, &index, &times};
+  rank.run(meet, 1, 32, old, index, times);
+  if (rank.rank == 0) usleep(200000);
+  NCCL(ncclDevCommDestroy(rank.comm, &old));
+  CUDA(cudaLaunchKernel(meet, dim3(1), dim3(32), arguments, 0, rank.stream));
+  NCCL(rank.finish());
 }
 
 // Two hosts of two ranks. The second's ranks have other numbers in their team than in the communicator.
