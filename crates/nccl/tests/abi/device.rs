@@ -73,6 +73,15 @@ fn an_example_fails_on_a_wrong_result() {
     assert!(String::from_utf8_lossy(&output.stderr).contains("WRONG on rank"));
 }
 
+#[test]
+fn the_guides_first_kernel_prints_what_the_guide_says() {
+    const SOURCE: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/greet.cu");
+    let guide = include_str!("../../../../docs/device-api.md");
+    std::fs::write(SOURCE, guide.split_once("```cuda\n").unwrap().1.split_once("```").unwrap().0).unwrap();
+    let stdout = succeed(&mut simulated(SOURCE, 32)).stdout;
+    assert!(["rank 0 got 101", "rank 1 got 100"].iter().all(|line| stdout.contains(line) && guide.contains(line)));
+}
+
 fn scenario(name: &str, wave: u32, settings: &str) -> Printed {
     let settings = settings.split_whitespace().map(|setting| setting.split_once('=').unwrap());
     succeed(simulated("crates/nccl/tests/abi/device/lsa.cu", wave).arg(name).envs(settings))

@@ -2,12 +2,20 @@
 #pragma once
 
 #include <cstring>
+#include <mutex>
 
 #include "ranks.h"
 
 #define CHECK(condition) \
   if (!(condition)) FAIL("%s:%d: %s\nlast error: %s", __FILE__, __LINE__, #condition, ncclGetLastError(nullptr))
-#define FAILS(call, code, words) CHECK((call) == (code) && std::strstr(ncclGetLastError(nullptr), words))
+
+// A process has one last error, so its threads take turns. The call must not wait for another of them.
+inline std::mutex turn_to_fail;
+#define FAILS(call, code, words)                                                \
+  do {                                                                          \
+    const std::lock_guard<std::mutex> turn(turn_to_fail);                       \
+    CHECK((call) == (code) && std::strstr(ncclGetLastError(nullptr), words));   \
+  } while (0)
 
 // In a kernel that has `verdict`, which keeps the line of an assertion that has failed.
 #define EXPECT(condition) \
