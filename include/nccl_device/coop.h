@@ -74,21 +74,35 @@ class ncclCoopAny {
   OXCCL_DEVICE ncclCoopAny(ncclCoopWarpSpan coop) : kind(kSpan), span(coop) {}
 #endif
 
+  OXCCL_DEVICE int thread_rank() const { return visit(AskRank()); }
+  OXCCL_DEVICE int size() const { return visit(AskSize()); }
+  OXCCL_DEVICE int num_threads() const { return size(); }
+  OXCCL_DEVICE void sync() const { visit(Sync()); }
+
   // Calls `use` with the coop that this was made from.
   template <class Use>
-  OXCCL_DEVICE auto visit(Use use) const {
+  OXCCL_DEVICE auto visit(Use use) const -> decltype(use(ncclCoopCta())) {
 #ifdef OXCCL_HAS_NAMED_BARRIERS
     if (kind == kSpan) return use(span);
 #endif
     return kind == kLanes ? use(lanes) : use(ncclCoopCta());
   }
 
-  OXCCL_DEVICE int thread_rank() const { return visit([](auto coop) { return coop.thread_rank(); }); }
-  OXCCL_DEVICE int size() const { return visit([](auto coop) { return coop.size(); }); }
-  OXCCL_DEVICE int num_threads() const { return size(); }
-  OXCCL_DEVICE void sync() const { visit([](auto coop) { coop.sync(); }); }
-
  private:
+  // Not generic lambdas, which NVRTC takes for the host's.
+  struct AskRank {
+    template <class Coop>
+    OXCCL_DEVICE int operator()(Coop coop) const { return coop.thread_rank(); }
+  };
+  struct AskSize {
+    template <class Coop>
+    OXCCL_DEVICE int operator()(Coop coop) const { return coop.size(); }
+  };
+  struct Sync {
+    template <class Coop>
+    OXCCL_DEVICE void operator()(Coop coop) const { coop.sync(); }
+  };
+
   enum { kBlock, kLanes, kSpan } kind;
   ncclCoopLanes lanes;
 #ifdef OXCCL_HAS_NAMED_BARRIERS
@@ -172,9 +186,21 @@ OXCCL_DEVICE T ncclCoopBcast(ncclCoopWarpSpan coop, T value, int root, bool entr
 }
 #endif
 
+namespace oxccl {
+template <class T>
+struct Broadcast {
+  T value;
+  int root;
+  bool entrySync;
+
+  template <class Coop>
+  OXCCL_DEVICE T operator()(Coop coop) const { return ncclCoopBcast(coop, value, root, entrySync); }
+};
+}  // namespace oxccl
+
 template <class T>
 OXCCL_DEVICE T ncclCoopBcast(ncclCoopAny any, T value, int root, bool entrySync = true) {
-  return any.visit([=](auto coop) { return ncclCoopBcast(coop, value, root, entrySync); });
+  return any.visit(oxccl::Broadcast<T>{value, root, entrySync});
 }
 
 #endif

@@ -132,7 +132,8 @@ typedef struct ncclDevCommRequirements {
  * outputs are written when the call has finished. A reqs from other headers than these is ncclInvalidUsage. */
 ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t* reqs, ncclDevComm_t* outDevComm);
 
-/* This rank's kernels that use it must have ended. It waits for no other rank. The communicator's end does it too. */
+/* This rank's kernels that use it must have ended. It waits for no other rank, but with GIN it first sends what they
+ * have put, which a stopped peer can hold up. The communicator's end does it too. */
 ncclResult_t ncclDevCommDestroy(ncclComm_t comm, const ncclDevComm_t* devComm);
 
 /* Each fills in outReq, for resourceRequirementsList. ncclDevCommCreate then completes outHandle. */

@@ -11,7 +11,7 @@
 #include "nccl_device/target.h"
 
 /* Tells these headers from NVIDIA's. The low byte counts the changes to anything that kernels have compiled in. */
-#define OXCCL_DEVICE_MAGIC 0x0cc1de01
+#define OXCCL_DEVICE_MAGIC 0x0cc1de02
 
 /* The most windows that a communicator has at once. */
 #define OXCCL_MAX_WINDOWS 1024

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use oxccl_core::MAX_WINDOWS;
 
 /// `OXCCL_DEVICE_MAGIC`.
-pub const DEVICE_MAGIC: u32 = 0x0cc1_de01;
+pub const DEVICE_MAGIC: u32 = 0x0cc1_de02;
 
 /// Records are used in turn, so that a stale `ncclWindow_t` names no other window for a long time.
 pub const RECORDS: usize = 4 * MAX_WINDOWS;
