@@ -15,7 +15,8 @@ use crate::gin::Gin;
 use crate::meeting::Forum;
 use crate::{Communicator, Device};
 
-const CREATE: &str = "ncclDevCommCreate";
+/// The meeting's name, which the recorder would cut after 16 letters.
+const CREATE: &str = "create_dev_comm";
 
 /// What a rank holds for a device communicator.
 pub(crate) struct DeviceComm {
