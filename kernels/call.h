@@ -7,8 +7,20 @@
 #include "buffers.h"
 #include "layout.h"
 
-#define KERNEL(name, Argument, argument) \
-  extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) name(const __grid_constant__ Argument argument)
+// `blocks` of it fit in one multiprocessor.
+#if defined(OXCCL_TARGET_HIP)
+// Once the address of a parameter is taken, each thread copies all of it. So the kernel looks where the host has put it.
+#define DENSE_KERNEL(blocks, name, Argument, argument)                         \
+  DEVICE void name##_body(const Argument&);                                    \
+  extern "C" __global__ void __launch_bounds__(kMaxThreads) name(Argument) {   \
+    name##_body(*(const Argument*)__builtin_amdgcn_kernarg_segment_ptr());     \
+  }                                                                            \
+  DEVICE void name##_body(const Argument& argument)
+#else
+#define DENSE_KERNEL(blocks, name, Argument, argument) \
+  extern "C" __global__ void __launch_bounds__(kMaxThreads, blocks) name(const __grid_constant__ Argument argument)
+#endif
+#define KERNEL(name, Argument, argument) DENSE_KERNEL(1, name, Argument, argument)
 
 // The rank `turn` places after this one. Ranks start with different peers, which spreads the load on the links.
 DEVICE u32 peer_at(const Launch& launch, u32 turn) {
@@ -89,9 +101,7 @@ struct Call {
   template <class Ready>
   DEVICE bool keep_waiting(u32 peer, Ready ready) const {
     if (is_released()) return false;
-    announce();
-    store_relaxed(&board(launch.rank).awaited[peer], 1);
-    if (load_relaxed(&board(launch.rank).gone[peer])) {
+    if (awaits_in_vain(peer)) {
       // Pairs with the host's store to `gone`. A peer may do its part and then exit, so look once more.
       fence_system();
       if (!ready()) report(kFaultLost, peer, 0, 0);
@@ -180,32 +190,7 @@ struct Call {
   // Every thread calls this last. `steps` is what the call adds to the count of signalled steps.
   DEVICE void end_launch(u32 steps) const {
     __syncthreads();
-    if (threadIdx.x != 0) return;
-    // Outsiders take the ticket and the doorbells to mean that all blocks' work is visible. The first fence pairs with
-    // the second, in the last block, and that one with the stream waits that they release.
-    const bool is_watched = launch.ticket != 0 || launch.rings_doorbells;
-    if (gridDim.x > 1) {
-      if (is_watched) fence_device();
-      if (fetch_add(&state().finished_blocks, 1) + 1 != gridDim.x) return;
-      state().finished_blocks = 0;
-    }
-    const bool ends_call = launch.end_step == launch.steps;
-    const bool has_met_peers = is_collective() && launch.role != kRoleRelay;
-    if (ends_call && !has_met_peers) {
-      state().other_calls += 1;
-      state().relayed_calls += launch.uncounted_calls;
-    }
-    if (ends_call && has_met_peers) {
-      state().calls = number;
-      state().steps = steps_before + steps;
-      if (state().halt == 0) refresh_one_packet();
-    }
-    if (ends_call) state().running = 0;
-    if (launch.rings_doorbells) ring_doorbells(ends_call);
-    if (ends_call && launch.ticket != 0) {
-      fence_device();
-      store_relaxed(&state().ticket, launch.ticket);
-    }
+    if (threadIdx.x == 0) rarely([*this, steps] { end_block(steps); });
   }
 
   // The packets that `source` sends to `owner` in this call. Calls take turns on two sets.
@@ -248,7 +233,48 @@ struct Call {
   // A slot is rewritten every second call, so a byte of the number is enough to tell new from old.
   DEVICE u64 tagged(u64 value) const { return value << 8 | u8(number); }
 
+  DEVICE void end_block(u32 steps) const {
+    // Outsiders take the ticket and the doorbells to mean that all blocks' work is visible. The first fence pairs with
+    // the second, in the last block, and that one with the stream waits that they release.
+    const bool is_watched = launch.ticket != 0 || launch.rings_doorbells;
+    if (gridDim.x > 1) {
+      if (is_watched) fence_device();
+      if (fetch_add(&state().finished_blocks, 1) + 1 != gridDim.x) return;
+      state().finished_blocks = 0;
+    }
+    const bool ends_call = launch.end_step == launch.steps;
+    const bool has_met_peers = is_collective() && launch.role != kRoleRelay;
+    if (ends_call && !has_met_peers) {
+      state().other_calls += 1;
+      state().relayed_calls += launch.uncounted_calls;
+    }
+    if (ends_call && has_met_peers) {
+      state().calls = number;
+      state().steps = steps_before + steps;
+      if (state().halt == 0) refresh_one_packet();
+    }
+    if (ends_call) state().running = 0;
+    if (launch.rings_doorbells) ring_doorbells(ends_call);
+    if (ends_call && launch.ticket != 0) {
+      fence_device();
+      store_relaxed(&state().ticket, launch.ticket);
+    }
+  }
+
+  // Tells the host of the wait. True if `peer` will send nothing more.
+  DEVICE bool awaits_in_vain(u32 peer) const {
+    return rarely([*this, peer] {
+      announce();
+      store_relaxed(&board(launch.rank).awaited[peer], 1);
+      return load_relaxed(&board(launch.rank).gone[peer]) != 0;
+    });
+  }
+
   DEVICE bool is_released() const {
+    return rarely([*this] { return withdraw_if_released(); });
+  }
+
+  DEVICE bool withdraw_if_released() const {
     if (!load_relaxed(&board(launch.rank).release)) return false;
     store_relaxed(&state().halt, kHaltBroken);
     NO_UNROLL for (u32 peer = 0; peer < launch.size; ++peer) store_relaxed(control(peer).withdrawn + launch.rank, 1);
@@ -259,7 +285,7 @@ struct Call {
 
   // Tells the host which call this is, for its messages.
   DEVICE void announce() const {
-    const u64 counted = launch.role == kRoleWhole ? number : state().relayed_calls;
+    const u64 counted = launch.role == kRoleWhole ? u64(number) : state().relayed_calls;
     const u64 label = is_collective() ? counted + launch.uncounted_calls : ~state().other_calls;
     store_relaxed(&board(launch.rank).call_number, label);
     store_relaxed(&board(launch.rank).call_shape, launch.shape);
@@ -268,15 +294,17 @@ struct Call {
   }
 
   DEVICE void report(u32 fault, u32 peer, u64 peer_shape, u64 peer_count) const {
-    if (swap(&state().reported, 1)) return;
-    Board& mine = board(launch.rank);
-    announce();
-    store_relaxed(&mine.peer_shape, peer_shape);
-    store_relaxed(&mine.peer_count, peer_count);
-    store_relaxed(&mine.peer, peer);
-    // Pairs with the host's acquire load of `fault`.
-    fence_system();
-    store_relaxed(&mine.fault, fault);
+    rarely([*this, fault, peer, peer_shape, peer_count] {
+      if (swap(&state().reported, 1)) return;
+      Board& mine = board(launch.rank);
+      announce();
+      store_relaxed(&mine.peer_shape, peer_shape);
+      store_relaxed(&mine.peer_count, peer_count);
+      store_relaxed(&mine.peer, peer);
+      // Pairs with the host's acquire load of `fault`.
+      fence_system();
+      store_relaxed(&mine.fault, fault);
+    });
   }
 
   // A packet's flag has 32 bits, so one left alone for 2^32 calls would pass for new. Each call therefore stamps one

@@ -103,6 +103,23 @@ struct SmallFloat : F32 {
 typedef SmallFloat<u8, 4, 3, 0x7e, false, 0x7e> F8E4M3;
 typedef SmallFloat<u8, 5, 2, 0x7b, true, 0x7b> F8E5M2;
 
+// gfx942's encoding. Its bias is one more, it has no infinity, and the code of a negative zero is its only NaN.
+template <int kExponent, int kMantissa>
+struct Fnuz : F32 {
+  typedef u8 Stored;
+  typedef SmallFloat<u8, kExponent, kMantissa, 0x7f, false, 0x7f> Doubled;
+
+  static DEVICE float widen(u8 code) { return code == 0x80 ? bit_cast<float>(0x7fc00000) : Doubled::widen(code) / 2; }
+
+  static DEVICE u8 narrow(float value) {
+    const u8 code = Doubled::narrow(value * 2);
+    return value != value ? 0x80 : code == 0x80 ? 0 : code;
+  }
+};
+
+typedef Fnuz<4, 3> F8E4M3Fnuz;
+typedef Fnuz<5, 2> F8E5M2Fnuz;
+
 #if defined(OXCCL_HAS_F16_INSTRUCTIONS)
 struct F16 : F32 {
   typedef u16 Stored;
@@ -122,8 +139,35 @@ struct Bf16 : F32 {
   }
 };
 
+// Two elements, with the first in the low bits.
+template <class Element>
+DEVICE u32 narrow_pair(float first, float second) {
+  return Element::narrow(first) | u32(Element::narrow(second)) << 8 * sizeof(typename Element::Stored);
+}
+
+#define NARROW_PAIR(Element, instruction) \
+  template <>                             \
+  DEVICE u32 narrow_pair<Element>(float first, float second) { return instruction(first, second); }
+
+#if defined(OXCCL_HAS_16_BIT_PAIRS)
+NARROW_PAIR(F16, pair_to_f16)
+NARROW_PAIR(Bf16, pair_to_bf16)
+#endif
+#if defined(OXCCL_HAS_8_BIT_PAIRS)
+NARROW_PAIR(F8E4M3, pair_to_e4m3)
+NARROW_PAIR(F8E5M2, pair_to_e5m2)
+#endif
+#if defined(OXCCL_HAS_FNUZ_PAIRS)
+NARROW_PAIR(F8E4M3Fnuz, pair_to_e4m3fnuz)
+NARROW_PAIR(F8E5M2Fnuz, pair_to_e5m2fnuz)
+constexpr bool kFp8IsFnuz = true;
+#else
+constexpr bool kFp8IsFnuz = false;
+#endif
+
 // Calls `use` with a value of the type in which `op` combines `dtype`. The branch is the same in every thread.
-template <class Use>
+// With kAreWide the elements are in the combining width already, so one narrow float stands for all of its size.
+template <bool kAreWide = false, class Use>
 DEVICE void with_element_type(u32 dtype, u32 op, Use use) {
   if (dtype == kBool) return use(Bitwise<true>());
   if (op == kAnd || op == kOr || op == kXor) return use(Bitwise<false>());
@@ -136,11 +180,19 @@ DEVICE void with_element_type(u32 dtype, u32 op, Use use) {
     case kU32: return use(Integer<u32, u32>());
     case kI64: return use(Integer<i64, u64>());
     case kU64: return use(Integer<u64, u64>());
-    case kF16: return use(F16());
     case kF32: return use(F32());
     case kF64: return use(F64());
-    case kBf16: return use(Bf16());
-    case kF8e4m3: return use(F8E4M3());
-    case kF8e5m2: return use(F8E5M2());
+  }
+  if constexpr (kAreWide) {
+    return dtype == kF16 || dtype == kBf16 ? use(F16()) : use(F8E4M3());
+  } else {
+    switch (dtype) {
+      case kF16: return use(F16());
+      case kBf16: return use(Bf16());
+      case kF8e4m3: return use(F8E4M3());
+      case kF8e5m2: return use(F8E5M2());
+      case kF8e4m3fnuz: return use(F8E4M3Fnuz());
+      case kF8e5m2fnuz: return use(F8E5M2Fnuz());
+    }
   }
 }

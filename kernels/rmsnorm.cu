@@ -53,8 +53,7 @@ DEVICE void normalize_alone(const Tokens<Element> tokens) {
     if (call.may_start()) NormedStaged<Element>{call, it.launch, {it.launch, it.norm}}.run();            \
     call.end_launch(it.launch.steps - 1);                                                                \
   }                                                                                                      \
-  extern "C" __global__ void __launch_bounds__(kMaxThreads, sizeof(Element::Stored) == 2 ? 2 : 1)        \
-      oxccl_norm_alone_##suffix(const __grid_constant__ Normed it) {                                     \
+  DENSE_KERNEL(sizeof(Element::Stored) == 2 ? 2 : 1, oxccl_norm_alone_##suffix, Normed, it) {            \
     if (!it.launch.state || Call(it.launch).may_start()) normalize_alone<Element>({it.launch, it.norm}); \
     if (it.launch.state) Call(it.launch).end_launch(0);                                                  \
   }

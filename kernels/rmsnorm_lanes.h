@@ -15,25 +15,6 @@ DEVICE float swap_lanes(float value, u32 distance) {
 DEVICE float square_root(float value) { return __builtin_sqrtf(value); }
 #endif
 
-// Two elements, with the first in the low bits.
-template <class Element>
-DEVICE u32 narrow_pair(float first, float second) {
-  return Element::narrow(first) | u32(Element::narrow(second)) << 8 * sizeof(typename Element::Stored);
-}
-
-#define NARROW_PAIR(Element, instruction) \
-  template <>                             \
-  DEVICE u32 narrow_pair<Element>(float first, float second) { return instruction(first, second); }
-
-#if defined(OXCCL_HAS_16_BIT_PAIRS)
-NARROW_PAIR(F16, pair_to_f16)
-NARROW_PAIR(Bf16, pair_to_bf16)
-#endif
-#if defined(OXCCL_HAS_8_BIT_PAIRS)
-NARROW_PAIR(F8E4M3, pair_to_e4m3)
-NARROW_PAIR(F8E5M2, pair_to_e5m2)
-#endif
-
 // By words, or the compiler would keep each element of a waiting vector in a register of its own.
 template <>
 DEVICE Lanes<Bf16, 16> Lanes<Bf16, 16>::widen(Vector vector) {
@@ -44,7 +25,7 @@ DEVICE Lanes<Bf16, 16> Lanes<Bf16, 16>::widen(Vector vector) {
   return lanes;
 }
 
-static __device__ __noinline__ void store_vector_out_of_line(u64 address, u64 available, Vector vector) {
+SHARED_BY_TYPES void store_vector_out_of_line(u64 address, u64 available, Vector vector) {
   store_output(address, available, vector);
 }
 

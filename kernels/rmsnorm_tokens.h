@@ -23,8 +23,8 @@ struct Tokens {
 
   DEVICE u32 token_bytes() const { return norm.hidden * kElementBytes; }
 
-  // Whether `normalize_tiles` can be used.
-  DEVICE bool fit_tiles() const { return norm.tile_tokens != 0 && norm.is_aligned; }
+  // Whether `normalize_tiles` can be used. Of fp8's two encodings it has only the GPU's own.
+  DEVICE bool fit_tiles() const { return norm.tile_tokens != 0 && norm.is_aligned && !is_foreign_fp8(); }
 
   // Writes both outputs of `count` tokens from `first`, a tile of whole tokens at a time. A group of lanes holds kRuns
   // runs of one token in registers, its *span*, so each is read once. `open(token, span)` returns what starts to load
@@ -74,7 +74,7 @@ struct Tokens {
       const float by = factor(partial);
       if (is_fp8()) {
         UNROLL for (u32 run = 0; run < kRuns; ++run) {
-          const Chunk<8> codes = to_fp8(sums[run], weights[run], by, scale);
+          const Chunk<8> codes = to_fp8<kFp8IsFnuz>(sums[run], weights[run], by, scale);
           if (exists(done, run)) ((Chunk<8>*)norm.output)[index + run * kLanes] = codes;
         }
       } else {
@@ -138,7 +138,8 @@ struct Tokens {
   DEVICE void write_output(u64 token, u32 column, const Octet& sums, const Octet& weights, float by,
                            float scale) const {
     if (!is_fp8()) return store_octet(norm.output, token, column, to_elements(sums, weights, by));
-    store_output(norm.output + token * norm.hidden + column, norm.hidden - column, to_fp8(sums, weights, by, scale));
+    const Chunk<8> codes = is_fnuz() ? to_fp8<true>(sums, weights, by, scale) : to_fp8<false>(sums, weights, by, scale);
+    store_output(norm.output + token * norm.hidden + column, norm.hidden - column, codes);
   }
 
   // The sum of the squares of a run, in every lane. The first five folds are between lanes. In each of the first three,
@@ -171,6 +172,8 @@ struct Tokens {
 
  private:
   DEVICE bool is_fp8() const { return norm.output_type != launch.dtype; }
+  DEVICE bool is_fnuz() const { return norm.output_type == kF8e4m3fnuz || norm.output_type == kF8e5m2fnuz; }
+  DEVICE bool is_foreign_fp8() const { return kFp8IsFnuz ? is_fp8() && !is_fnuz() : is_fnuz(); }
 
   static DEVICE void store_octet(Octet* at, const Octet& octet) {
     UNROLL for (u32 v = 0; v < kVectors; ++v) store_streaming(at->vectors + v, octet.vectors[v]);
@@ -202,6 +205,7 @@ struct Tokens {
     return octet;
   }
 
+  template <bool kIsFnuz>
   DEVICE Chunk<8> to_fp8(const Octet& sums, const Octet& weights, float by, float scale) const {
     float values[kOctet];
     normalize(sums, weights, by, values);
@@ -209,8 +213,9 @@ struct Tokens {
     const float inverse = 1 / scale;
     UNROLL for (u32 i = 0; i < kOctet; i += 2) {
       const float a = values[i] * inverse, b = values[i + 1] * inverse;
-      const u32 pair = norm.output_type == kF8e4m3 ? narrow_pair<F8E4M3>(a, b) : narrow_pair<F8E5M2>(a, b);
-      codes.words[i / 4] |= pair << i % 4 * 8;
+      const u32 ocp = norm.output_type == kF8e4m3 ? narrow_pair<F8E4M3>(a, b) : narrow_pair<F8E5M2>(a, b);
+      const u32 fnuz = norm.output_type == kF8e4m3fnuz ? narrow_pair<F8E4M3Fnuz>(a, b) : narrow_pair<F8E5M2Fnuz>(a, b);
+      codes.words[i / 4] |= (kIsFnuz ? fnuz : ocp) << i % 4 * 8;
     }
     return codes;
   }

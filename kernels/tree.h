@@ -39,9 +39,18 @@ struct Lanes {
       UNROLL for (int i = 0; i < kCount; ++i) at[i] = Element::divide(at[i], n);
     }
     if (has_bias) *this = combine(kSum, *this, widen(bias));
-    Stored stored;
-    UNROLL for (int i = 0; i < kCount; ++i) stored.at[i] = Element::narrow(at[i]);
-    return bit_cast<Chunk<kBytes>>(stored);
+    constexpr int kBits = 8 * sizeof(typename Element::Stored);
+    if constexpr (kCallsRarePaths && kBits < 8 * sizeof(typename Element::Wide)) {
+      Chunk<kBytes> chunk = {};
+      UNROLL for (int i = 0; i < kCount; i += 2) {
+        chunk.words[i * kBits / 32] |= narrow_pair<Element>(at[i], at[i + 1]) << i * kBits % 32;
+      }
+      return chunk;
+    } else {
+      Stored stored;
+      UNROLL for (int i = 0; i < kCount; ++i) stored.at[i] = Element::narrow(at[i]);
+      return bit_cast<Chunk<kBytes>>(stored);
+    }
   }
 };
 
@@ -58,25 +67,127 @@ DEVICE Lanes<Element, kBytes> sum_tree(const Chunk<kBytes>* inputs, int n) {
   }
 }
 
-// Any operator over any number of ranks, taking `input(rank)` in turn. The stack holds one finished subtree for each
-// set bit of the count so far, so they merge as a binary counter carries.
-template <class Element, int kBytes, class Input>
-DEVICE Lanes<Element, kBytes> reduce_in_turn(u32 op, u32 n, const Extras* scalars, Input input) {
-  typedef Lanes<Element, kBytes> Value;
-  Value stack[6];
+// Combines `leaf(rank)` of any number of ranks, taking them in turn. The stack holds one finished subtree for each set
+// bit of the count so far, so they merge as a binary counter carries.
+template <class Leaf, class Combine>
+DEVICE auto fold_in_turn(u32 n, Leaf leaf, Combine combine) {
+  decltype(leaf(0)) stack[6], value;
   static_assert(kMaxRanks <= 1 << 6, "the stack must be as deep as the tree");
-  Value value;
   int depth = 0;
   NO_UNROLL for (u32 rank = 0; rank < n; ++rank) {
-    value = Value::widen(input(rank));
-    if (scalars) value.scale(scalars[rank].first);
+    value = leaf(rank);
     const bool is_last = rank + 1 == n;
     NO_UNROLL for (u32 carry = is_last ? ~0u : rank; (carry & 1) && depth > 0; carry >>= 1) {
-      value = Value::combine(op, stack[--depth], value);
+      value = combine(stack[--depth], value);
     }
     if (!is_last) stack[depth++] = value;
   }
   return value;
+}
+
+template <class Element, int kBytes, class Input>
+DEVICE Lanes<Element, kBytes> reduce_in_turn(u32 op, u32 n, const Extras* scalars, Input input) {
+  typedef Lanes<Element, kBytes> Value;
+  const auto leaf = [&](u32 rank) {
+    Value value = Value::widen(input(rank));
+    if (scalars) value.scale(scalars[rank].first);
+    return value;
+  };
+  return fold_in_turn(n, leaf, [&](const Value& left, const Value& right) { return Value::combine(op, left, right); });
+}
+
+// The same for a sum of at most eight ranks. It needs no stack, which on AMD would make each launch set up scratch memory.
+template <class Element, int kBytes, class Input>
+DEVICE Lanes<Element, kBytes> sum_in_registers(u32 n, Input input) {
+  Chunk<kBytes> inputs[kUnrolledRanks] = {};
+  NO_UNROLL for (u32 rank = n; rank-- > 0;) {
+    UNROLL for (u32 nth = kUnrolledRanks - 1; nth > 0; --nth) inputs[nth] = inputs[nth - 1];
+    inputs[0] = input(rank);
+  }
+  return sum_tree<Element, kUnrolledRanks>(inputs, n);
+}
+
+// The Lanes of a vector of any type. Where rare paths are calls, the kernels for any element share these steps, in the
+// place of a loop for each type. The largest argument comes first, which keeps it in registers.
+struct AnyLanes {
+  u32 words[16];
+
+  static RARE AnyLanes widen(Vector vector, u32 dtype, u32 op) {
+    AnyLanes any = {};
+    with_element_type(dtype, op, [&](auto element) { any.set(Lanes<decltype(element), 16>::widen(vector)); });
+    return any;
+  }
+
+  // A vector with the element in `scalar`'s low bytes in every lane.
+  static DEVICE Vector repeat(u64 scalar, u32 element_bytes) {
+    NO_UNROLL for (u32 bits = 8 * element_bytes; bits < 64; bits *= 2) {
+      scalar = (scalar & ((1ull << bits) - 1)) | scalar << bits;
+    }
+    return {{u32(scalar), u32(scalar >> 32), u32(scalar), u32(scalar >> 32)}};
+  }
+
+  static RARE AnyLanes combine(AnyLanes right, const AnyLanes* left, u32 dtype, u32 op) {
+    with_element_type<true>(dtype, op, [&](auto element) {
+      typedef decltype(element) Element;
+      right.set(Lanes<Element, 16>::combine(op, left->as<Element>(), right.as<Element>()));
+    });
+    return right;
+  }
+
+  static RARE AnyLanes divide(AnyLanes total, u32 dtype, u32 n) {
+    with_element_type<true>(dtype, kAvg, [&](auto element) {
+      auto lanes = total.as<decltype(element)>();
+      UNROLL for (auto& lane : lanes.at) lane = element.divide(lane, n);
+      total.set(lanes);
+    });
+    return total;
+  }
+
+  static RARE Vector narrow(AnyLanes total, u32 dtype, u32 op) {
+    Vector vector = {};
+    with_element_type(dtype, op, [&](auto element) { vector = total.as<decltype(element)>().finish(kSum, 1); });
+    return vector;
+  }
+
+ private:
+  template <class Value>
+  DEVICE void set(const Value& value) {
+    copy_bytes(words, &value, sizeof(Value));
+  }
+
+  template <class Element>
+  DEVICE Lanes<Element, 16> as() const {
+    Lanes<Element, 16> value;
+    copy_bytes(&value, words, sizeof(value));
+    return value;
+  }
+};
+
+template <int kTo, int kFrom>
+DEVICE Chunk<kTo> resized(Chunk<kFrom> from) {
+  Chunk<kTo> to = {};
+  copy_bytes(&to, &from, kTo < kFrom ? kTo : kFrom);
+  return to;
+}
+
+template <int kBytes, class Input>
+DEVICE Chunk<kBytes> reduce_by_calls(const Launch& launch, const Extras* scalars, Chunk<kBytes> bias, Input input) {
+  const u32 dtype = launch.dtype, op = launch.op;
+  const auto widen = [&](auto chunk) { return AnyLanes::widen(resized<16>(chunk), dtype, op); };
+  const auto leaf = [&](u32 rank) {
+    const AnyLanes value = widen(input(rank));
+    if (!scalars) return value;
+    const AnyLanes left = value;
+    return AnyLanes::combine(widen(AnyLanes::repeat(scalars[rank].first, launch.element_bytes)), &left, dtype, kProd);
+  };
+  const auto combine = [&](const AnyLanes& left, AnyLanes right) { return AnyLanes::combine(right, &left, dtype, op); };
+  AnyLanes total = fold_in_turn(launch.size, leaf, combine);
+  if (op == kAvg) total = AnyLanes::divide(total, dtype, launch.size);
+  if (launch.bias) {
+    const AnyLanes left = total;
+    total = AnyLanes::combine(widen(bias), &left, dtype, kSum);
+  }
+  return resized<kBytes>(AnyLanes::narrow(total, dtype, op));
 }
 
 // In place of an element type: the kernel serves every type, operator and number of ranks.
@@ -98,11 +209,17 @@ template <class Element, int kBytes, class Input>
 DEVICE Chunk<kBytes> reduce(const Launch& launch, const Extras* scalars, u64 offset, u64 available, Input input) {
   if constexpr (kIsAny<Element>) {
     Chunk<kBytes> result = launch.bias ? load_input<kBytes>(launch.bias + offset, available) : Chunk<kBytes>{};
-    with_element_type(launch.dtype, launch.op, [&](auto element) {
-      auto total = reduce_in_turn<decltype(element), kBytes>(launch.op, launch.size, scalars, input);
-      result = total.finish(launch.op, launch.size, launch.bias != 0, result);
-    });
+    if constexpr (kCallsRarePaths) {
+      result = reduce_by_calls(launch, scalars, result, input);
+    } else {
+      with_element_type(launch.dtype, launch.op, [&](auto element) {
+        auto total = reduce_in_turn<decltype(element), kBytes>(launch.op, launch.size, scalars, input);
+        result = total.finish(launch.op, launch.size, launch.bias != 0, result);
+      });
+    }
     return result;
+  } else if constexpr (kCallsRarePaths) {
+    return sum_in_registers<Element, kBytes>(launch.size, input).finish(launch.op, launch.size);
   } else {
     return reduce_in_turn<Element, kBytes>(kSum, launch.size, nullptr, input).finish(launch.op, launch.size);
   }

@@ -160,6 +160,39 @@ OXCCL_DEVICE uint16_t float_to_f16(float value) {
   return bit_cast<uint16_t>(_Float16(value));
 }
 
+// As in platform_cuda.h.
+#if defined(__gfx950__) || defined(__gfx1250__)
+#define OXCCL_HAS_16_BIT_PAIRS 1
+OXCCL_DEVICE uint32_t pair_to_f16(float first, float second) {
+  return float_to_f16(first) | uint32_t(float_to_f16(second)) << 16;
+}
+OXCCL_DEVICE uint32_t pair_to_bf16(float first, float second) {
+  typedef float Floats __attribute__((ext_vector_type(2)));
+  typedef __bf16 Halves __attribute__((ext_vector_type(2)));
+  return __builtin_bit_cast(uint32_t, __builtin_convertvector((Floats{first, second}), Halves));
+}
+#endif
+
+// The instructions would make a NaN or an infinity of what is too large.
+OXCCL_DEVICE float saturate(float value, float largest) {
+  return value != value ? value : __builtin_amdgcn_fmed3f(value, -largest, largest);
+}
+#define OXCCL_NARROW_PAIR(name, type, largest)                                                           \
+  OXCCL_DEVICE uint16_t name(float first, float second) {                                                \
+    return __builtin_amdgcn_cvt_pk_##type##_f32(saturate(first, largest), saturate(second, largest), 0, false); \
+  }
+// The same instructions give another encoding on gfx942.
+#if defined(__gfx942__)
+#define OXCCL_HAS_FNUZ_PAIRS 1
+OXCCL_NARROW_PAIR(pair_to_e4m3fnuz, fp8, 240)
+OXCCL_NARROW_PAIR(pair_to_e5m2fnuz, bf8, 57344)
+#elif defined(__gfx950__) || defined(__GFX12__)
+#define OXCCL_HAS_8_BIT_PAIRS 1
+OXCCL_NARROW_PAIR(pair_to_e4m3, fp8, 448)
+OXCCL_NARROW_PAIR(pair_to_e5m2, bf8, 57344)
+#endif
+#undef OXCCL_NARROW_PAIR
+
 }  // namespace oxccl
 
 #endif

@@ -42,13 +42,19 @@ pub enum DataType {
     U16,
     /// A [`Bool`].
     Bool,
+    /// The 8-bit float with 4 exponent bits of AMD's gfx942: no infinity or negative zero, and 240 at most.
+    #[doc(hidden)]
+    F8E4M3Fnuz,
+    /// The same with 5 exponent bits, and 57,344 at most.
+    #[doc(hidden)]
+    F8E5M2Fnuz,
 }
 
 impl DataType {
     /// Every type, in the order of the discriminants.
     pub const ALL: &[Self] = {
         use DataType::*;
-        &[I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2, I16, U16, Bool]
+        &[I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2, I16, U16, Bool, F8E4M3Fnuz, F8E5M2Fnuz]
     };
 
     /// The types that NCCL has.
@@ -58,7 +64,7 @@ impl DataType {
     /// Bytes in one element.
     pub const fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 | Self::Bool => 1,
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 | Self::F8E4M3Fnuz | Self::F8E5M2Fnuz | Self::Bool => 1,
             Self::F16 | Self::Bf16 | Self::I16 | Self::U16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
@@ -67,7 +73,23 @@ impl DataType {
 
     /// Whether it is a floating-point type.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::F32 | Self::F64 | Self::Bf16 | Self::F8E4M3 | Self::F8E5M2)
+        matches!(self, Self::F16 | Self::F32 | Self::F64 | Self::Bf16) || self.is_fp8()
+    }
+
+    /// Whether it is an 8-bit float, in either encoding.
+    #[doc(hidden)]
+    pub const fn is_fp8(self) -> bool {
+        matches!(self, Self::F8E4M3 | Self::F8E5M2 | Self::F8E4M3Fnuz | Self::F8E5M2Fnuz)
+    }
+
+    /// What it stands for where 8-bit floats have gfx942's encoding.
+    #[doc(hidden)]
+    pub const fn as_fnuz(self) -> Self {
+        match self {
+            Self::F8E4M3 => Self::F8E4M3Fnuz,
+            Self::F8E5M2 => Self::F8E5M2Fnuz,
+            other => other,
+        }
     }
 
     /// The bytes in a buffer of `len` elements, if there can be one.
@@ -80,8 +102,23 @@ impl DataType {
     /// The name used in messages, such as `bf16`.
     pub const fn name(self) -> &'static str {
         const NAMES: &[&str] = &[
-            "i8", "u8", "i32", "u32", "i64", "u64", "f16", "f32", "f64", "bf16", "f8e4m3", "f8e5m2", "i16", "u16",
+            "i8",
+            "u8",
+            "i32",
+            "u32",
+            "i64",
+            "u64",
+            "f16",
+            "f32",
+            "f64",
+            "bf16",
+            "f8e4m3",
+            "f8e5m2",
+            "i16",
+            "u16",
             "bool",
+            "f8e4m3fnuz",
+            "f8e5m2fnuz",
         ];
         NAMES[self as usize]
     }

@@ -65,7 +65,7 @@ impl Norm {
         let sums = call.collective == Collective::AllReduce && call.op == ReduceOp::Sum && call.scale.is_none();
         check!(sums, "only the plain sum of an all_reduce can be normalised");
         check!(Self::TYPES.contains(&dtype), "the type is {dtype}, and must be f32, f16 or bf16");
-        let is_fp8 = matches!(output_type, DataType::F8E4M3 | DataType::F8E5M2);
+        let is_fp8 = output_type.is_fp8();
         check!(is_fp8 || output_type == dtype, "the output's type is {output_type}, and must be {dtype} or fp8");
         check!(is_fp8 || self.scale.is_null(), "only an fp8 output takes a scale, and this one is {output_type}");
         let most = Self::MAX_HIDDEN;

@@ -16,10 +16,17 @@ pub struct Signature {
 
 /// In the operator's place.
 const PRE_MULTIPLIED_SUM: u64 = ReduceOp::ALL.len() as u64;
-const _: () = assert!(DataType::ALL.len() <= 16 && PRE_MULTIPLIED_SUM < 16, "each has 4 bits");
+const _: () = assert!(DataType::ALL.len() <= 32 && PRE_MULTIPLIED_SUM < 16, "they have 5 bits and 4");
 const HAS_BIAS: u64 = 1 << 40;
 const ON_WINDOWS: u64 = 1 << 41;
 const ZERO_CTAS: u64 = 1 << 42;
+/// From a type's low bits up to its fifth, which is among the flags.
+const FIFTH_BIT: u32 = 35;
+
+/// `dtype`, with its low bits at `shift`.
+const fn type_bits(dtype: DataType, shift: u32) -> u64 {
+    (dtype as u64 & 0xf | dtype as u64 >> 4 << FIFTH_BIT) << shift
+}
 
 /// In the collective's place. The operator's then has the output's type, and the root's and the bits from
 /// [`EPSILON_HIGH`] have epsilon. The count has the tokens above the hidden size.
@@ -52,7 +59,7 @@ impl Signature {
         let mut count = if call.collective == Collective::Barrier { 0 } else { call.bytes() };
         if call.collective.reduces() {
             let op = if call.scale.is_some() { PRE_MULTIPLIED_SUM } else { call.op as u64 };
-            shape |= (call.dtype as u64) << 8 | op << 12 | if call.bias.is_null() { 0 } else { HAS_BIAS };
+            shape |= type_bits(call.dtype, 8) | op << 12 | if call.bias.is_null() { 0 } else { HAS_BIAS };
             count = call.count;
         }
         if call.collective.has_root() {
@@ -64,7 +71,7 @@ impl Signature {
     #[inline(never)]
     fn normed(call: &Call, norm: &Norm) -> Self {
         let epsilon = u64::from(norm.epsilon.abs().to_bits());
-        let types = (call.dtype as u64) << 8 | (norm.output_type as u64) << 12;
+        let types = type_bits(call.dtype, 8) | type_bits(norm.output_type, 12);
         let residual = if call.bias.is_null() { 0 } else { HAS_BIAS };
         Self {
             shape: NORMED | types | (epsilon & 0xff_ffff) << 16 | residual | epsilon >> 24 << EPSILON_HIGH,
@@ -112,7 +119,8 @@ impl Signature {
 
     fn fields(self) -> Vec<String> {
         let Self { shape, count } = self;
-        let dtype = |shift: u32| DataType::ALL.get((shape >> shift & 0xf) as usize).map_or("unknown", |it| it.name());
+        let code = |shift: u32| shape >> shift & 0xf | (shape >> (shift + FIFTH_BIT) & 1) << 4;
+        let dtype = |shift: u32| DataType::ALL.get(code(shift) as usize).map_or("unknown", |it| it.name());
         let flag = |bit: u64, yes: &str, no: &str| if shape & bit != 0 { yes } else { no }.to_owned();
         let root = shape >> 16 & 0xff_ffff;
         let mut fields = if shape & 0xff == NORMED {
@@ -158,6 +166,15 @@ mod tests {
     fn unused_fields_do_not_matter() {
         let words = call(Collective::AllGather, 2, DataType::F32).with_op(ReduceOp::Max).with_root(3);
         assert_eq!(Signature::of(&words), Signature::of(&call(Collective::AllGather, 8, DataType::U8)));
+    }
+
+    #[test]
+    fn every_type_has_a_signature_and_a_name_of_its_own() {
+        let of = |dtype| Signature::of(&call(Collective::AllReduce, 8, dtype));
+        for &dtype in &DataType::ALL[1..] {
+            let error = Signature::mismatch(1, (0, of(DataType::I8)), (1, of(dtype)));
+            assert!(error.message().ends_with(&format!("with type i8, but rank 1 with type {dtype}")), "{error}");
+        }
     }
 
     #[test]

@@ -1,5 +1,8 @@
 //! The embedded kernel source, and its code for a GPU.
 
+#[cfg(test)]
+mod disassembly;
+
 use std::sync::LazyLock;
 
 use oxccl_core::{Result, Settings};

@@ -86,10 +86,11 @@ export! {
         scale: *const f32, tokens: usize, hidden: usize, epsilon: f32, datatype: c_int, output_type: c_int,
         comm: Handle, stream: StreamHandle,
     ) -> Result<()> {
-        let call = |_: &Entry| {
+        let call = |entry: &Entry| {
             let dtype = argument::datatype(datatype)?;
             let unknown = |_| error!(InvalidArgument, "outputType {output_type} is not a type");
-            let norm = Norm::new(hidden, weight, epsilon, output, argument::datatype(output_type).map_err(unknown)?);
+            let output_type = entry.encoded(argument::datatype(output_type).map_err(unknown)?)?;
+            let norm = Norm::new(hidden, weight, epsilon, output, output_type);
             Call::all_reduce_rmsnorm(input, (residual, residual_out), tokens, dtype, norm.with_scale(scale))
         };
         // SAFETY: the caller's promise.
@@ -121,7 +122,8 @@ impl Arguments {
 
     #[inline(always)]
     pub fn call(self, collective: Collective, entry: &Entry) -> Result<Call> {
-        let call = Call::new(collective, self.send, self.recv, self.count, argument::datatype(self.datatype)?);
+        let dtype = entry.encoded(argument::datatype(self.datatype)?)?;
+        let call = Call::new(collective, self.send, self.recv, self.count, dtype);
         operators::apply(entry, self.op, call.with_root(argument::index("root", self.root)?))
     }
 }

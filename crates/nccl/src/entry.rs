@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use oxccl::{Communicator, Config, Error, Result, UniqueId};
+use oxccl::{Communicator, Config, DataType, Device, Error, Result, UniqueId};
 use oxccl_core::error;
 
 use crate::busy::Busy;
@@ -17,6 +17,7 @@ pub struct Entry {
     comm: OnceLock<Result<Communicator>>,
     abort_flag: Arc<AtomicBool>,
     recovery: Mutex<Recovery>,
+    has_fnuz: OnceLock<bool>,
     pub busy: Busy,
     pub options: Options,
     pub operators: Registry<PreMulSum>,
@@ -38,9 +39,9 @@ pub struct Recovery {
 
 impl Entry {
     pub fn new(options: Options) -> Self {
-        let (comm, abort_flag, recovery, busy) = Default::default();
+        let (comm, abort_flag, recovery, has_fnuz, busy) = Default::default();
         let (operators, buffers, windows) = (Registry::new(), Registry::new(), Registry::new());
-        Self { comm, abort_flag, recovery, busy, options, operators, buffers, windows }
+        Self { comm, abort_flag, recovery, has_fnuz, busy, options, operators, buffers, windows }
     }
 
     /// The config for its set-up, which [`Self::abort`] can end.
@@ -73,6 +74,20 @@ impl Entry {
     #[inline(always)]
     pub fn communicator(&self) -> Result<&Communicator> {
         self.comm.get().ok_or_else(in_progress)?.as_ref().map_err(Error::clone)
+    }
+
+    /// What `dtype` means here. On gfx942, RCCL's 8-bit floats have that GPU's own encoding.
+    #[inline(always)]
+    pub fn encoded(&self, dtype: DataType) -> Result<DataType> {
+        Ok(if dtype.is_fp8() && self.has_fnuz()? { dtype.as_fnuz() } else { dtype })
+    }
+
+    fn has_fnuz(&self) -> Result<bool> {
+        if let Some(&known) = self.has_fnuz.get() {
+            return Ok(known);
+        }
+        let has_fnuz = matches!(self.communicator()?.device(), Device::Gpu(gpu) if gpu.target()? == "gfx942");
+        Ok(*self.has_fnuz.get_or_init(|| has_fnuz))
     }
 
     /// Its first failure, in set-up or since.

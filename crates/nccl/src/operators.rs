@@ -30,6 +30,7 @@ export! {
     ) -> Result<()> {
         let (entry, out, dtype) = (comm.hold()?, non_null("op", op)?, argument::datatype(datatype)?);
         entry.ready()?;
+        let dtype = entry.encoded(dtype)?;
         let in_memory = Scalar::At(non_null("scalar", scalar)?.as_ptr());
         let scalar = match residence {
             SCALAR_DEVICE => in_memory,

@@ -2,6 +2,7 @@
 //!
 //!     runner nvrtc|hiprtc LIBRARY                       answers "MAJOR.MINOR PATH"
 //!     runner nvrtc|hiprtc LIBRARY COMPANION OPTION...   answers the code
+//!     runner exec PROGRAM ARGUMENT...                   becomes that program
 //!
 //! COMPANION is a library to load first, if it is there. Standard input holds the name and the text of the program and
 //! then of each header, all as C strings. An answer goes to standard output, followed by its length in 8 bytes.
@@ -9,7 +10,7 @@
 #![no_std]
 #![no_main]
 
-use core::ffi::{CStr, c_char, c_int, c_ulong, c_void};
+use core::ffi::{CStr, c_char, c_int, c_long, c_ulong, c_void};
 use core::mem::transmute_copy;
 use core::ptr::{null, null_mut};
 
@@ -32,12 +33,15 @@ unsafe extern "C" {
     fn dup(file: c_int) -> c_int;
     fn dup2(file: c_int, new: c_int) -> c_int;
     fn prctl(option: c_int, ...) -> c_int;
+    fn syscall(number: c_long, ...) -> c_long;
+    fn execvp(program: Text, arguments: *const Text) -> c_int;
     fn _exit(status: c_int) -> !;
 }
 
 const RTLD_LAZY: c_int = 1;
 const PR_SET_PDEATHSIG: c_int = 1;
 const SIGKILL: c_ulong = 9;
+const SYS_CLOSE_RANGE: c_long = 436;
 const MAX_FILES: usize = 1024;
 
 #[panic_handler]
@@ -133,6 +137,13 @@ extern "C" fn main(count: c_int, arguments: *const Text) -> c_int {
     unsafe {
         let [_, prefix, library, rest @ ..] = core::slice::from_raw_parts(arguments, count as usize) else { panic!() };
         prctl(PR_SET_PDEATHSIG, SIGKILL);
+        // Or the application's ports and pipes would stay open for as long as the compiler runs.
+        syscall(SYS_CLOSE_RANGE, 3 as c_ulong, u32::MAX as c_ulong, 0 as c_ulong);
+        if CStr::from_ptr(*prefix) == c"exec" {
+            execvp(*library, arguments.add(2));
+            dprintf(2, c"%m\n".as_ptr());
+            _exit(1);
+        }
         // Whatever the compiler prints must not pass for the answer.
         let output = dup(1);
         dup2(2, 1);

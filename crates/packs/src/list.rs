@@ -1,5 +1,7 @@
 //! Lists of targets, as people write them for ROCm, TheRock, PyTorch and CMake.
 
+use std::sync::LazyLock;
+
 use oxccl_core::{Error, Result, ensure, error};
 
 use crate::Target;
@@ -27,10 +29,12 @@ pub fn parse_targets(list: &str, native: impl Fn() -> Result<Vec<Target>>) -> Re
     let mut targets = Vec::new();
     for word in list.split(separates).filter(|word| !word.is_empty()) {
         let name = bare(word);
-        let named = if matches!(&*name, "native" | "auto") { native()? } else { expand(&name) };
-        if named.is_empty() {
-            return Err(unknown(word, &name));
-        }
+        let name = as_nvidia(&name).unwrap_or(name);
+        let named = match NAMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(&name)) {
+            Some((_, targets)) => targets.clone(),
+            None if name == "native" || name == "auto" => native()?,
+            None => return Err(unknown(word, &name)),
+        };
         for target in named {
             if !targets.contains(&target) {
                 targets.push(target);
@@ -55,22 +59,26 @@ fn bare(word: &str) -> String {
     rest.into()
 }
 
-/// Empty if `name` means nothing.
-fn expand(name: &str) -> Vec<Target> {
-    match name {
-        "all" | "common" => Target::common().collect(),
-        "all-amd" => Target::common().filter(Target::is_amd).collect(),
-        "all-nvidia" | "all-major" => Target::common().filter(|target| !target.is_amd()).collect(),
-        _ => Target::known().filter(|target| means(name, target)).collect(),
+/// Every name, with its targets. The targets' own come first.
+static NAMES: LazyLock<Vec<(String, Vec<Target>)>> = LazyLock::new(|| {
+    let mut names: Vec<(String, Vec<Target>)> = Vec::new();
+    let own = Target::known().map(|target| (target.to_string(), target));
+    let groups = Target::known().flat_map(|target| groups(&target).into_iter().map(move |name| (name, target.clone())));
+    for (name, target) in own.chain(groups) {
+        match names.iter_mut().find(|(other, _)| *other == name) {
+            Some((_, targets)) => targets.push(target),
+            None => names.push((name, vec![target])),
+        }
     }
-}
+    names
+});
 
-fn means(name: &str, target: &Target) -> bool {
-    if target.is_amd() {
-        return name == target.name() || families(target).iter().any(|family| family.eq_ignore_ascii_case(name));
-    }
-    let is_of_generation = GENERATIONS.iter().any(|&(it, members)| it == name && members.contains(&target.name()));
-    is_of_generation || as_nvidia(name).is_some_and(|name| name == target.name())
+fn groups(target: &Target) -> Vec<String> {
+    let generations = GENERATIONS.iter().filter(|(_, members)| members.contains(&target.name())).map(|&(name, _)| name);
+    let alls = ["all", "common", if target.is_amd() { "all-amd" } else { "all-nvidia" }];
+    let is_common = Target::common().any(|common| common == *target);
+    let words = generations.chain(alls.into_iter().filter(|_| is_common)).map(String::from);
+    words.chain(if target.is_amd() { families(target) } else { Vec::new() }).collect()
 }
 
 /// `9.0`, `9.0a`, `90`, `sm90` and `compute_90` are all `sm_90`.
@@ -95,17 +103,15 @@ fn families(target: &Target) -> Vec<String> {
 }
 
 fn unknown(word: &str, name: &str) -> Error {
-    let name = as_nvidia(name).unwrap_or(name.into()).chars().take(40).collect::<String>();
-    let targets = Target::known().map(|target| target.to_string());
-    let families = Target::known().filter(Target::is_amd).flat_map(|target| families(&target));
-    let words = GENERATIONS.iter().map(|(name, _)| *name).chain(["all", "all-amd", "all-nvidia", "native"]);
+    let name = String::from_iter(name.chars().take(20));
     // Among equals, the one that starts alike for longest, and then the first.
-    let distance = |valid: &String| {
-        let valid = valid.to_lowercase();
+    let distance = |valid: &&str| {
+        let valid = valid.to_ascii_lowercase();
         let alike = valid.chars().zip(name.chars()).take_while(|(a, b)| a == b).count();
         (strsim::osa_distance(&valid, &name), usize::MAX - alike)
     };
-    let nearest = targets.chain(families).chain(words.map(String::from)).min_by_key(distance).expect("there are some");
+    let nearest =
+        NAMES.iter().map(|(valid, _)| &**valid).chain(["native"]).min_by_key(distance).expect("there are some");
     error!(InvalidArgument, "unknown target {word:?}; the nearest is {nearest}. To choose, {CHOICES}")
 }
 

@@ -50,11 +50,13 @@ impl Target {
         format!("oxccl-{self}.pack")
     }
 
-    /// The targets whose code it runs, the best first. NVIDIA's run that of earlier minor versions.
+    /// The targets whose code it runs, the best first. NVIDIA's run that of earlier minor versions, but for Tegra.
     pub(crate) fn runs(&self) -> Vec<Self> {
+        let is_desktop = |version: &u32| ![87, 101, 110].contains(version);
         let version = self.0.strip_prefix("sm_").filter(|it| !it.starts_with('0')).and_then(|it| it.parse().ok());
-        let earlier = version.into_iter().flat_map(|version: u32| (version / 10 * 10..version).rev());
-        [self.clone()].into_iter().chain(earlier.map(|version| Self(format!("sm_{version}")))).collect()
+        let earlier = version.into_iter().filter(is_desktop).flat_map(|version| (version / 10 * 10..version).rev());
+        let earlier = earlier.filter(is_desktop).map(|version| Self(format!("sm_{version}")));
+        [self.clone()].into_iter().chain(earlier).collect()
     }
 }
 
@@ -71,7 +73,8 @@ mod tests {
     #[test]
     fn a_gpu_runs_its_own_code_and_on_nvidia_that_of_earlier_minor_versions() {
         let runs = |name| Vec::from_iter(Target::of_gpu(name).unwrap().runs().into_iter().map(|it| it.0)).join(" ");
-        assert_eq!(runs("sm_103"), "sm_103 sm_102 sm_101 sm_100");
+        assert_eq!(runs("sm_103"), "sm_103 sm_102 sm_100");
+        assert_eq!(runs("sm_87"), "sm_87");
         assert_eq!(runs("sm_90"), "sm_90");
         assert_eq!(runs("sm_064"), "sm_064");
         assert_eq!(runs("gfx942:sramecc+:xnack-"), "gfx942");

@@ -42,7 +42,7 @@ impl Request {
     /// The power of two by which each host's result is scaled down, so that rounding it cannot overflow.
     pub fn headroom(&self, topology: &Topology) -> i8 {
         let averages = self.collective.reduces() && self.op == ReduceOp::Avg;
-        let overflows = matches!(self.dtype, DataType::F16 | DataType::F8E4M3 | DataType::F8E5M2);
+        let overflows = self.dtype == DataType::F16 || self.dtype.is_fp8();
         if averages && overflows && topology.hosts() > 1 {
             topology.largest_host().next_power_of_two().ilog2() as i8
         } else {

@@ -118,7 +118,8 @@ impl Deed {
         Self { act, number, peer, count: 0, dtype: DataType::U8, op: ReduceOp::Sum, has_norm: false }
     }
 
-    /// From the low end: 8 bits of kind, 8 of signal or norm, 4 of type, 4 of operator, 8 of flags and 32 of peer.
+    /// From the low end: 8 bits of kind, 8 of signal or norm, 4 of type, 3 of operator, the type's fifth, 8 of flags
+    /// and 32 of peer.
     #[inline(always)]
     pub(crate) fn shape(&self) -> u64 {
         let (kind, signal) = match self.act {
@@ -130,7 +131,7 @@ impl Deed {
         };
         u64::from(kind)
             | u64::from(signal) << 8
-            | (self.dtype as u64) << 16
+            | u64::from(self.dtype as u8 & 0xf | self.dtype as u8 >> 4 << 7) << 16
             | (self.op as u64) << 20
             | (self.peer as u64) << 32
     }
@@ -146,7 +147,8 @@ impl Deed {
             MEETING => Act::Meeting(bytemuck::cast([words[STREAM], words[TURN]])),
             _ => Act::Collective(*Collective::ALL.get(usize::from(kind))?),
         };
-        let (dtype, op) = (*DataType::ALL.get(usize::from(types & 0xf))?, *ReduceOp::ALL.get(usize::from(types >> 4))?);
+        let dtype = *DataType::ALL.get(usize::from(types & 0xf | types >> 7 << 4))?;
+        let op = *ReduceOp::ALL.get(usize::from(types >> 4 & 7))?;
         let (peer, count) = ((words[SHAPE] >> 32) as usize, words[COUNT] as usize);
         let ticket = u32::try_from(words[TICKET]).ok().filter(|&ticket| ticket != 0);
         let place = ticket.map(|ticket| Place { ticket, stream: words[STREAM], turn: words[TURN] });

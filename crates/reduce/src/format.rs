@@ -111,12 +111,15 @@ impl Format<2> for Bf16 {
     }
 }
 
-/// An OCP 8-bit float with `M` bits of mantissa, whose largest finite value is `LARGEST`.
-pub struct Fp8<const M: u32, const LARGEST: u32>;
-pub type E4M3 = Fp8<3, 448>;
-pub type E5M2 = Fp8<2, 57344>;
+/// An 8-bit float with `M` bits of mantissa, whose largest finite value is `LARGEST`. Unlike OCP's, one that is `FNUZ`
+/// has a bias of one more, and in the place of a negative zero its only NaN.
+pub struct Fp8<const M: u32, const LARGEST: u32, const FNUZ: bool>;
+pub type E4M3 = Fp8<3, 448, false>;
+pub type E5M2 = Fp8<2, 57344, false>;
+pub type E4M3Fnuz = Fp8<3, 240, true>;
+pub type E5M2Fnuz = Fp8<2, 57344, true>;
 
-impl<const M: u32, const LARGEST: u32> Format<4> for Fp8<M, LARGEST> {
+impl<const M: u32, const LARGEST: u32, const FNUZ: bool> Format<4> for Fp8<M, LARGEST, FNUZ> {
     type Number = f32;
     const HOT: bool = false;
 
@@ -147,12 +150,17 @@ impl<const M: u32, const LARGEST: u32> Format<4> for Fp8<M, LARGEST> {
     }
 }
 
-impl<const M: u32, const LARGEST: u32> Fp8<M, LARGEST> {
-    const BIAS: u32 = (1 << (6 - M)) - 1;
+impl<const M: u32, const LARGEST: u32, const FNUZ: bool> Fp8<M, LARGEST, FNUZ> {
+    const BIAS: u32 = (1 << (6 - M)) - !FNUZ as u32;
 
     /// Widens the top byte of each 16-bit lane, by way of f16.
     #[inline(always)]
     fn widen_top_bytes<V: Vector>(x: V) -> [V; 2] {
+        if FNUZ {
+            // Its largest values fit no f16, so that only carries the byte, in its mantissa.
+            let [low, high] = x.shr_u32(8).mask(0x00ff_00ff).or(x.splat(0x4000_4000_u32)).widen_f16();
+            return [Self::widen_fnuz(low.shr_u32(13).mask(0xff)), Self::widen_fnuz(high.shr_u32(13).mask(0xff))];
+        }
         if M == 2 {
             return x.mask(0xff00_ff00).widen_f16();
         }
@@ -161,6 +169,17 @@ impl<const M: u32, const LARGEST: u32> Fp8<M, LARGEST> {
         let nan = magnitude.add_u32(x.splat(0x0080_0080_u32)).mask(0x4000_4000);
         let [low, high] = x.mask(0x8000_8000).or(magnitude).or(nan).widen_f16();
         [low.mul_f32(x.splat(256f32)), high.mul_f32(x.splat(256f32))]
+    }
+
+    /// Widens the one byte in each 32-bit lane.
+    #[inline(always)]
+    fn widen_fnuz<V: Vector>(code: V) -> V {
+        let normal = code.mask(0x7f).shl_u32(23 - M).add_u32(code.splat((127 - Self::BIAS) << 23));
+        // Without the leading one, and at the next exponent. It is the lesser only where the exponent field is zero.
+        let subnormal = normal.add_f32(normal).add_f32(code.splat(0x8000_0000 | (128 - Self::BIAS) << 23));
+        let is_number = code.add_u32(code.splat(0x80_u32)).mask(0xff).min_u32(code.splat(1_u32));
+        let nan = is_number.add_u32(code.splat(u32::MAX)).mask(0x7fc0_0000);
+        normal.min_u32(subnormal).or(code.mask(0x80).shl_u32(24)).or(nan)
     }
 
     /// Saturates and rounds, leaving the result in the low byte of each lane.
@@ -174,7 +193,10 @@ impl<const M: u32, const LARGEST: u32> Fp8<M, LARGEST> {
         let significand = magnitude.add_f32(anchor).mask(0xff);
         // Its leading one, and any carry from rounding up, add to the exponent field.
         let field = exponent.add_u32(x.splat(smallest_normal.wrapping_neg())).shr_u32(23 - M);
-        let sign = x.shr_u32(24).mask(0x80);
-        x.if_nan_f32(x.splat(0x7f_u32), field.add_u32(significand).or(sign))
+        let (sign, unsigned) = (x.shr_u32(24).mask(0x80), field.add_u32(significand));
+        if FNUZ {
+            return x.if_nan_f32(x.splat(0x80_u32), unsigned.or(sign.min_u32(unsigned.shl_u32(7))));
+        }
+        x.if_nan_f32(x.splat(0x7f_u32), unsigned.or(sign))
     }
 }

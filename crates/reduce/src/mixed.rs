@@ -70,7 +70,7 @@ impl Reducer {
         let starts = &starts[..n];
         let all_narrow = wide_inputs == 0 && !output_is_wide;
         let all_wide = wide_inputs.count_ones() as usize == n && output_is_wide;
-        let widens = matches!(dtype, F16 | Bf16 | F8E4M3 | F8E5M2);
+        let widens = matches!(dtype, F16 | Bf16) || dtype.is_fp8();
         assert!(widens || all_narrow, "{dtype} has no wide form");
         assert!(widens || matches!(dtype, F32 | F64) || exponent == 0, "{dtype} takes no exponent");
 

@@ -9,7 +9,7 @@ use oxccl_core::{Call, DataType, MAX_LOCAL_RANKS, Norm};
 
 use crate::Reducer;
 use crate::float_mode::DefaultFloatMode;
-use crate::format::{E4M3, E5M2, Format};
+use crate::format::{E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, Format};
 use crate::kernel::{self, load, store};
 use crate::vector::Vector;
 
@@ -209,7 +209,12 @@ unsafe fn normalize<V: Vector, F: Format<K>, const K: usize>(call: &Call, norm: 
                     for_parts!(part in K => values[nth * K + part] = parts[part].mul_f32(inverse));
                 }
                 let values = E4M3::arrange(values);
-                let codes = if output_type == DataType::F8E4M3 { E4M3::narrow(values) } else { E5M2::narrow(values) };
+                let codes = match output_type {
+                    DataType::F8E4M3 => E4M3::narrow(values),
+                    DataType::F8E5M2 => E5M2::narrow(values),
+                    DataType::F8E4M3Fnuz => E4M3Fnuz::narrow(values),
+                    _ => E5M2Fnuz::narrow(values),
+                };
                 store(codes, output.add(first), short);
             },
         );

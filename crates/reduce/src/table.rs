@@ -3,7 +3,7 @@
 use oxccl_core::{DataType, ReduceOp, Simd};
 
 use crate::adjusted::Recipe;
-use crate::format::{Bf16, E4M3, E5M2, F16, Format, Plain, Truth};
+use crate::format::{Bf16, E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, F16, Format, Plain, Truth};
 use crate::kernel::Job;
 use crate::operator::{And, Avg, Max, Min, Or, Prod, Sum, Xor};
 use crate::rmsnorm::Task;
@@ -55,6 +55,8 @@ const fn table<V: Vector>() -> Table {
         signed_row::<V, Plain<i16>, Plain<u16>>(),
         row::<V, Plain<u16>, 1>(),
         truth_row::<V>(),
+        row::<V, E4M3Fnuz, 4>(),
+        row::<V, E5M2Fnuz, 4>(),
     ]
 }
 

@@ -52,6 +52,8 @@ pub fn kind(dtype: DataType) -> Kind {
         DataType::Bf16 => Kind::Float(Float::BF16),
         DataType::F8E4M3 => Kind::Float(Float::E4M3),
         DataType::F8E5M2 => Kind::Float(Float::E5M2),
+        DataType::F8E4M3Fnuz => Kind::Float(Float::fnuz(4, 3)),
+        DataType::F8E5M2Fnuz => Kind::Float(Float::fnuz(5, 2)),
         _ => unimplemented!("the reference lacks {dtype}"),
     }
 }

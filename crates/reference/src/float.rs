@@ -10,6 +10,8 @@ pub struct Float {
     has_infinity: bool,
     /// Whether rounding gives the largest finite value in place of infinity.
     saturates: bool,
+    /// Whether the bias is one more, and the bits of a negative zero are the only NaN.
+    is_fnuz: bool,
 }
 
 impl Float {
@@ -22,7 +24,18 @@ impl Float {
 
     const fn ieee(exponent_bits: u32, mantissa_bits: u32) -> Self {
         let infinity = ((1 << exponent_bits) - 1) << mantissa_bits;
-        Self { mantissa_bits, exponent_bits, largest: infinity - 1, has_infinity: true, saturates: false }
+        Self {
+            mantissa_bits,
+            exponent_bits,
+            largest: infinity - 1,
+            has_infinity: true,
+            saturates: false,
+            is_fnuz: false,
+        }
+    }
+
+    pub const fn fnuz(exponent_bits: u32, mantissa_bits: u32) -> Self {
+        Self { mantissa_bits, exponent_bits, largest: 0x7f, has_infinity: false, saturates: true, is_fnuz: true }
     }
 
     pub fn sign_bit(self) -> u64 {
@@ -30,13 +43,16 @@ impl Float {
     }
 
     pub fn bias(self) -> i32 {
-        (1 << (self.exponent_bits - 1)) - 1
+        (1 << (self.exponent_bits - 1)) - i32::from(!self.is_fnuz)
     }
 
     /// The exact value of `bits`, in a format narrower than `f64`.
     #[inline]
     pub fn value(self, bits: u64) -> f64 {
         let unsigned = bits & (self.sign_bit() - 1);
+        if self.is_fnuz && bits == self.sign_bit() {
+            return f64::NAN;
+        }
         let magnitude = if unsigned <= self.largest {
             let field = (unsigned >> self.mantissa_bits) as i32;
             let mantissa = unsigned & ((1 << self.mantissa_bits) - 1);
@@ -54,7 +70,7 @@ impl Float {
     #[inline]
     pub fn round(self, value: f64) -> u64 {
         if value.is_nan() {
-            return self.sign_bit() - 1;
+            return self.sign_bit() - u64::from(!self.is_fnuz);
         }
         let sign = if value.is_sign_negative() { self.sign_bit() } else { 0 };
         // Everything from here up overflows alike.
@@ -65,6 +81,9 @@ impl Float {
         let steps = (magnitude / power_of_two(exponent - self.mantissa_bits as i32)).round_ties_even() as u64;
         // The leading one of `steps`, and any carry from rounding up, add to the exponent field.
         let unsigned = (((exponent - lowest) as u64) << self.mantissa_bits) + steps;
+        if self.is_fnuz && unsigned == 0 {
+            return 0;
+        }
         sign | unsigned.min(if self.saturates { self.largest } else { self.largest + 1 })
     }
 }

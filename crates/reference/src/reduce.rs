@@ -52,7 +52,7 @@ pub fn reduce_across(
         return result;
     }
     let hosts = ranks_by_host(hosts);
-    let shrinks = op == ReduceOp::Avg && matches!(dtype, DataType::F16 | DataType::F8E4M3 | DataType::F8E5M2);
+    let shrinks = op == ReduceOp::Avg && (dtype == DataType::F16 || dtype.is_fp8());
     let largest = hosts.iter().map(Vec::len).max().unwrap();
     let order = Order { op, hosts, headroom: if shrinks { largest.next_power_of_two() as f32 } else { 1.0 } };
     let mut terms: Vec<_> = (0..inputs.len())

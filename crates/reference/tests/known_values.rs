@@ -49,6 +49,19 @@ fn check_across(
 }
 
 #[test]
+fn fnuz_has_one_zero_one_nan_and_a_bias_of_one_more() {
+    let e4m3 = [(0x40, 1.0), (0x7f, 240.0), (0xff, -240.0), (0x01, 1.0 / 1024.0), (0x08, 1.0 / 128.0)];
+    let e5m2 = [(0x40, 1.0), (0x7f, 57344.0), (0x7c, 32768.0), (0x01, 1.0 / 131_072.0), (0x84, -1.0 / 32768.0)];
+    for (dtype, codes) in [(F8E4M3Fnuz, e4m3), (F8E5M2Fnuz, e5m2)] {
+        for (bits, value) in codes {
+            assert_eq!((decode(dtype, &[bits]), bytes(dtype, value)), (value, vec![bits]));
+        }
+        assert_eq!(Vec::from_iter((0..=255).filter(|&bits| !decode(dtype, &[bits]).is_finite())), [0x80]);
+        assert_eq!([NAN, -0.0, -1e-9, INF, -1e9].map(|value| bytes(dtype, value)[0]), [0x80, 0, 0, 0x7f, 0xff]);
+    }
+}
+
+#[test]
 fn six_ranks_add_as_a_tree() {
     // In f32, big + 1 is a tie that rounds back to big, while big + 2 is exact.
     let big = 16_777_216.0;

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use oxccl_core::{Settings, error};
 use oxccl_gpu::{Gpu, kernel_supply};
-use oxccl_packs::{Pack, Sources, Target};
+use oxccl_packs::{Pack, Supply, Target};
 
 use crate::status::table::Table;
 use crate::units::{bytes, counted};
@@ -37,8 +37,8 @@ pub fn run(command: &Command) -> Result<ExitCode> {
     let supply = kernel_supply(&settings);
     match command {
         Command::Build(args) => build::run(args, supply),
-        Command::List(places) => list(&places.files(&settings)?, supply.sources),
-        Command::Verify(places) => verify(&places.files(&settings)?, supply.sources),
+        Command::List(places) => list(&places.files(&settings)?, supply),
+        Command::Verify(places) => verify(&places.files(&settings)?, supply),
     }
 }
 
@@ -76,16 +76,17 @@ impl Places {
     }
 }
 
-fn list(files: &[PathBuf], sources: &Sources) -> Result<ExitCode> {
+fn list(files: &[PathBuf], supply: Supply) -> Result<ExitCode> {
     let row = |path: &PathBuf| {
         let file = path.display().to_string();
         let pack = match Pack::open(path) {
             Ok(pack) => pack,
             Err(cause) => return ["?", "unusable", "", "", "", "", &format!("{file}: {cause}")].map(String::from),
         };
-        let state = match (pack.check_sources(sources), check_name(&pack, path)) {
+        let state = match (pack.check_sources(supply.sources), check_name(&pack, path)) {
             (Err(_), _) => "stale",
             (_, Err(_)) => "misnamed",
+            _ if supply.check_driver(&pack).is_err() => "unusable",
             _ => "ok",
         };
         let programs = Vec::from_iter(pack.entries().iter().map(|entry| &*entry.program)).join(",");
@@ -100,11 +101,12 @@ fn list(files: &[PathBuf], sources: &Sources) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn verify(files: &[PathBuf], sources: &Sources) -> Result<ExitCode> {
+fn verify(files: &[PathBuf], supply: Supply) -> Result<ExitCode> {
     let check = |path: &Path| -> Result<Pack> {
         let pack = Pack::open(path)?;
         pack.entries().iter().try_for_each(|entry| pack.image(&entry.program).map(drop))?;
-        pack.check_sources(sources)?;
+        pack.check_sources(supply.sources)?;
+        supply.check_driver(&pack)?;
         check_name(&pack, path)?;
         Ok(pack)
     };

@@ -63,13 +63,17 @@ fn the_compiler_is_found_among_pythons_packages() {
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     };
-    let without = Ended::run(&mut started_as(usual.get_program()));
+    let without = Ended::run(started_as(usual.get_program()).env("OXCCL_CACHE_DIR", venv.path()));
     if !without.stderr.contains("cannot load NVRTC") {
         let _ = writeln!(io::stderr(), "skipped the search among Python's packages: the system has an NVRTC");
         return;
     }
     without.expect(1, "pip install nvidia-cuda-nvrtc-cu12");
 
+    let finds_it = |command: &mut Command| {
+        let Ended { stdout, stderr, .. } = Ended::run(command.env("NCCL_DEBUG", "INFO")).expect(0, "");
+        assert!(!(stdout + &stderr).contains("with no compiler"));
+    };
     for (packages, compiler) in [
         ("lib/python3.11/site-packages", "nvidia/cu13/lib/libnvrtc.so.13"),
         ("any-name", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"),
@@ -79,7 +83,7 @@ fn the_compiler_is_found_among_pythons_packages() {
         [&compiler, &program].iter().for_each(|file| fs::create_dir_all(file.parent().unwrap()).unwrap());
         symlink(oxccl_sim::library(), compiler).unwrap();
         fs::hard_link(usual.get_program(), &program).and(fs::write(module, "")).unwrap();
-        Ended::run(&mut started_as(program.as_os_str())).expect(0, "");
+        finds_it(&mut started_as(program.as_os_str()));
     }
-    Ended::run(started_as(usual.get_program()).env("VIRTUAL_ENV", venv.path())).expect(0, "");
+    finds_it(started_as(usual.get_program()).env("VIRTUAL_ENV", venv.path()));
 }

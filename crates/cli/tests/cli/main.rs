@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod gpu;
 mod hip;
+mod kernels;
 mod plan;
 mod run;
 mod status;

@@ -213,6 +213,8 @@ impl GpuEngine {
             DataType::F16 => shrink(15, 10),
             DataType::F8E4M3 => shrink(7, 3),
             DataType::F8E5M2 => shrink(15, 2),
+            DataType::F8E4M3Fnuz => shrink(8, 3),
+            DataType::F8E5M2Fnuz => shrink(16, 2),
             _ => return reduce.with_op(ReduceOp::Sum),
         };
         // The kernels for averages are faster.

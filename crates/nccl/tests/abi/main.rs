@@ -4,6 +4,7 @@ mod amd;
 mod device;
 mod device_compilers;
 mod exports;
+mod fnuz;
 mod gin;
 mod headers;
 mod layouts;

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use oxccl::DataType::{Bf16, F8E4M3, F8E5M2, F16, F32};
+use oxccl::DataType::{Bf16, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F16, F32};
 use oxccl::gpu::Stream;
 use oxccl::raw::{Call, Norm};
 use oxccl::{Communicator, DataType, ReduceOp};
@@ -182,8 +182,9 @@ pub fn variants(tokens: usize, hidden: usize) -> impl Iterator<Item = Normed> {
         (Crossed, None, false),
         (FirstLayer, Some(F8E5M2), false),
         (LastLayer, None, false),
-        (InPlace, Some(F8E5M2), true),
+        (InPlace, Some(F8E5M2Fnuz), true),
         (OnlyData, None, false),
+        (Apart, Some(F8E4M3Fnuz), true),
     ];
     // The numbers of types and of outputs have no common factor, so a few cases in a row are all different.
     (0..3 * outputs.len()).map(move |nth| {

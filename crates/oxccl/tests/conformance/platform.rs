@@ -188,6 +188,13 @@ pub const PLATFORMS: &[Platform] = &[
         ..through_host("sim_gpus_bad_access", &[EIGHT_GPUS, ("OXCCL_SIM_PEER_ACCESS", "broken")], "does not work")
     },
     simulated_hip("sim_hip_siblings", THREADS, &[HIP, WAVE_64, ("OXCCL_PACKET_BYTES", "8192")], ON_HIP),
+    // At wave 64 the kernels for any type have AMD's form.
+    simulated_hip(
+        "sim_hip_types",
+        THREADS,
+        &[HIP, WAVE_64],
+        &["types_and_operators_that_nccl_lacks", "scales_and_biases_of_every_type"],
+    ),
     simulated_hip("sim_hip_processes", PROCESSES, &[HIP, WAVE_64], ON_HIP),
     simulated_hip("sim_hip_gpus", 2, &[HIP, WAVE_64, EIGHT_GPUS], ON_HIP.split_at(8).0),
     Platform {

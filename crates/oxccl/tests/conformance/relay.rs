@@ -64,8 +64,18 @@ fn verify_on_rails(rank: &Rank, comm: &Communicator, case: Case) {
 fn rails_give_the_same_bits(rank: &Rank) {
     use {DataType::*, ReduceOp::*};
     let comm = rank.join();
-    let kinds =
-        [(F32, Sum), (Bf16, Avg), (F16, Avg), (F8E4M3, Avg), (F8E5M2, Avg), (I32, Avg), (F64, Prod), (F16, Min)];
+    let kinds = [
+        (F32, Sum),
+        (Bf16, Avg),
+        (F16, Avg),
+        (F8E4M3, Avg),
+        (F8E5M2, Avg),
+        (F8E4M3Fnuz, Avg),
+        (F8E5M2Fnuz, Avg),
+        (I32, Avg),
+        (F64, Prod),
+        (F16, Min),
+    ];
     for (nth, (dtype, op)) in kinds.into_iter().enumerate() {
         let (collective, in_place, misaligned) = ([AllReduce, ReduceScatter][nth % 2], nth % 3 == 0, nth % 4 == 1);
         let case = Case { dtype, op, in_place, misaligned, data: Data::Hostile, ..Case::new(collective, nth) };

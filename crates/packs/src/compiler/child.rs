@@ -13,8 +13,9 @@ use std::time::{Duration, Instant};
 
 use oxccl_core::limits;
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Pid, Signal, kill_process_group};
 
-use crate::pack::MAX_BYTES;
+use crate::pack::{MAX_BYTES, replace};
 
 const RUNNER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/runner"));
 
@@ -45,9 +46,31 @@ impl Ended {
     }
 }
 
+/// With these a user changes the options of the application's own kernels, which would change our results.
+const OVERRIDES: [&str; 3] = ["CCC_OVERRIDE_OPTIONS", "HIPRTC_COMPILE_OPTIONS_APPEND", "HIPRTC_LINK_OPTIONS_APPEND"];
+
+/// Runs `runner/main.rs`, with what `prepare` adds.
+pub fn run(prepare: impl Fn(&mut Command) -> &mut Command, input: &[u8]) -> io::Result<Ended> {
+    let run_at = |path: &Path| run_command(prepare(&mut Command::new(path)), input);
+    let from_memory = in_memory(RUNNER).and_then(|file| run_at(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref()));
+    let ended = from_memory.or_else(|cause| {
+        // Some systems run no file that is only in memory.
+        if !matches!(cause.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::NotFound) {
+            return Err(cause);
+        }
+        let folder = super::scratch()?;
+        let path = folder.path().join("runner");
+        replace(&path, RUNNER, 0o700).and_then(|()| run_at(&path))
+    });
+    ended.map_err(|cause| io::Error::other(format!("cannot run it in a process of its own: {cause}")))
+}
+
 /// Its streams are files, since a pipe would not end while any process that the application has forked holds it.
-pub fn run(command: &mut Command, input: &[u8]) -> io::Result<Ended> {
+fn run_command(command: &mut Command, input: &[u8]) -> io::Result<Ended> {
     let [output, complaints] = [in_memory(&[])?, in_memory(&[])?];
+    OVERRIDES.iter().for_each(|name| _ = command.env_remove(name));
+    // A signal to the application's group, which that may handle, must not end it. It ends with its parent.
+    command.arg0("oxccl-compile").process_group(0);
     let mut child =
         command.stdin(in_memory(input)?).stdout(output.try_clone()?).stderr(complaints.try_clone()?).spawn()?;
     let start = Instant::now();
@@ -55,7 +78,7 @@ pub fn run(command: &mut Command, input: &[u8]) -> io::Result<Ended> {
         match child.try_wait() {
             Ok(None) if start.elapsed() < PATIENCE => sleep((start.elapsed() / 16).min(Duration::from_millis(20))),
             Ok(None) => {
-                let _ = (child.kill(), child.wait());
+                let _ = (kill_process_group(Pid::from_child(&child), Signal::KILL), child.wait());
                 return Err(io::Error::other(format!("it had not finished after {} s", PATIENCE.as_secs())));
             }
             Ok(status) => break status,
@@ -66,14 +89,9 @@ pub fn run(command: &mut Command, input: &[u8]) -> io::Result<Ended> {
     Ok(Ended { output: contents(output, MAX_BYTES)?, complaints, status })
 }
 
-/// The answer of `runner/main.rs`. What its compiler writes goes in `scratch`.
-pub fn ask_runner(arguments: &[&OsStr], input: &[u8], scratch: Option<&Path>) -> io::Result<Vec<u8>> {
-    let start = || {
-        let program = in_memory(RUNNER)?;
-        let mut command = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()));
-        run(command.arg0("oxccl-compile").args(arguments).envs(scratch.map(|folder| ("TMPDIR", folder))), input)
-    };
-    let ended = start().map_err(|cause| io::Error::other(format!("cannot run it in a process of its own: {cause}")))?;
+/// The answer of a compiler that is a library. What that writes goes in `scratch`.
+pub fn ask_library(arguments: &[&OsStr], input: &[u8], scratch: Option<&Path>) -> io::Result<Vec<u8>> {
+    let ended = run(|runner| runner.args(arguments).envs(scratch.map(|folder| ("TMPDIR", folder))), input)?;
     match ended.output.split_last_chunk() {
         Some((answer, &length)) if u64::from_le_bytes(length) == answer.len() as u64 => Ok(answer.into()),
         _ => Err(ended.failure()),

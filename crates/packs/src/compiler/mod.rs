@@ -6,7 +6,6 @@ mod search;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::{fmt, fs, io};
 
 use oxccl_core::{Result, Settings, error, read_file};
@@ -29,9 +28,12 @@ pub(crate) const OPTIONS: [&str; 4] = [NVRTC_OPTIONS, AMD_OPTIONS, HIPRTC_OPTION
 /// One program's code for one target.
 #[derive(Clone, Debug)]
 pub struct Image {
-    pub(crate) program: &'static str,
-    pub(crate) compiler: String,
-    pub(crate) cuda_release: u32,
+    /// The program's file, without `.cu`.
+    pub program: &'static str,
+    /// The name and version of what compiled it.
+    pub compiler: String,
+    /// The major release of CUDA that the driver must serve, or 0.
+    pub cuda_release: u32,
     /// What the driver loads.
     pub code: Vec<u8>,
 }
@@ -71,7 +73,12 @@ impl Compiler {
         let (mut found, mut causes) = (Vec::new(), Vec::new());
         for (kind, paths) in kinds {
             let ask = |path: &PathBuf| Self::at(kind, path).map_err(|cause| causes.push(about(path, &cause))).ok();
-            found.extend(paths.iter().find_map(ask));
+            // One clang may lack its linker, or the target.
+            for compiler in paths.iter().filter_map(ask).take(if kind == Kind::Clang { 3 } else { 1 }) {
+                if !found.iter().any(|other: &Self| other.to_string() == compiler.to_string()) {
+                    found.push(compiler);
+                }
+            }
         }
         let causes = causes.join("; ");
         match (found.is_empty(), target.is_amd()) {
@@ -85,7 +92,7 @@ impl Compiler {
         if kind == Kind::Clang {
             return Self::clang_at(path);
         }
-        let answer = child::ask_runner(&[kind.prefix(), path.as_os_str()], &[], None)?;
+        let answer = child::ask_library(&[kind.prefix(), path.as_os_str()], &[], None)?;
         let (version, path) = answer.split_at(answer.iter().position(|&byte| byte == b' ').unwrap_or(0));
         let path = fs::canonicalize(OsStr::from_bytes(path.trim_ascii_start()))?;
         // hipRTC gives the same version in every release.
@@ -96,7 +103,7 @@ impl Compiler {
     }
 
     fn clang_at(path: &Path) -> io::Result<Self> {
-        let ended = child::run(Command::new(path).arg("--version"), &[])?;
+        let ended = child::run(|runner| runner.arg("exec").arg(path).arg("--version"), &[])?;
         let answer = String::from_utf8_lossy(&ended.output);
         let version = answer.split_once("clang version ").and_then(|(_, rest)| rest.lines().next());
         let version = version.ok_or_else(|| io::Error::other(format!("it is no clang: {}", ended.failure())))?;
@@ -138,7 +145,7 @@ impl Compiler {
         let mut arguments = vec![self.kind.prefix(), self.path.as_os_str(), companion.as_os_str()];
         arguments.extend(options.split_whitespace().map(OsStr::new));
         let input = String::from_iter(files.iter().flat_map(|&(name, text)| [name, "\0", text, "\0"]));
-        child::ask_runner(&arguments, input.as_bytes(), scratch.as_ref().map(|folder| folder.path()))
+        child::ask_library(&arguments, input.as_bytes(), scratch.as_ref().map(|folder| folder.path()))
     }
 
     fn run_clang(&self, files: &[Source], target: &Target) -> io::Result<Vec<u8>> {
@@ -149,10 +156,14 @@ impl Compiler {
             fs::create_dir_all(file.parent().expect("it is in the folder"))?;
             crate::pack::replace(&file, text.as_bytes(), 0o600)?;
         }
-        let mut command = Command::new(&self.path);
-        command.args(CLANG_OPTIONS.split_whitespace()).args(AMD_OPTIONS.split_whitespace());
-        command.args([&format!("--offload-arch={target}"), files[0].0, "-o", OUTPUT]);
-        let ended = child::run(command.current_dir(&folder).env("TMPDIR", folder.path()), &[])?;
+        let options = format!("{CLANG_OPTIONS} {AMD_OPTIONS} --offload-arch={target} {} -o {OUTPUT}", files[0].0);
+        let ended = child::run(
+            |runner| {
+                runner.arg("exec").arg(&self.path).args(options.split_whitespace());
+                runner.current_dir(&folder).env("TMPDIR", folder.path())
+            },
+            &[],
+        )?;
         let code = read_file(&folder.path().join(OUTPUT), MAX_BYTES).ok().filter(|code| code.starts_with(b"\x7fELF"));
         code.filter(|_| !ended.is_known_to_have_failed()).ok_or_else(|| ended.failure())
     }

@@ -1,12 +1,13 @@
 //! A pack, else the cache, else a compiler.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use oxccl_core::{Result, Settings, ensure, error, log};
 
-use crate::cache::cached;
+use crate::cache::{cached, stored};
 use crate::sources::name_of;
 use crate::{Compiler, Image, Pack, Source, Sources, Target, default_folder, folders};
 
@@ -33,9 +34,13 @@ impl Supply<'_> {
             log::info(self.settings, format_args!("loaded {} for {target} from {}", program.0, path.display()));
             return Ok(code);
         }
-        let compile = |compiler: &Compiler| self.through_cache(compiler, program, target);
-        self.compilers(target).and_then(|compilers| first_to_compile(&compilers, program, target, compile)).map_err(|cause| {
-            let folder = default_folder(self.settings).map_or("a folder of OXCCL_KERNEL_PATH".into(), |it| it.display().to_string());
+        let image = match self.compilers(target) {
+            Ok(compilers) => self.through_cache(&compilers, program, target),
+            Err(cause) => self.left_in_cache(program, target).ok_or(cause),
+        };
+        image.map_err(|cause| {
+            let folder = default_folder(self.settings);
+            let folder = folder.map_or("a folder of OXCCL_KERNEL_PATH".into(), |it| it.display().to_string());
             error!(
                 Device,
                 "no kernel pack for {target}: run `oxccl kernels build --targets {target} --out DIR` where there is a \
@@ -71,46 +76,70 @@ impl Supply<'_> {
 
     /// Compiles afresh, with the first of `compilers` that can.
     pub fn compile(&self, compilers: &[Compiler], program: Source, target: &Target) -> Result<Image> {
-        first_to_compile(compilers, program, target, |compiler| compiler.compile(self.sources, program, target))
+        let mut causes = Vec::new();
+        for compiler in compilers {
+            match compiler.compile(self.sources, program, target) {
+                Ok(image) => {
+                    causes.iter().for_each(|cause| log::info(self.settings, format_args!("passed over {cause}")));
+                    return Ok(image);
+                }
+                Err(cause) => causes.push(cause.to_string()),
+            }
+        }
+        Err(error!(Device, "cannot compile the kernels in {} for {target}: {}", program.0, causes.join("; ")))
+    }
+
+    /// Fails if the driver here would refuse `pack`'s code.
+    pub fn check_driver(&self, pack: &Pack) -> Result<()> {
+        let needed = pack.entries().iter().map(|entry| entry.cuda_release).max().unwrap_or(0);
+        ensure!(self.serves(needed), Device, "it needs a driver for CUDA {needed}");
+        Ok(())
+    }
+
+    fn serves(&self, cuda_release: u32) -> bool {
+        self.driver_release.is_none_or(|served| cuda_release <= served)
     }
 
     fn unpack(&self, path: &Path, program: Source, target: &Target) -> Result<Vec<u8>> {
         let pack = Pack::open(path)?;
         ensure!(pack.target() == target, InvalidUsage, "it is for {}", pack.target());
         pack.check_sources(self.sources)?;
-        let (entry, code) = pack.image(name_of(program))?;
-        let is_served = self.driver_release.is_none_or(|served| entry.cuda_release <= served);
-        ensure!(is_served, Device, "it needs a driver for CUDA {}", entry.cuda_release);
-        Ok(code)
+        self.check_driver(&pack)?;
+        Ok(pack.image(name_of(program))?.1)
     }
 
-    fn through_cache(&self, compiler: &Compiler, program: Source, target: &Target) -> Result<Vec<u8>> {
+    /// Each program has a folder, and so a lock, of its own, since two may be compiled at once. The names of its files
+    /// go on with the CUDA release and a hash of the compilers.
+    fn place_in_cache(&self, program: Source, target: &Target) -> Option<(PathBuf, String)> {
+        let sources = blake3::Hash::from(self.sources.fingerprint()).to_hex();
+        Some((self.settings.cache_dir.as_ref()?.join(name_of(program)), format!("{target}-{}-", &sources[..32])))
+    }
+
+    fn through_cache(&self, compilers: &[Compiler], program: Source, target: &Target) -> Result<Vec<u8>> {
         let compile = || {
             let start = Instant::now();
-            let image = compiler.compile(self.sources, program, target)?;
-            let took = start.elapsed();
-            log::info(
-                self.settings,
-                format_args!("compiled {} for {target} in {took:.1?}, with {compiler}", program.0),
-            );
-            Ok(image.code)
+            let Image { compiler, code, .. } = self.compile(compilers, program, target)?;
+            let (file, took) = (program.0, start.elapsed());
+            log::info(self.settings, format_args!("compiled {file} for {target} in {took:.1?}, with {compiler}"));
+            Ok(code)
         };
-        let Some(cache) = &self.settings.cache_dir else { return compile() };
-        let key = blake3::keyed_hash(&self.sources.fingerprint(), compiler.to_string().as_bytes());
-        // Each program has a folder, and so a lock, of its own, since two may be compiled at once.
-        cached(&cache.join(name_of(program)).join(format!("{target}-{}.bin", &key.to_hex()[..32])), compile)
+        let Some((folder, start)) = self.place_in_cache(program, target) else { return compile() };
+        let names = blake3::hash(String::from_iter(compilers.iter().map(Compiler::to_string)).as_bytes()).to_hex();
+        cached(&folder.join(format!("{start}{}-{}.bin", compilers[0].cuda_release(), &names[..16])), compile)
     }
-}
 
-fn first_to_compile<T>(
-    compilers: &[Compiler],
-    (file, _): Source,
-    target: &Target,
-    compile: impl Fn(&Compiler) -> Result<T>,
-) -> Result<T> {
-    let mut causes = Vec::new();
-    let compiled = compilers.iter().find_map(|it| compile(it).map_err(|cause| causes.push(cause.to_string())).ok());
-    compiled.ok_or_else(|| error!(Device, "cannot compile the kernels in {file} for {target}: {}", causes.join("; ")))
+    /// What any compiler has made, say on another machine. It does not hide a setting that names one which is not there.
+    fn left_in_cache(&self, program: Source, target: &Target) -> Option<Vec<u8>> {
+        let Settings { clang, hiprtc_library, nvrtc_library, .. } = self.settings;
+        let named = if target.is_amd() { clang.as_ref().or(hiprtc_library.as_ref()) } else { nvrtc_library.as_ref() };
+        let (folder, start) = self.place_in_cache(program, target).filter(|_| named.is_none())?;
+        fs::read_dir(folder).ok()?.flatten().find_map(|file| {
+            let cuda_release = file.file_name().to_str()?.strip_prefix(&start)?.split('-').next()?.parse().ok()?;
+            let code = stored(&file.path()).filter(|_| self.serves(cuda_release))?;
+            log::info(self.settings, format_args!("with no compiler, {} is taken", file.path().display()));
+            Some(code)
+        })
+    }
 }
 
 /// Every program and every GPU would say the same.

@@ -1,4 +1,3 @@
-use std::fs;
 use std::process::Command;
 
 use tempfile::TempDir;
@@ -134,5 +133,19 @@ fn a_compiler_that_hangs_is_ended() {
 #[test]
 fn hiprtc_takes_over_from_a_clang_that_fails() {
     let machine = Machine::with(&["OXCCL_CLANG", "OXCCL_HIPRTC_LIBRARY"]);
+    machine.told_to("no clang", "gfx950").unwrap();
     assert_eq!((machine.told_to("no clang", "gfx950").unwrap(), machine.compilations()), ("\x7fELFno clang".into(), 2));
+}
+
+#[test]
+fn the_cache_outlasts_its_compiler() {
+    let mut machine = Machine::with(&["OXCCL_NVRTC_LIBRARY"]);
+    machine.image_of(&sources(), "sm_90").unwrap();
+    machine.settings.nvrtc_library = None;
+    let left = |sources: &Sources, release| {
+        let supply = Supply { sources, settings: &machine.settings, driver_release: Some(release) };
+        supply.left_in_cache(sources.programs[0], &Target::of_gpu("sm_90").unwrap())
+    };
+    assert_eq!(left(&sources(), 13).as_deref(), Some(&b"\x7fELF1"[..]));
+    assert_eq!((left(&sources(), 11), left(&Sources { headers: Vec::new(), ..sources() }, 13)), (None, None));
 }

@@ -38,7 +38,7 @@ impl Steps {
     /// One step, which runs in place if its first input has the output's width, and must write nothing else.
     fn run(self, inputs: &[Values], finish: Finish, rounds: bool) -> Values {
         use DataType::*;
-        let is_wide = !rounds && matches!(self.dtype, F16 | Bf16 | F8E4M3 | F8E5M2);
+        let is_wide = !rounds && matches!(self.dtype, F16 | Bf16 | F8E4M3 | F8E5M2 | F8E4M3Fnuz | F8E5M2Fnuz);
         let length = self.count * if is_wide { 4 } else { self.dtype.size() };
         let mut arena = vec![GUARD; length + 512];
         let operand = |input: &Values| Operand { start: input.bytes.as_ptr(), is_wide: input.is_wide };
@@ -101,7 +101,8 @@ fn rounded_partials_give_the_bits_of_several_hosts() {
         for (n, width, data) in [(3, 1, Data::Hostile), (11, 5, Data::Hostile), (300, 64, Data::Ordinary)] {
             let inputs: Vec<_> = (0..n).map(|rank| steps.draw(data, rank)).collect();
             let hosts: Vec<_> = (0..n).map(|rank| rank / width).collect();
-            let shrinks = steps.op == ReduceOp::Avg && matches!(steps.dtype, F16 | F8E4M3 | F8E5M2);
+            let shrinks =
+                steps.op == ReduceOp::Avg && matches!(steps.dtype, F16 | F8E4M3 | F8E5M2 | F8E4M3Fnuz | F8E5M2Fnuz);
             let k = if shrinks { width.next_power_of_two().ilog2() as i8 } else { 0 };
             let partials: Vec<_> =
                 inputs.chunks(width).map(|host| steps.run(host, steps.finish(-k, 1), true)).collect();
@@ -132,7 +133,9 @@ fn a_scale_multiplies_every_input() {
 #[test]
 fn wide_values_are_f32s_in_the_order_of_their_elements() {
     use DataType::*;
-    for steps in Steps::all(203).filter(|steps| matches!(steps.dtype, F16 | Bf16 | F8E4M3 | F8E5M2)) {
+    for steps in
+        Steps::all(203).filter(|steps| matches!(steps.dtype, F16 | Bf16 | F8E4M3 | F8E5M2 | F8E4M3Fnuz | F8E5M2Fnuz))
+    {
         let (dtype, narrow) = (steps.dtype, steps.draw(Data::Hostile, 0));
         let widen = |element| (reference::decode(dtype, element) as f32).to_ne_bytes();
         let expected: Vec<_> = narrow.bytes.chunks(dtype.size()).flat_map(widen).collect();

@@ -102,12 +102,14 @@ extern "C" fn hipDeviceGetAttribute(value: Out<c_int>, which: c_int, ordinal: c_
     call(|| value.set(attribute(which, ordinal)?))
 }
 
-/// The target is the driver's, so the two share their compiler and its cache.
+/// The target is the driver's, so the two share their compiler and its cache, unless `OXCCL_SIM_TARGETS` names each GPU's.
 #[unsafe(no_mangle)]
 extern "C" fn hipGetDevicePropertiesR0600(properties: Out<[u8; 1472]>, ordinal: c_int) -> Result {
     const ARCHITECTURE: usize = 1160;
     call(|| {
-        let (name, mut all) = (format!("sm_0{}:sramecc+:xnack-", attribute(WARP_SIZE, ordinal)?), [0; _]);
+        let (own, named) = (format!("sm_0{}", attribute(WARP_SIZE, ordinal)?), std::env::var("OXCCL_SIM_TARGETS"));
+        let target = named.as_ref().ok().and_then(|all| all.split(',').nth(ordinal as usize)).unwrap_or(&own);
+        let (name, mut all) = (format!("{target}:sramecc+:xnack-"), [0; _]);
         all[ARCHITECTURE..][..name.len()].copy_from_slice(name.as_bytes());
         properties.set(all)
     })
