@@ -107,17 +107,18 @@ mod tests {
     #[test]
     fn nvrtc_compiles_the_kernels() {
         let settings = Settings::from_env().unwrap();
-        let supply = kernel_supply(&settings);
-        for target in ["sm_80", "sm_90"].map(|name| Target::of_gpu(name).unwrap()) {
-            let compilers = supply.compilers(&target);
-            if let (Err(error), None) = (&compilers, &settings.nvrtc_library) {
-                let _ = writeln!(std::io::stderr(), "skipped nvrtc_compiles_the_kernels: {error}");
-                return;
-            }
-            for &program in PROGRAMS {
-                let image = supply.compile(compilers.as_ref().unwrap(), program, &target).unwrap();
-                assert!(image.code.starts_with(b"\x7fELF"));
-            }
+        // The first driver that a process loads stays, and other tests need the simulated one.
+        let supply = Supply { sources: &SOURCES, settings: &settings, driver_release: None };
+        // The oldest has the most fall-backs. `.ci/kernels` compiles for the rest.
+        let target = Target::of_gpu("sm_80").unwrap();
+        let compilers = supply.compilers(&target);
+        if let (Err(error), None) = (&compilers, &settings.nvrtc_library) {
+            let _ = writeln!(std::io::stderr(), "skipped nvrtc_compiles_the_kernels: {error}");
+            return;
+        }
+        for &program in PROGRAMS {
+            let image = supply.compile(compilers.as_ref().unwrap(), program, &target).unwrap();
+            assert!(image.code.starts_with(b"\x7fELF"));
         }
     }
 }

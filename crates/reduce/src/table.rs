@@ -55,8 +55,9 @@ const fn table<V: Vector>() -> Table {
         signed_row::<V, Plain<i16>, Plain<u16>>(),
         row::<V, Plain<u16>, 1>(),
         truth_row::<V>(),
-        row::<V, E4M3Fnuz, 4>(),
-        row::<V, E5M2Fnuz, 4>(),
+        // Only gfx942's calls across hosts need these, which is not worth compiling them for each instruction set.
+        row::<vector::Portable, E4M3Fnuz, 4>(),
+        row::<vector::Portable, E5M2Fnuz, 4>(),
     ]
 }
 

@@ -42,7 +42,8 @@ pub fn all() -> Vec<Scenario> {
 }
 
 fn each_kind(platform: &Platform) -> bool {
-    if platform.is_cluster { platform.has_two_levels() } else { platform.is_first_of_its_kind() }
+    let is_first = platform.is_first_of_its_kind() || platform.name == "sim_hip_types";
+    if platform.is_cluster { platform.has_two_levels() } else { is_first }
 }
 
 fn every_size_and_alignment(rank: &Rank) {

@@ -161,8 +161,12 @@ const ESSENTIALS_AND_RAILS: &[&str] = &[
     "survivors_go_on_without_a_killed_rank",
 ];
 
-/// Of the clusters that need no real GPU, only those of one rank a host run these.
+/// Platforms that differ little from another, and so leave the costly scenarios to it.
+const VARIANTS: &[&str] =
+    &["sim_mixed", "sim_gpus_no_access", "cpu_uneven_hosts", "cpu_sockets", "sim_paired_hosts", "sim_with_cpu"];
+
 const COSTLY: &[&str] = &[
+    "many_rounds",
     "every_size_and_alignment",
     "every_disagreement_is_named",
     "messages_of_every_size_go_round_a_ring",
@@ -292,7 +296,7 @@ impl Platform {
     }
 
     pub fn runs(&self, scenario: &str) -> bool {
-        let is_variant = matches!(self.name, "cpu_uneven_hosts" | "cpu_sockets" | "sim_paired_hosts" | "sim_with_cpu");
+        let is_variant = VARIANTS.contains(&self.name);
         self.only.is_none_or(|names| names.contains(&scenario)) && !(is_variant && COSTLY.contains(&scenario))
     }
 
