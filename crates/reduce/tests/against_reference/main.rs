@@ -33,7 +33,7 @@ impl Case {
         let mut expected = reference::reduce(dtype, op, &inputs.iter().map(Vec::as_slice).collect::<Vec<_>>());
         for element in expected.chunks_mut(dtype.size()).filter(|element| reference::decode(dtype, element).is_nan()) {
             element.fill(0xff);
-            element[dtype.size() - 1] = 0x7f;
+            element[dtype.size() - 1] = if dtype.name().ends_with("fnuz") { 0x80 } else { 0x7f };
         }
         Self { dtype, op, inputs, expected }
     }
