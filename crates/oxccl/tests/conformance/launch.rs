@@ -71,7 +71,8 @@ pub fn run(platform: &Platform, scenario: &Scenario, size: usize) -> Result<(), 
             .find(|&text| !printed.contains(text))
             .map_or(Ok(()), |text| Err(format!("the log does not say {text:?}")))
     });
-    verdict.map_err(|fault| format!("{fault}\n{printed}"))
+    // At once too, since a run that is cut short never gets to its summary.
+    verdict.map_err(|fault| format!("{fault}\n{printed}")).inspect_err(|story| eprintln!("{}: {story}", scenario.name))
 }
 
 fn supervise(children: &mut [(usize, Child)], victim: Option<usize>) -> Result<(), String> {

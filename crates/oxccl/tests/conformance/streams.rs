@@ -41,7 +41,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(ranks_pass_different_kinds_of_memory, [3], cluster_sizes: &[3, 4], applies: gpu),
         scenario!(a_late_rank_may_allocate_and_free, [4], applies: gpu_siblings),
         scenario!(another_communicators_threads_may_allocate_and_free, [2], applies: gpu_threads),
-        scenario!(communicators_run_side_by_side, [4], applies: gpu_siblings),
+        scenario!(communicators_run_side_by_side, [4], applies: gpu_siblings, env: &[("CUDA_DEVICE_MAX_CONNECTIONS", "32")]),
         scenario!(a_failed_call_holds_its_stream, [2], applies: gpu, prints: &[("ranks disagree", 2)]),
         scenario!(
             a_replay_during_another_call_is_refused, [2],
@@ -331,19 +331,22 @@ fn another_communicators_threads_may_allocate_and_free(rank: &Rank) {
 fn communicators_run_side_by_side(rank: &Rank) {
     let comms = [(); 6].map(|()| rank.join());
     let gpu = rank.gpu_stream().gpu();
+    // Across hosts, no thread may free memory while another's call waits.
+    let streams = [(); 6].map(|()| Stream::new(gpu).unwrap());
+    let mut buffers = streams.each_ref().map(|stream| DeviceBuffer::from_slice(stream, &vec![1f32; 1 << 20]).unwrap());
+    rank.meet();
     thread::scope(|scope| {
-        for comm in &comms {
+        for ((comm, stream), data) in comms.iter().zip(&streams).zip(&mut buffers) {
             scope.spawn(move || {
-                let stream = Stream::new(gpu).unwrap();
-                let mut data = DeviceBuffer::from_slice(&stream, &vec![1f32; 1 << 20]).unwrap();
                 for _ in 0..5 {
-                    comm.on(&stream).all_reduce_in_place(&mut data, ReduceOp::Sum).unwrap();
+                    comm.on(stream).all_reduce_in_place(data, ReduceOp::Sum).unwrap();
                 }
-                comm.synchronize(&stream).unwrap();
-                assert!(data.to_vec(&stream).unwrap() == vec![1024.0; 1 << 20]);
+                comm.synchronize(stream).unwrap();
+                assert!(data.to_vec(stream).unwrap() == vec![1024.0; 1 << 20]);
             });
         }
     });
+    rank.meet();
 }
 
 fn a_failed_call_holds_its_stream(rank: &Rank) {
