@@ -74,6 +74,10 @@ impl Attempt {
         matches!(self.state, State::Answered(..))
     }
 
+    pub fn into_answered(self) -> Option<Socket> {
+        if let State::Answered(socket, _) = self.state { Some(socket) } else { None }
+    }
+
     pub fn awaits(&self) -> Option<(&Socket, PollFlags)> {
         match &self.state {
             State::PausedUntil(_) => None,

@@ -168,6 +168,11 @@ impl Dialling {
         self.attempts.iter().any(Attempt::is_connected)
     }
 
+    /// Gives up. If this end has sent its proof, the listener may count it as connected, and this is the connection.
+    pub fn into_answered(self) -> Option<Socket> {
+        self.attempts.into_iter().find_map(Attempt::into_answered)
+    }
+
     pub fn met_a_stranger(&self) -> bool {
         self.failures.iter().any(|(_, failure)| matches!(failure, Failure::Unproven))
     }

@@ -14,7 +14,7 @@ use crate::excuse::Excuses;
 use crate::id::Venue;
 use crate::link::Link;
 use crate::matchmaker::{self, Answer, Request};
-use crate::message::{Missing, claimed_late};
+use crate::message::{Message, Missing, claimed_late};
 use crate::socket::{TICK, ready};
 use crate::wait::SetUpWait;
 
@@ -157,7 +157,14 @@ impl Uplink {
                 Err(_) => return,
             }
         }
-        let _ = self.request(&Request::Fail(error));
+        let _ = self.request(&Request::Fail(error.clone()));
+        // A parent that saw its new child hang up would blame that, before the matchmaker's news came.
+        if let Stage::Joining { parent, dialling, .. } = self.stage
+            && let Some(socket) = dialling.into_answered()
+        {
+            let link = Link::new(socket, parent, self.seeker.settings.silence_timeout);
+            let _ = link.and_then(|mut link| link.send(&Message::Failed(error)));
+        }
     }
 
     fn is_near(&self) -> bool {

@@ -3,6 +3,7 @@
 //! An id whose maker seems to be elsewhere, with a hub of another name on each pretended host, needs no namespaces:
 //! the hubs then find each other over loopback.
 
+use std::iter;
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -11,11 +12,19 @@ use std::time::Duration;
 
 use oxccl_core::{Error, ErrorKind, Exchange, Result, error};
 use rustix::event::PollFlags;
+use serde::de::DeserializeOwned;
 
 use super::{LOOPBACK, new_id, settings};
 use crate::contact::Place;
+use crate::door::{Entrance, Seeker};
+use crate::excuse::Excuses;
+use crate::greeting::Greeting;
 use crate::id::Venue;
+use crate::link::Link;
+use crate::matchmaker::{self, Answer, Request};
+use crate::message::Message;
 use crate::socket::{TICK, ready};
+use crate::uplink::Uplink;
 use crate::{Contact, Port, Session, UniqueId, dial, excuse, listeners};
 
 /// Host 0 is the maker's.
@@ -92,6 +101,40 @@ fn a_rank_that_ends_or_fails_is_named_to_all() {
             None => (drop(culprit), "rank 2 ended during set-up").1,
         };
         assert_eq!(errors(others), vec![error!(Remote, "{expected}"); 2]);
+    }
+}
+
+#[test]
+fn a_hub_that_fails_as_it_joins_its_parent_passes_on_the_cause() {
+    let (id, cause) = (new_id(), error!(Remote, "rank 2 ended during set-up"));
+    // The parent is played by hand, so that the child fails before it has heard that it is accepted.
+    let parent = Seeker { id: on_host(&id, 1), greeting: Greeting::new(1, 3), settings: settings(&[LOOPBACK]).socket };
+    let mut entrance = Entrance::new(Port::open_tcp(parent.key(), &parent.settings).unwrap(), &parent);
+    let mut dialling = matchmaker::dial(&parent.id, &[], &parent.settings).unwrap().unwrap();
+    let socket = iter::repeat_with(|| dialling.advance(TICK).unwrap()).flatten().next().unwrap();
+    let mut visit = Link::new(socket, 0, parent.settings.silence_timeout).unwrap();
+    visit.send(&Request::CheckIn { rank: 1, contact: entrance.port.contact().clone() }).unwrap();
+    assert_eq!(next_message(&mut visit), Ok(Answer::First));
+
+    let mut child = Uplink::new(&Seeker { id: on_host(&id, 2), greeting: Greeting::new(0, 3), ..parent }).unwrap();
+    let (mut own_entrance, mut excuses) = (None, Excuses::default());
+    let mut claim = loop {
+        assert!(child.advance(&mut own_entrance, &mut excuses).unwrap().is_none());
+        if let Some(claim) = entrance.claims(&mut excuses).unwrap().pop() {
+            break claim;
+        }
+        thread::sleep(Duration::from_millis(1));
+    };
+    child.report(cause.clone(), Duration::ZERO);
+    assert!(matches!(next_message(&mut claim.link), Ok(Message::Failed(told)) if told == cause));
+}
+
+fn next_message<T: DeserializeOwned>(link: &mut Link) -> Result<T> {
+    loop {
+        ready([link.event()], TICK)?;
+        if let Some(message) = link.receive_as()? {
+            return Ok(message);
+        }
     }
 }
 
