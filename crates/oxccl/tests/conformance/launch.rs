@@ -10,6 +10,7 @@ use oxccl::UniqueId;
 use crate::platform::{PLATFORMS, Platform};
 use crate::rank::Rank;
 use crate::scenario::Scenario;
+use crate::stacks;
 
 /// "platform scenario id size first-rank", in the processes that hold ranks.
 const ROLE: &str = "CONFORMANCE_ROLE";
@@ -30,6 +31,7 @@ pub fn run_as_ranks(scenarios: &[Scenario]) -> bool {
         eprintln!("{}: {info}", thread::current().name().unwrap_or("a thread"));
         process::abort();
     }));
+    stacks::print_when_asked();
     thread::scope(|scope| {
         let start = |rank| {
             let thread = thread::Builder::new().name(format!("test rank {rank}"));
@@ -93,5 +95,6 @@ fn supervise(children: &mut [(usize, Child)], victim: Option<usize>) -> Result<(
         }
         thread::sleep(Duration::from_millis(10));
     }
+    stacks::ask(children.iter_mut().filter_map(|(_, it)| it.try_wait().unwrap().is_none().then(|| it.id())));
     Err("the ranks hung".into())
 }

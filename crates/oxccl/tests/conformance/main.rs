@@ -25,6 +25,7 @@ mod relay;
 mod rmsnorm;
 mod scenario;
 mod set_up;
+mod stacks;
 mod streams;
 mod transfers;
 mod windows;
