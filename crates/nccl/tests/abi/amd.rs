@@ -9,6 +9,7 @@ use crate::device::{example_passes, root, simulated};
 use crate::support::{library, succeed};
 
 /// One of each family of instruction sets, since each takes seconds. The examples share nearly all their headers.
+/// `.ci/kernels` names more.
 const BUILDS: [(&str, &str); 4] =
     [("lsa", "gfx1030"), ("multimem", "gfx1100"), ("gin", "gfx1201"), ("hybrid", "gfx942")];
 
@@ -24,7 +25,9 @@ fn the_examples_compile_for_each_family() {
     symlink(headers, rocm.path().join("include")).and(fs::create_dir_all(rocm.path().join("share/hip"))).unwrap();
     fs::write(rocm.path().join("share/hip/version"), "HIP_VERSION_MAJOR=7\nHIP_VERSION_MINOR=0\nHIP_VERSION_PATCH=0\n")
         .unwrap();
-    for (example, target) in BUILDS {
+    let named = std::env::var("AMD_TARGETS_OF_EXAMPLES").unwrap_or_default();
+    let more = named.split_whitespace().flat_map(|target| BUILDS.map(|(example, _)| (example, target)));
+    for (example, target) in BUILDS.into_iter().chain(more) {
         let mut clang = Command::new("clang++-22");
         clang.args("-x hip -std=c++17 -O1 -Wall -Wextra -Werror -I include --offload-device-only -S -o -".split(' '));
         clang.args([
