@@ -74,8 +74,13 @@ const PROGRAMS: &[Source] = &[COLLECTIVES, RELAY, GIN, RMSNORM];
 
 static SOURCES: LazyLock<Sources> = LazyLock::new(|| {
     let layout = ("layout.h", &*layout::header().leak());
-    Sources { programs: PROGRAMS.into(), headers: [HEADERS, PUBLIC_HEADERS, &[layout]].concat() }
+    Sources { suite: None, programs: PROGRAMS.into(), headers: [HEADERS, PUBLIC_HEADERS, &[layout]].concat() }
 });
+
+/// All that this library's programs may include, for those of other crates.
+pub fn kernel_headers() -> &'static [Source] {
+    &SOURCES.headers
+}
 
 /// What finds or compiles the code of this library's kernels. It needs no GPU.
 pub fn kernel_supply(settings: &Settings) -> Supply<'_> {

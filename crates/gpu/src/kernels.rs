@@ -1,16 +1,14 @@
 //! The loaded kernels of one context.
 
-use std::ffi::{CString, c_void};
 use std::sync::{Mutex, OnceLock, PoisonError};
-use std::{panic, ptr, thread};
+use std::{panic, thread};
 
-use oxccl_core::{DataType, Norm, Result, Settings, StreamHandle, log};
+use oxccl_core::{DataType, Norm, Result, Settings, StreamHandle};
 
-use crate::driver::cuda;
-use crate::driver::table::{self, Handle};
+use crate::driver::table;
 use crate::layout::MAX_THREADS;
 use crate::sharers::Sharers;
-use crate::{Gpu, Vendor, compile};
+use crate::{Function, Gpu, Program, Vendor, compile};
 
 /// The element types that have sum kernels of their own, and the kernel for all else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,12 +50,6 @@ pub enum Kernel {
     Relay,
     RelayAndRings,
     Porter,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Function {
-    handle: usize,
-    name: &'static str,
 }
 
 /// Loaded once a context and kept, since unloading would wait for every running kernel.
@@ -149,11 +141,11 @@ impl Kernels {
     pub unsafe fn launch<T>(
         &self,
         kernel: Kernel,
-        (blocks, threads): (usize, usize),
+        grid: (usize, usize),
         argument: &T,
         stream: StreamHandle,
     ) -> Result<()> {
-        let Function { handle, name } = match kernel {
+        let function = match kernel {
             Kernel::Norm(kernel, dtype) => {
                 let nth = Norm::TYPES.iter().position(|&it| it == dtype).expect("the call has been validated");
                 self.norms[kernel as usize * Norm::TYPES.len() + nth]
@@ -174,37 +166,12 @@ impl Kernels {
                 self.relay.get().expect("a relay loads them").clone()?[usize::from(kernel == Kernel::RelayAndRings)]
             }
         };
-        log!(Coll, "launching the kernel {name}");
-        let mut size = size_of::<T>();
-        let mut options: [*mut c_void; 5] = [
-            table::LAUNCH_PARAM_BUFFER_POINTER as _,
-            ptr::from_ref(argument).cast_mut().cast(),
-            table::LAUNCH_PARAM_BUFFER_SIZE as _,
-            (&raw mut size).cast(),
-            ptr::null_mut(),
-        ];
-        let (blocks, threads, extra) = (blocks as u32, threads as u32, options.as_mut_ptr());
-        // SAFETY: the driver only copies the argument. The rest is the caller's promise.
-        unsafe {
-            cuda!(
-                self.gpu.driver,
-                cuLaunchKernel(handle as Handle, blocks, 1, 1, threads, 1, 1, 0, stream, ptr::null_mut(), extra)
-            )
-        }
+        // SAFETY: the caller's promise.
+        unsafe { function.launch_in_context(grid, argument, stream) }
     }
 }
 
-/// Returns what finds a kernel in it by name. The context must be current.
+/// Returns what finds a kernel in it by name.
 fn load_module(gpu: Gpu, image: Vec<u8>) -> Result<impl Fn(String) -> Result<Function>> {
-    let image = image.leak();
-    let mut module = ptr::null_mut();
-    // SAFETY: the image is the compiler's whole output, and stays in place for a driver that loads lazily.
-    unsafe { cuda!(gpu.driver, cuModuleLoadData(&mut module, image.as_ptr().cast()))? };
-    Ok(move |name: String| {
-        let (symbol, mut function) = (CString::new(&*name).expect("the name has no zero byte"), ptr::null_mut());
-        // SAFETY: the module is loaded, and the pointers are to live locals.
-        unsafe { cuda!(gpu.driver, cuModuleGetFunction(&mut function, module, symbol.as_ptr()))? };
-        log!(Coll, "loaded the kernel {name}");
-        Ok(Function { handle: function as usize, name: name.leak() })
-    })
+    Program::load(gpu, image).map(|program| move |name: String| program.function(&name))
 }

@@ -22,7 +22,7 @@ pub struct Allocation {
 
 impl Allocation {
     /// At least `bytes`, in whole words, that only this process uses.
-    pub(crate) fn private(gpu: Gpu, bytes: usize) -> Result<Self> {
+    pub fn private(gpu: Gpu, bytes: usize) -> Result<Self> {
         let (_context, mut address) = (gpu.enter_relaxed()?, 0);
         // SAFETY: the pointer is to a live local.
         unsafe { cuda!(gpu.driver, cuMemAlloc_v2(&mut address, bytes.max(1).next_multiple_of(4)))? };
@@ -58,6 +58,28 @@ impl Drop for Allocation {
         self.gpu.clean_up(|driver| unsafe {
             if self.shareable.is_some() { (driver.cuCtxSynchronize)() } else { (driver.cuMemFree_v2)(self.address) }
         });
+    }
+}
+
+/// Host memory of this process that a GPU's kernels can reach.
+#[derive(Debug)]
+pub struct Pinned(Registered);
+
+impl Pinned {
+    /// `bytes` zeros. They must outlive the kernels that use them.
+    pub fn new(gpu: Gpu, bytes: usize) -> Result<Self> {
+        let _context = gpu.enter_relaxed()?;
+        Registered::new(gpu, Arc::new(SharedMemory::private(bytes)?)).map(Self)
+    }
+
+    /// The first byte, for kernels.
+    pub fn address(&self) -> Address {
+        self.0.address
+    }
+
+    /// The first byte, for the host.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.memory.as_ptr()
     }
 }
 

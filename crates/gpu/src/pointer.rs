@@ -24,7 +24,8 @@ thread_local! {
 
 impl Gpu {
     /// Whether kernels can reach `address`, because it is device, pinned or managed memory.
-    pub(crate) fn knows(&self, address: Address) -> Result<bool> {
+    #[doc(hidden)]
+    pub fn knows(&self, address: Address) -> Result<bool> {
         self.memory_type(address).map(|kind| kind.is_some())
     }
 

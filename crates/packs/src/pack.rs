@@ -184,7 +184,7 @@ pub(crate) mod tests {
     const VERSION_1: &[u8] = include_bytes!("../fixtures/version-1.pack");
 
     pub fn sources() -> Sources {
-        Sources { programs: vec![("first.cu", "1"), ("second.cu", "2")], headers: vec![("both.h", "3")] }
+        Sources { suite: None, programs: vec![("first.cu", "1"), ("second.cu", "2")], headers: vec![("both.h", "3")] }
     }
 
     pub fn pack(target: &str, sources: &Sources, cuda_release: u32) -> Pack {

@@ -28,6 +28,9 @@ pub struct Args {
     /// How many compilers run at once [default: one for each core]
     #[arg(short, long)]
     jobs: Option<NonZero<usize>>,
+    /// Build the packs for mixtures of experts, in place of those for the collectives
+    #[arg(long)]
+    moe: bool,
     /// Only print the targets that the list means
     #[arg(long)]
     dry_run: bool,
@@ -55,6 +58,7 @@ type Outcome = (oxccl::Result<Image>, Duration);
 
 pub fn run(args: &Args, supply: Supply) -> Result<ExitCode> {
     let targets = args.targets()?;
+    let supply = if args.moe { Supply { sources: &oxccl_moe::kernels::SOURCES, ..supply } } else { supply };
     if args.dry_run {
         print(String::from_iter(targets.iter().map(|target| format!("{target}\n"))))?;
         return Ok(ExitCode::SUCCESS);
@@ -125,7 +129,7 @@ fn compile_all(
 fn write_pack(supply: Supply, target: &Target, outcomes: Vec<Outcome>, folder: &Path) -> Result<String> {
     let took: Duration = outcomes.iter().map(|(_, took)| took).sum();
     let images: Vec<Image> = outcomes.into_iter().map(|(image, _)| image).collect::<Result<_, _>>()?;
-    let (pack, path) = (Pack::new(target, supply.sources, &images)?, folder.join(target.file_name()));
+    let (pack, path) = (Pack::new(target, supply.sources, &images)?, folder.join(supply.sources.pack_name(target)));
     pack.save(&path).map_err(|cause| anyhow!("cannot write {}: {cause}", path.display()))?;
     let (size, compiler) = (bytes(pack.bytes().len() as u64), &pack.entries()[0].compiler);
     Ok(format!("{}: {size}, {:.1} s of {compiler}\n", path.display(), took.as_secs_f64()))

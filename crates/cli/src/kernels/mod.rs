@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use oxccl_core::{Settings, error};
 use oxccl_gpu::{Gpu, kernel_supply};
-use oxccl_packs::{Pack, Supply, Target};
+use oxccl_packs::{Pack, Sources, Supply, Target};
 
 use crate::status::table::Table;
 use crate::units::{bytes, counted};
@@ -83,7 +83,8 @@ fn list(files: &[PathBuf], supply: Supply) -> Result<ExitCode> {
             Ok(pack) => pack,
             Err(cause) => return ["?", "unusable", "", "", "", "", &format!("{file}: {cause}")].map(String::from),
         };
-        let state = match (pack.check_sources(supply.sources), check_name(&pack, path)) {
+        let sources = sources_of(&pack, supply);
+        let state = match (pack.check_sources(sources), check_name(&pack, sources, path)) {
             (Err(_), _) => "stale",
             (_, Err(_)) => "misnamed",
             _ if supply.check_driver(&pack).is_err() => "unusable",
@@ -105,9 +106,10 @@ fn verify(files: &[PathBuf], supply: Supply) -> Result<ExitCode> {
     let check = |path: &Path| -> Result<Pack> {
         let pack = Pack::open(path)?;
         pack.entries().iter().try_for_each(|entry| pack.image(&entry.program).map(drop))?;
-        pack.check_sources(supply.sources)?;
+        let sources = sources_of(&pack, supply);
+        pack.check_sources(sources)?;
         supply.check_driver(&pack)?;
-        check_name(&pack, path)?;
+        check_name(&pack, sources, path)?;
         Ok(pack)
     };
     let mut faulty = 0;
@@ -122,8 +124,14 @@ fn verify(files: &[PathBuf], supply: Supply) -> Result<ExitCode> {
     Ok(if files.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-fn check_name(pack: &Pack, path: &Path) -> Result<()> {
-    let name = pack.target().file_name();
+/// Those that a current pack of the same programs has.
+fn sources_of<'a>(pack: &Pack, supply: Supply<'a>) -> &'a Sources {
+    let moe = &*oxccl_moe::kernels::SOURCES;
+    if pack.entries().iter().any(|entry| moe.has_program(&entry.program)) { moe } else { supply.sources }
+}
+
+fn check_name(pack: &Pack, sources: &Sources, path: &Path) -> Result<()> {
+    let name = sources.pack_name(pack.target());
     ensure!(path.ends_with(&name), "it is for {}, and is found only under the name {name}", pack.target());
     Ok(())
 }

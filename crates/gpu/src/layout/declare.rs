@@ -4,7 +4,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::{Errand, Launch, Norm, TransferList};
 
+/// A type that C++ has too.
 pub trait CType {
+    /// A member `name` of this type.
     fn declare(name: &str) -> String;
 }
 
@@ -17,7 +19,7 @@ macro_rules! c_types {
         }
     )*};
 }
-c_types!(u16 => "u16", u32 => "u32", AtomicU32 => "u32", u64 => "u64", AtomicU64 => "u64");
+c_types!(u16 => "u16", u32 => "u32", AtomicU32 => "u32", u64 => "u64", AtomicU64 => "u64", f32 => "float");
 c_types!(Launch => "Launch", TransferList => "TransferList", Errand => "Errand", Norm => "Norm");
 
 impl<T: CType, const N: usize> CType for [T; N] {
@@ -26,6 +28,8 @@ impl<T: CType, const N: usize> CType for [T; N] {
     }
 }
 
+/// Defines structs, and a `declare_structs` that writes them in C++. `CType` and `fmt::Write` must be in scope.
+#[macro_export]
 macro_rules! shared_structs {
     ($($(#[$meta:meta])* struct $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty,)* })*) => {
         $($(#[$meta])* #[repr(C)] pub struct $name { $($(#[$doc])* pub $field: $type,)* })*

@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use oxccl_core::{Collective, DataType, MAX_LOCAL_RANKS, MAX_WINDOWS, Place, ReduceOp, SIGNALS, SMALL_SENDS};
 
-use self::declare::{CType, shared_structs};
+pub use self::declare::CType;
+use self::declare::shared_structs;
 pub use self::device_api::*;
 pub use self::relay::*;
 pub use self::rmsnorm::*;

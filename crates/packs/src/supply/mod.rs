@@ -41,10 +41,11 @@ impl Supply<'_> {
         image.map_err(|cause| {
             let folder = default_folder(self.settings);
             let folder = folder.map_or("a folder of OXCCL_KERNEL_PATH".into(), |it| it.display().to_string());
+            let flag = self.sources.suite.map(|suite| format!(" --{suite}")).unwrap_or_default();
             error!(
                 Device,
-                "no kernel pack for {target}: run `oxccl kernels build --targets {target} --out DIR` where there is a \
-                 compiler, and put the file in {folder}; {refusals}{cause}"
+                "no kernel pack for {target}: run `oxccl kernels build --targets {target}{flag} --out DIR` where there \
+                 is a compiler, and put the file in {folder}; {refusals}{cause}"
             )
         })
     }
@@ -60,7 +61,7 @@ impl Supply<'_> {
         let places = target
             .runs()
             .into_iter()
-            .flat_map(|it| folders.iter().map(move |folder| (folder.join(it.file_name()), it.clone())));
+            .flat_map(|it| folders.iter().map(move |folder| (folder.join(self.sources.pack_name(&it)), it.clone())));
         places.filter(|(path, _)| path.exists()).find_map(|(path, target)| {
             let code = self.unpack(&path, program, &target);
             let code =
