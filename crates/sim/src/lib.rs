@@ -15,6 +15,7 @@
 //! | `OXCCL_SIM_SMS` | the multiprocessors that each GPU reports | 4 |
 //! | `OXCCL_SIM_PEER_ACCESS` | `yes`; `no`, which refuses it; `broken`, which grants it to other memory | `yes` |
 //! | `OXCCL_SIM_MULTICAST` | `yes` or `no` | `no` |
+//! | `OXCCL_SIM_MATRIX` | the matrix unit: at wave 32 `mma`, `rdna3`, `rdna4` or `gfx1250`; at 64 `cdna` or `cdna1`; or `none` | the first |
 
 // The exported functions have the vendor's names.
 #![allow(non_snake_case)]

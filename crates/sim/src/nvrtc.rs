@@ -13,15 +13,18 @@ const INVALID_INPUT: Error = Error::new(3);
 const INVALID_PROGRAM: Error = Error::new(4);
 const COMPILATION: Error = Error::new(6);
 
-const SHIM: [(&str, &str); 3] = [
+const MATRIX_SETTING: &str = "OXCCL_SIM_MATRIX";
+
+const SHIM: [(&str, &str); 4] = [
     ("simt.h", include_str!("../shim/simt.h")),
     ("fiber.h", include_str!("../shim/fiber.h")),
+    ("matrix_instructions.h", include_str!("../shim/matrix_instructions.h")),
     ("block.cpp", include_str!("../shim/block.cpp")),
 ];
 
 // Hidden symbols keep the loader from merging the `__shared__` variables of different modules' templates.
 const FLAGS: &str = "-std=c++17 -O2 -ffp-contract=off -fno-strict-aliasing -fno-exceptions -fvisibility=hidden \
-    -shared -fPIC -Wall -Wextra -Wno-unknown-pragmas -include ../shim/simt.h -I. -o ../module.so \
+    -shared -fPIC -Wall -Wextra -Wno-unknown-pragmas -include ../shim/simt.h -I. -I../shim -o ../module.so \
     -x c++ ../shim/block.cpp";
 
 struct Program {
@@ -51,6 +54,7 @@ impl Program {
             .current_dir(&sources)
             .args(words.chain(FLAGS.split_whitespace()))
             .arg(format!("-D__OXCCL_SIM_WAVE__={wave}"))
+            .arg(format!("-DMATRIX_{}", matrix_unit(wave)?))
             .args(options.iter().filter(|option| option.starts_with("-D")))
             .arg(Path::new(".").join(&self.files[0].0))
             .output()
@@ -60,6 +64,16 @@ impl Program {
             self.image = module::image(&fs::read(root.path().join("module.so"))?);
         }
         Ok(output.status.success())
+    }
+}
+
+/// The name of the matrix unit that programs are to use, in capitals.
+fn matrix_unit(wave: c_int) -> io::Result<String> {
+    let units: &[&str] =
+        if wave == 32 { &["mma", "rdna3", "rdna4", "gfx1250", "none"] } else { &["cdna", "cdna1", "none"] };
+    match env::var(MATRIX_SETTING).as_deref().unwrap_or(units[0]) {
+        unit if units.contains(&unit) => Ok(unit.to_uppercase()),
+        unit => Err(io::Error::other(format!("{MATRIX_SETTING} cannot be {unit:?} at wave {wave}"))),
     }
 }
 
@@ -87,7 +101,7 @@ unsafe fn strings(first: *const *const c_char, count: c_int) -> Result<Vec<Strin
 #[unsafe(no_mangle)]
 extern "C" fn nvrtcVersion(major: Out<c_int>, minor: Out<c_int>) -> Result {
     let mut hasher = DefaultHasher::new();
-    (SHIM, FLAGS, env::var_os("CXX"), env::consts::ARCH).hash(&mut hasher);
+    (SHIM, FLAGS, env::var_os("CXX"), env::var_os(MATRIX_SETTING), env::consts::ARCH).hash(&mut hasher);
     major.set(0).and(minor.set((hasher.finish() >> 34) as c_int)).map_err(|_| INVALID_INPUT)
 }
 
