@@ -7,6 +7,7 @@ mod compare;
 mod element;
 mod fill;
 mod float;
+pub mod moe;
 mod random;
 mod reduce;
 mod rmsnorm;
