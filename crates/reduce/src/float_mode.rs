@@ -10,6 +10,7 @@ pub struct DefaultFloatMode {
 }
 
 impl DefaultFloatMode {
+    /// Sets the mode, until the guard is dropped.
     #[inline(always)]
     pub fn enter() -> Self {
         let mode = register::read();

@@ -23,7 +23,7 @@ use oxccl_core::{DataType, MAX_LOCAL_RANKS, ReduceOp, Result, Simd, error};
 
 pub use crate::adjusted::Adjustments;
 use crate::adjusted::Recipe;
-use crate::float_mode::DefaultFloatMode;
+pub use crate::float_mode::DefaultFloatMode;
 use crate::kernel::Job;
 pub use crate::mixed::{Finish, Operand};
 pub use crate::rmsnorm::Token;

@@ -1,0 +1,87 @@
+//! The safe calls' buffers, of either kind.
+
+use oxccl::Device;
+use oxccl::gpu::DeviceBuffer;
+use oxccl_core::{DataType, Element, Result, ensure};
+
+pub trait Buffer<T> {
+    fn device(&self) -> Device;
+
+    fn len(&self) -> usize;
+
+    fn start(&self) -> *const T;
+
+    fn start_mut(&mut self) -> *mut T;
+}
+
+impl<T> Buffer<T> for [T] {
+    fn device(&self) -> Device {
+        Device::Cpu
+    }
+
+    fn len(&self) -> usize {
+        self.len()
+    }
+
+    fn start(&self) -> *const T {
+        self.as_ptr()
+    }
+
+    fn start_mut(&mut self) -> *mut T {
+        self.as_mut_ptr()
+    }
+}
+
+impl<T: Element> Buffer<T> for DeviceBuffer<T> {
+    fn device(&self) -> Device {
+        Device::Gpu(self.gpu())
+    }
+
+    fn len(&self) -> usize {
+        self.len()
+    }
+
+    fn start(&self) -> *const T {
+        self.as_ptr()
+    }
+
+    fn start_mut(&mut self) -> *mut T {
+        self.as_ptr()
+    }
+}
+
+/// Checks the buffers of one safe call.
+#[derive(Clone, Copy)]
+pub struct Arguments {
+    pub call: &'static str,
+    pub device: Device,
+}
+
+impl Arguments {
+    pub fn input<T>(self, name: &str, buffer: &(impl Buffer<T> + ?Sized), needed: usize) -> Result<*const T> {
+        let (Self { call, device }, place, len) = (self, buffer.device(), buffer.len());
+        ensure!(place == device, InvalidArgument, "{call}: {name} is on {place:?}, and not on {device:?}");
+        ensure!(len == needed, InvalidArgument, "{call}: {name} has {len} elements, not {needed}");
+        Ok(buffer.start())
+    }
+
+    pub fn output<T>(self, name: &str, buffer: &mut (impl Buffer<T> + ?Sized), needed: usize) -> Result<*mut T> {
+        self.input(name, buffer, needed).map(|_| buffer.start_mut())
+    }
+
+    /// How many rows of `width` there are in `len` elements.
+    pub fn rows(self, name: &str, len: usize, width: usize) -> Result<usize> {
+        let call = self.call;
+        ensure!(
+            len.is_multiple_of(width),
+            InvalidArgument,
+            "{call}: {name} has {len} elements, which are no whole number of rows of {width}"
+        );
+        Ok(len / width)
+    }
+
+    pub fn of_type<T: Element>(self, dtype: DataType) -> Result<Self> {
+        ensure!(T::TYPE == dtype, InvalidArgument, "{}: the buffers hold {}, not {dtype}", self.call, T::TYPE);
+        Ok(self)
+    }
+}

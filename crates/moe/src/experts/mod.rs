@@ -1,0 +1,166 @@
+//! One rank's experts, which need no communicator.
+
+pub(crate) mod call;
+mod cpu;
+mod gpu;
+mod typed;
+
+use std::fmt;
+
+use oxccl::Device;
+use oxccl_core::{Result, StreamHandle, ensure};
+
+pub use self::call::ExpertShape;
+use self::call::{Grouped, Routed, Weights, check_pointer};
+use self::cpu::CpuExperts;
+use self::gpu::GpuExperts;
+pub use self::typed::{ExpertWeights, ExpertsOnStream};
+
+/// What a GPU's kernels load at once.
+const GPU_ALIGNMENT: usize = 16;
+
+/// Computes `down(silu(gate(x)) * up(x))` for each of a rank's experts. It holds kernels and scratch memory, but no
+/// weights, so the layers of a model can share it.
+///
+/// Products are accumulated in `f32`, and each expert's middle and result are rounded to the element type. The same
+/// call gives the same bits on every run.
+///
+/// ```
+/// use oxccl::{DataType, Device, bf16};
+/// use oxccl_moe::{ExpertShape, ExpertWeights, Experts};
+///
+/// let shape = ExpertShape { experts: 4, hidden: 64, inter: 32, dtype: DataType::Bf16 };
+/// let (gate_up, down) = (vec![bf16::ONE; 4 * 2 * 32 * 64], vec![bf16::ONE; 4 * 64 * 32]);
+/// let weights = ExpertWeights { gate_up: &gate_up[..], down: &down[..] };
+/// let mut output = [bf16::ZERO; 64];
+/// Experts::new(Device::Cpu, shape, 2)?.routed(weights, &[bf16::ONE; 64], (&[3, 1], &[0.25, 0.75]), &mut output)?;
+/// assert_eq!(output[0].to_f32(), 32.0 * 64.0 * 64.0);
+/// # Ok::<(), oxccl::Error>(())
+/// ```
+pub struct Experts {
+    device: Device,
+    shape: ExpertShape,
+    max_rows: usize,
+    backend: Backend,
+}
+
+enum Backend {
+    Cpu(CpuExperts),
+    Gpu(Box<GpuExperts>),
+}
+
+impl Experts {
+    /// For calls of up to `max_rows` grouped rows, or as many tokens times their slots.
+    pub fn new(device: Device, shape: ExpertShape, max_rows: usize) -> Result<Self> {
+        shape.check(max_rows)?;
+        let backend = match device {
+            Device::Gpu(gpu) => Backend::Gpu(Box::new(GpuExperts::new(gpu, shape, max_rows)?)),
+            _ => Backend::Cpu(CpuExperts::new(shape)?),
+        };
+        Ok(Self { device, shape, max_rows, backend })
+    }
+
+    /// On the CPU, lets later calls use up to `threads`, the caller's among them. It is 1 at first, and does not change
+    /// the results.
+    pub fn set_threads(&mut self, threads: usize) {
+        if let Backend::Cpu(cpu) = &mut self.backend {
+            cpu.threads = threads.max(1);
+        }
+    }
+
+    /// Its sizes.
+    pub fn shape(&self) -> ExpertShape {
+        self.shape
+    }
+
+    /// Reports, once, an expert id or an offset that a GPU has found to be out of range since the last check. Such a
+    /// call writes nothing outside its output. On the CPU the call itself fails.
+    pub fn check(&self) -> Result<()> {
+        if let Backend::Gpu(gpu) = &self.backend { gpu.check() } else { Ok(()) }
+    }
+
+    /// As [`Self::routed`], on pointers. On a GPU it is queued on `stream`; on the CPU that must be null.
+    ///
+    /// # Safety
+    /// The buffers have the sizes that the call implies. They and the stream stay valid until the call is done, and
+    /// nothing else writes them or reads the output meanwhile.
+    pub unsafe fn routed_raw(&mut self, weights: Weights, call: Routed, stream: StreamHandle) -> Result<()> {
+        let Routed { count, topk, .. } = call;
+        ensure!(topk > 0, InvalidArgument, "experts: topk is 0");
+        ensure!(
+            count.saturating_mul(topk) <= self.max_rows,
+            InvalidArgument,
+            "experts: {count} tokens of {topk} slots are more than the capacity, {} rows",
+            self.max_rows
+        );
+        if !self.has_work(weights, count, [("tokens", call.tokens), ("output", call.output)], stream)? {
+            return Ok(());
+        }
+        check_pointer("ids", call.ids, align_of::<i64>())?;
+        check_pointer("route_weights", call.route_weights, align_of::<f32>())?;
+        // SAFETY: the caller's promise, and the checks above.
+        unsafe {
+            match &mut self.backend {
+                Backend::Cpu(cpu) => cpu.routed(weights, call),
+                Backend::Gpu(gpu) => gpu.routed(weights, call, stream),
+            }
+        }
+    }
+
+    /// As [`Self::grouped`], on pointers. On a GPU it is queued on `stream`; on the CPU that must be null.
+    ///
+    /// # Safety
+    /// As for [`Self::routed_raw`].
+    pub unsafe fn grouped_raw(&mut self, weights: Weights, call: Grouped, stream: StreamHandle) -> Result<()> {
+        let (count, most) = (call.count, self.max_rows);
+        ensure!(count <= most, InvalidArgument, "experts: {count} rows are more than the capacity, {most}");
+        if !self.has_work(weights, count, [("rows", call.rows), ("output", call.output)], stream)? {
+            return Ok(());
+        }
+        check_pointer("offsets", call.offsets, align_of::<i32>())?;
+        // SAFETY: the caller's promise, and the checks above.
+        unsafe {
+            match &mut self.backend {
+                Backend::Cpu(cpu) => cpu.grouped(weights, call),
+                Backend::Gpu(gpu) => gpu.grouped(weights, call, stream),
+            }
+        }
+    }
+
+    /// Checks what both kinds of call have. One with no rows may have null buffers.
+    fn has_work(
+        &self,
+        weights: Weights,
+        count: usize,
+        buffers: [(&str, *const u8); 2],
+        stream: StreamHandle,
+    ) -> Result<bool> {
+        self.check()?;
+        ensure!(
+            stream.is_null() || self.device != Device::Cpu,
+            InvalidArgument,
+            "experts: stream must be null on the CPU"
+        );
+        if count == 0 {
+            return Ok(false);
+        }
+        self.check_weights(weights)?;
+        buffers.into_iter().try_for_each(|(name, pointer)| check_pointer(name, pointer, self.alignment()))?;
+        Ok(true)
+    }
+
+    pub(crate) fn check_weights(&self, weights: Weights) -> Result<()> {
+        check_pointer("gate_up", weights.gate_up, self.alignment())?;
+        check_pointer("down", weights.down, self.alignment())
+    }
+
+    fn alignment(&self) -> usize {
+        if self.device == Device::Cpu { self.shape.dtype.size() } else { GPU_ALIGNMENT }
+    }
+}
+
+impl fmt::Debug for Experts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Experts({:?} on {:?}, for {} rows)", self.shape, self.device, self.max_rows)
+    }
+}

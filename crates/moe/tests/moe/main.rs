@@ -1,0 +1,4 @@
+//! The crate's tests, in one program, since each program costs a link.
+
+mod cpu_experts;
+mod support;
