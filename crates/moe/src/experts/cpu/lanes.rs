@@ -10,7 +10,6 @@ use super::product::{self, Kernels, Product, Term};
 ///
 /// # Safety
 /// For every method, the processor has the instruction set, and pointers reach a vector, or for 16-bit elements two.
-#[expect(clippy::missing_safety_doc, reason = "it is said once for all")]
 pub trait Lanes: Copy {
     const COUNT: usize;
 

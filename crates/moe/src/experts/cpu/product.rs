@@ -187,7 +187,6 @@ unsafe fn tile<L: Lanes, F: Format, const R: usize, const C: usize>(
 
 /// Adds the products of one pair of vectors. It has no closure, which would lack the caller's instruction set.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "plain indices are what the compiler keeps in registers")]
 unsafe fn step<L: Lanes, F: Format, const R: usize, const C: usize>(
     sums: &mut [[L; C]; R],
     (rows, row_at): ([*const f32; R], usize),
