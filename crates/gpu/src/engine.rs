@@ -18,6 +18,7 @@ use crate::order::{Order, Queue};
 use crate::plan::Planner;
 use crate::relay::Relay;
 use crate::resources::Resources;
+use crate::sharers::Sharer;
 use crate::switchboard::Switchboard;
 use crate::topology::{Site, Topology};
 
@@ -204,7 +205,13 @@ impl Drop for GpuEngine {
     fn drop(&mut self) {
         let _ = self.flush().map_err(|error| self.roster.fail(error));
         let (resources, (report, progress)) = (self.resources.take(), mpsc::channel());
-        let close = move || resources.map(|resources| resources.close(|| _ = report.send(())));
+        // Its frees may outlast this drop, and must not come between the launches of siblings that wait for each other.
+        let mut closer = self.gate.as_ref().map(|_| Sharer::new(&self.kernels.sharers));
+        let close = move || {
+            closer.as_mut().map(Sharer::claim);
+            resources.into_iter().for_each(|resources| resources.close(|| _ = report.send(())));
+            drop((closer, report));
+        };
         let _ = oxccl_core::spawn("oxccl-close", close);
         // Replays are not ours to count, so only an idle context proves that peers need nothing more of us.
         if self.order.has_captured() {

@@ -10,7 +10,7 @@ use oxccl_packs::{Source, Sources, Supply, Target};
 use crate::driver::cuda;
 use crate::driver::table::{self, Handle};
 use crate::layout::MAX_THREADS;
-use crate::{Gpu, kernel_supply};
+use crate::{Gpu, Vendor, kernel_supply};
 
 /// A program in one context. It is never unloaded, since that would wait for every running kernel.
 #[derive(Debug)]
@@ -66,11 +66,34 @@ impl Program {
         let (symbol, mut handle) = (CString::new(name).expect("the name has no zero byte"), ptr::null_mut());
         // SAFETY: the module is loaded, and the pointers are to live locals.
         unsafe { cuda!(gpu.driver, cuModuleGetFunction(&mut handle, self.module as Handle, symbol.as_ptr()))? };
+        if gpu.vendor() == Vendor::Nvidia {
+            // SAFETY: the context is current, and the function is loaded in it.
+            unsafe { make_room_for_stack(gpu, handle)? };
+        }
         log!(Coll, "loaded the kernel {name}");
         let function = Function { gpu, handle: handle as usize, name: String::from(name).leak() };
         functions.push(function);
         Ok(function)
     }
+}
+
+/// Otherwise the first launch would, and for that it waits for all kernels: even for one that waits for it.
+///
+/// # Safety
+/// The context is current, and has `function`.
+unsafe fn make_room_for_stack(gpu: Gpu, function: Handle) -> Result<()> {
+    // Two programs may be loaded at once, and neither must lower the limit.
+    static RAISING: Mutex<()> = Mutex::new(());
+    let (_raising, mut needed, mut limit) = (RAISING.lock(), 0, 0);
+    // SAFETY: the caller's promise, and the pointers are to live locals.
+    unsafe {
+        cuda!(gpu.driver, cuFuncGetAttribute(&mut needed, table::FUNCTION_LOCAL_SIZE_BYTES, function))?;
+        cuda!(gpu.driver, cuCtxGetLimit(&mut limit, table::LIMIT_STACK_SIZE))?;
+        if needed as usize > limit {
+            cuda!(gpu.driver, cuCtxSetLimit(table::LIMIT_STACK_SIZE, needed as usize))?;
+        }
+    }
+    Ok(())
 }
 
 /// A loaded kernel, which takes one struct.

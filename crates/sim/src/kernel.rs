@@ -8,7 +8,7 @@ use crate::abi::{Address, Error, Handle, Result, array, lock, new_handle, requir
 use crate::device::{Gpu, Machine};
 use crate::pages::{Pages, page_bytes};
 use crate::threads::{self, back_off};
-use crate::{module, multicast, stream};
+use crate::{module, multicast, stack, stream};
 
 /// As on a real GPU, the rest of a very large grid waits for earlier blocks to return.
 const RESIDENT_BLOCKS: c_uint = 256;
@@ -23,6 +23,7 @@ pub struct Function {
     pub gpu: Gpu,
     pub kernel: Address,
     pub run_block: RunBlock,
+    pub stack_bytes: usize,
 }
 
 /// The twin of `Block` in `shim/block.cpp`.
@@ -166,6 +167,7 @@ unsafe extern "C" fn cuLaunchKernel(
     extra: *const usize,
 ) -> Result {
     let function = module::function(function)?;
+    stack::check(function)?;
     let flat = [blocks_y, blocks_z, threads_y, threads_z] == [1; 4];
     if !flat || dynamic_shared_bytes != 0 || separate_parameters != 0 || extra.is_null() {
         return Err(Error::NOT_SUPPORTED);

@@ -37,6 +37,7 @@ mod nvrtc;
 mod pages;
 mod queue;
 mod shareable;
+mod stack;
 mod stream;
 mod threads;
 

@@ -7,9 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Mutex;
 
 use crate::abi::{Address, Error, Handle, Out, Result, array, lock, new_handle, require};
-use crate::context;
 use crate::device::Gpu;
 use crate::kernel::{Function, RunBlock};
+use crate::{context, stack};
 
 const TAG: [u8; 8] = *b"oxcclsim";
 
@@ -82,8 +82,9 @@ unsafe extern "C" fn cuModuleGetFunction(function: Out<Handle>, module: Handle, 
     if own.is_null() || own == global {
         return Err(Error::NOT_FOUND);
     }
-    let handle = new_handle();
-    lock(&FUNCTIONS).insert(handle, Function { gpu, kernel: own as Address, run_block });
+    // SAFETY: the name is a C string.
+    let (handle, stack_bytes) = (new_handle(), stack::bytes_of(unsafe { CStr::from_ptr(name) }));
+    lock(&FUNCTIONS).insert(handle, Function { gpu, kernel: own as Address, run_block, stack_bytes });
     function.set(handle)
 }
 
@@ -93,6 +94,6 @@ extern "C" fn oxccl_sim_linked_function(function: Out<Handle>, kernel: Address, 
     let (gpu, mut functions) = (context::current()?, lock(&FUNCTIONS));
     let known = functions.iter().find(|(_, known)| (known.gpu, known.kernel) == (gpu, kernel));
     let handle = known.map_or_else(new_handle, |(&handle, _)| handle);
-    functions.insert(handle, Function { gpu, kernel, run_block });
+    functions.insert(handle, Function { gpu, kernel, run_block, stack_bytes: 0 });
     function.set(handle)
 }

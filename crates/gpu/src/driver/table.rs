@@ -27,6 +27,8 @@ pub const ATTRIBUTE_RDMA_WITH_VMM_SUPPORTED: c_int = 110;
 pub const ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS: c_int = 122;
 pub const ATTRIBUTE_MULTICAST_SUPPORTED: c_int = 132;
 
+pub const LIMIT_STACK_SIZE: c_int = 0;
+pub const FUNCTION_LOCAL_SIZE_BYTES: c_int = 3;
 pub const POINTER_MEMORY_TYPE: c_int = 2;
 pub const POINTER_IS_MANAGED: c_int = 8;
 pub const MEMORY_TYPE_DEVICE: c_uint = 2;
@@ -153,9 +155,12 @@ function_table!(Cuda {
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
     cuCtxSynchronize();
+    cuCtxGetLimit(*mut usize, c_int);
+    cuCtxSetLimit(c_int, usize);
 
     cuModuleLoadData(*mut Handle, *const c_void);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
+    cuFuncGetAttribute(*mut c_int, c_int, Handle);
     cuLaunchKernel(
         Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void
     );

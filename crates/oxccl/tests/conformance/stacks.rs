@@ -12,7 +12,9 @@ const TIME_TO_PRINT: Duration = Duration::from_secs(3);
 /// For a process that holds ranks.
 pub fn print_when_asked() {
     extern "C" fn print(_: c_int) {
-        eprintln!("{} is in\n{}", thread::current().name().unwrap_or("a thread"), Backtrace::force_capture());
+        // In one piece, since all threads print at once.
+        let text = format!("{} is in\n{}", thread::current().name().unwrap_or("a thread"), Backtrace::force_capture());
+        eprint!("{text}");
     }
     // SAFETY: the handler allocates and locks, but only in a process that has hung and is about to be killed.
     unsafe { libc::signal(SIGNAL, print as extern "C" fn(c_int) as libc::sighandler_t) };

@@ -153,6 +153,7 @@ unsafe extern "C" fn hipModuleLaunchKernel(
     call(|| {
         let Some(&[a, b, c, d, END]) = extra else { return Err(Error::INVALID_VALUE) };
         let extra = [a, b, c, d, 0];
+        crate::stack::make_room(crate::module::function(function)?)?;
         // SAFETY: the caller's promise, and the list now ends as the driver's does.
         unsafe { cuLaunchKernel(function, x, y, z, threads_x, threads_y, threads_z, shared, stream, arguments, &extra) }
     })
