@@ -31,8 +31,9 @@ impl Gpu {
 
     /// As [`Self::knows`], where "no" is only ever the caller's mistake. It may trust a recent answer, because threads
     /// that ask at the same moment queue for a lock in the driver, which costs more than their launches.
+    #[doc(hidden)]
     #[inline]
-    pub(crate) fn knows_or_knew(&self, address: Address) -> Result<bool> {
+    pub fn knows_or_knew(&self, address: Address) -> Result<bool> {
         let holds = |(range, when): &Sighting| range.contains(&address) && when.elapsed() < REMEMBER_FOR;
         if RECENT.with_borrow(|recent| recent.iter().flatten().any(holds)) {
             return Ok(true);

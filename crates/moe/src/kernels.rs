@@ -10,12 +10,21 @@ macro_rules! files {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../../kernels/moe/", $name)))),*] };
 }
 
-const PROGRAMS: &[Source] = files!();
-const HEADERS: &[Source] = files!();
+const PROGRAMS: &[Source] = files!("experts.cu");
+const HEADERS: &[Source] = files!(
+    "experts_platform.h",
+    "experts_product.h",
+    "experts_tiles.h",
+    "matrix.h",
+    "matrix_mfma.h",
+    "matrix_mma.h",
+    "matrix_plain.h",
+    "matrix_wmma.h"
+);
 
 /// A header's name, and what writes it from Rust's structs.
 type Generated = (&'static str, fn() -> String);
-const GENERATED: &[Generated] = &[];
+const GENERATED: &[Generated] = &[("experts_layout.h", crate::experts::gpu::layout::header)];
 
 /// The programs, with their own headers and the library's.
 pub static SOURCES: LazyLock<Sources> = LazyLock::new(|| {

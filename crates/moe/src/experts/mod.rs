@@ -2,7 +2,7 @@
 
 pub(crate) mod call;
 mod cpu;
-mod gpu;
+pub(crate) mod gpu;
 mod typed;
 
 use std::fmt;

@@ -1,4 +1,6 @@
 //! The crate's tests, in one program, since each program costs a link.
 
 mod cpu_experts;
+mod disassembly;
+mod gpu_experts;
 mod support;
