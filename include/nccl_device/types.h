@@ -71,7 +71,8 @@ typedef struct oxcclWatch {
   uint64_t clock; /* From the host: milliseconds in the low half, and in the high half not zero once waits must end. */
   uint64_t misuse; /* From a kernel that has named something which does not exist. */
   uint64_t lsaSize; /* The host's note to itself. */
-  uint64_t unused[5];
+  uint64_t unused[1];
+  uint64_t facts[4]; /* Of a misuse that a kernel of oxccl's own has found. */
   uint64_t reports[64][2]; /* From kernels, again and again while they wait. */
 } oxcclWatch_t;
 

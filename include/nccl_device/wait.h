@@ -12,7 +12,10 @@ namespace oxccl {
 
 // What a wait is for, for the host's messages.
 struct Awaited {
-  enum Kind { kLsaBarrier = 1, kLlA2a, kGinBarrier, kGinSignal, kGinWindowSignal, kGinCounter, kGinProxy };
+  // The last two are for oxccl's own kernels, whose index stands for their call.
+  enum Kind {
+    kLsaBarrier = 1, kLlA2a, kGinBarrier, kGinSignal, kGinWindowSignal, kGinCounter, kGinProxy, kPeerStores, kPeerPuts
+  };
   // In a peer's place: the wait cannot tell which rank it needs.
   enum { kAnyRank = -1 };
 

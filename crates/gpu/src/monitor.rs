@@ -54,9 +54,10 @@ impl Boards {
 
     /// Lets this rank's kernels and streams run to their end, whatever they wait for.
     pub fn release(&self, has_failed: bool) {
-        rendezvous::release(self, has_failed);
-        self.own().release.store(1, Relaxed);
+        // First, for the kernels that are queued behind those which now end.
         self.watch().stop();
+        rendezvous::release(self, has_failed);
+        self.own().release.store(1, Release);
         self.open_doorbells();
     }
 

@@ -10,8 +10,12 @@ macro_rules! files {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../../kernels/moe/", $name)))),*] };
 }
 
-const PROGRAMS: &[Source] = files!("experts.cu");
+const PROGRAMS: &[Source] = files!("exchange.cu", "experts.cu");
 const HEADERS: &[Source] = files!(
+    "exchange_await.h",
+    "exchange_call.h",
+    "exchange_route.h",
+    "exchange_rows.h",
     "experts_platform.h",
     "experts_product.h",
     "experts_tiles.h",
@@ -24,7 +28,10 @@ const HEADERS: &[Source] = files!(
 
 /// A header's name, and what writes it from Rust's structs.
 type Generated = (&'static str, fn() -> String);
-const GENERATED: &[Generated] = &[("experts_layout.h", crate::experts::gpu::layout::header)];
+const GENERATED: &[Generated] = &[
+    ("exchange_layout.h", crate::exchange::layout::header),
+    ("experts_layout.h", crate::experts::gpu::layout::header),
+];
 
 /// The programs, with their own headers and the library's.
 pub static SOURCES: LazyLock<Sources> = LazyLock::new(|| {

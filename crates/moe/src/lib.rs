@@ -1,13 +1,16 @@
 //! Mixture of experts on CPUs and GPUs: dispatch, the experts, and combine.
 
 mod buffer;
+mod exchange;
 mod experts;
 #[doc(hidden)]
 pub mod kernels;
 
+pub use exchange::{Exchange, ExchangeConfig, ExchangeOnStream, Routing};
 pub use experts::{ExpertShape, ExpertWeights, Experts, ExpertsOnStream};
 
 /// The arguments of the calls on untyped pointers, for memory and streams that other libraries own.
 pub mod raw {
+    pub use crate::exchange::{Arrivals, Carries, Combine, Dispatch};
     pub use crate::experts::call::{Grouped, Routed, Weights};
 }

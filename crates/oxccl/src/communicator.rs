@@ -35,6 +35,7 @@ pub struct Communicator {
     pub(crate) standing: Arc<Standing>,
     pub(crate) lookout: OnceLock<Arc<Lookout>>,
     pub(crate) gin: Arc<Commons>,
+    pub(crate) borrowed_signals: Mutex<Vec<usize>>,
     birthplace: Birthplace,
 }
 
@@ -68,6 +69,7 @@ impl Communicator {
             standing: Arc::default(),
             lookout: OnceLock::new(),
             gin: Arc::default(),
+            borrowed_signals: Mutex::default(),
             birthplace: Birthplace::here(),
         }
     }

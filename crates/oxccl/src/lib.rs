@@ -37,6 +37,7 @@
 pub mod background;
 mod collectives;
 mod communicator;
+mod companion;
 mod config;
 #[doc(hidden)]
 pub mod device_api;

@@ -132,8 +132,9 @@ impl Communicator {
         }
     }
 
+    #[doc(hidden)]
     #[inline]
-    fn check_awake(&self) -> Result<()> {
+    pub fn check_awake(&self) -> Result<()> {
         ensure!(
             !self.is_suspended.load(Ordering::Relaxed),
             InvalidUsage,

@@ -21,8 +21,8 @@ use oxccl_core::{Exchange, Result, ensure, log};
 use self::flats::{Flats, Place};
 pub use self::records::Record;
 use self::records::Records;
-pub use self::watcher::GinLosses;
 pub(crate) use self::watcher::Watcher;
+pub use self::watcher::{GinLosses, NARRATOR, Narrator};
 use crate::driver::cuda;
 use crate::driver::table::Address;
 use crate::inbox::Inboxes;
@@ -146,24 +146,21 @@ impl GpuEngine {
     /// Gives an application's kernels a while to end. Nothing tells them from the rest of the GPU's work, which may be
     /// another communicator's and be held for good, so the wait has a limit.
     pub fn await_last_kernels(&self) {
-        let (gpu, roster, start, (is_busy, news)) = (self.gpu, &self.roster, Instant::now(), mpsc::channel::<()>());
-        let _ = oxccl_core::spawn("oxccl-idle", move || {
-            // SAFETY: it takes no arguments.
-            gpu.clean_up(|driver| unsafe { cuda!(driver, cuCtxSynchronize()) });
-            drop(is_busy);
-        });
-        while news.recv_timeout(Duration::from_millis(10)) == Err(RecvTimeoutError::Timeout) {
+        let (roster, start) = (&self.roster, Instant::now());
+        self.gpu.await_idleness(|| {
             if roster.check().is_err() || roster.peers().any(|peer| roster.is_gone(peer) && !roster.has_left(peer)) {
-                return;
+                return false;
             }
-            if start.elapsed() > LAST_KERNELS {
-                return log::warn(format_args!(
+            let has_time = start.elapsed() <= LAST_KERNELS;
+            if !has_time {
+                log::warn(format_args!(
                     "rank {} destroys its communicator while the GPU is busy: any kernel that still uses its device \
                      communicators will give wrong results",
                     roster.number()
                 ));
             }
-        }
+            has_time
+        });
     }
 
     /// A device communicator with nothing but the resources in the window in `slot`, which start with a word of its own.
@@ -238,6 +235,25 @@ impl GpuEngine {
 
     fn control_address(&self, offset: usize) -> Address {
         self.resources().inboxes.inbox(self.roster.rank()) + offset as u64
+    }
+}
+
+impl Gpu {
+    /// Waits for all work in the context, for as long as `goes_on`. Returns whether that is done.
+    #[doc(hidden)]
+    pub fn await_idleness(self, mut goes_on: impl FnMut() -> bool) -> bool {
+        let (is_idle, news) = mpsc::channel();
+        let _ = oxccl_core::spawn("oxccl-idle", move || {
+            // SAFETY: it takes no arguments.
+            self.clean_up(|driver| unsafe { cuda!(driver, cuCtxSynchronize()) });
+            let _ = is_idle.send(());
+        });
+        loop {
+            match news.recv_timeout(Duration::from_millis(10)) {
+                Err(RecvTimeoutError::Timeout) if goes_on() => {}
+                news => return news.is_ok(),
+            }
+        }
     }
 }
 

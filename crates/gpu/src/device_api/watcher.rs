@@ -3,7 +3,8 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use oxccl_core::{Error, Patience, Result, error};
@@ -26,6 +27,21 @@ const KINDS: [&str; 7] = [
 const LSA_KINDS: u8 = 2;
 const GIN_WINDOW_SIGNAL: u8 = 5;
 const GIN_PROXY: u8 = 7;
+/// The waits of a [`Narrator`]'s kernels, for a peer's stores and for its puts. As a misuse, the first has facts.
+const PEER_STORES: u8 = 8;
+const PEER_PUTS: u8 = 9;
+
+/// Words for what the kernels of another of this project's crates report.
+#[derive(Debug)]
+pub struct Narrator {
+    /// The call that a wait's index stands for.
+    pub call: fn(u32) -> &'static str,
+    /// The error that a rank's four facts stand for.
+    pub fault: fn(usize, [u64; 4]) -> Error,
+}
+
+/// It is set before any such kernel runs.
+pub static NARRATOR: OnceLock<Narrator> = OnceLock::new();
 
 /// After this long with no report of a late rank, the next one is news again.
 const QUIET: Duration = Duration::from_secs(1);
@@ -85,7 +101,11 @@ impl Watcher {
         // Release: pairs with the acquire in `Waiter::goes_on`, so that its next poll sees all that those ranks did.
         let _ = watch.clock.fetch_update(Release, Relaxed, |old| Some(old >> 32 << 32 | u64::from(now)));
 
-        let misuse = watch.misuse.load(Relaxed);
+        // Acquire: pairs with the kernel's release, for the facts.
+        let misuse = watch.misuse.load(Acquire);
+        if let (PEER_STORES, Some(narrator)) = (misuse as u8, NARRATOR.get()) {
+            return Err((narrator.fault)(roster.number(), watch.facts.each_ref().map(|fact| fact.load(Relaxed))));
+        }
         if misuse != 0 {
             let (thing, index, count) = (name(misuse as u8), misuse >> 32, misuse as u32 >> 8);
             let rank = roster.number();
@@ -134,12 +154,13 @@ impl Watcher {
         if report.peer.is_none() && gone.count() + 1 < lsa_size {
             gone = gone.such_that(|peer| !roster.has_left(peer));
         }
-        if gone.is_empty() || report.kind > LSA_KINDS { Ok(()) } else { Err(roster.loss(gone, &report.label())) }
+        let needs_stores = report.kind <= LSA_KINDS || report.kind == PEER_STORES;
+        if gone.is_empty() || !needs_stores { Ok(()) } else { Err(roster.loss(gone, &report.label())) }
     }
 
     /// The same for a wait that needs a peer through GIN.
     fn check_gin(&mut self, report: &Report, gin: &dyn GinLosses, now: u32) -> Result<()> {
-        if !(LSA_KINDS + 1..=GIN_WINDOW_SIGNAL).contains(&report.kind) {
+        if !(LSA_KINDS + 1..=GIN_WINDOW_SIGNAL).contains(&report.kind) && report.kind != PEER_PUTS {
             return Ok(());
         }
         let Some(error) = gin.loss(report.peer, &report.label()) else {
@@ -163,6 +184,9 @@ impl Report {
     }
 
     fn label(&self) -> String {
+        if let (PEER_STORES | PEER_PUTS, Some(narrator)) = (self.kind, NARRATOR.get()) {
+            return (narrator.call)(self.index).to_owned();
+        }
         let index = if self.kind == GIN_PROXY { String::new() } else { format!(" {}", self.index) };
         format!("a kernel's {}{index}", name(self.kind))
     }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::{Errand, Launch, Norm, TransferList};
+use super::{DevComm, Errand, Launch, Norm, TransferList};
 
 /// A type that C++ has too.
 pub trait CType {
@@ -21,6 +21,7 @@ macro_rules! c_types {
 }
 c_types!(u16 => "u16", u32 => "u32", AtomicU32 => "u32", u64 => "u64", AtomicU64 => "u64", f32 => "float");
 c_types!(Launch => "Launch", TransferList => "TransferList", Errand => "Errand", Norm => "Norm");
+c_types!(DevComm => "ncclDevComm");
 
 impl<T: CType, const N: usize> CType for [T; N] {
     fn declare(name: &str) -> String {

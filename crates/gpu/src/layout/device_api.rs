@@ -38,7 +38,8 @@ pub struct Watch {
     pub misuse: AtomicU64,
     /// The ranks in an LSA team, for the monitor.
     pub lsa_size: AtomicU64,
-    unused: [AtomicU64; 5],
+    unused: AtomicU64,
+    pub facts: [AtomicU64; 4],
     pub reports: [[AtomicU64; 2]; 64],
 }
 

@@ -2,5 +2,6 @@
 
 mod cpu_experts;
 mod disassembly;
+mod exchange;
 mod gpu_experts;
 mod support;

@@ -50,6 +50,13 @@ pub struct Grant {
     pub counter: u32,
 }
 
+impl Grant {
+    /// Where its buffer starts in the resource window.
+    pub fn offset(self) -> usize {
+        self.buffer as usize * RESOURCE_UNIT
+    }
+}
+
 /// What has been given out so far.
 #[derive(Debug)]
 pub struct Budget {
