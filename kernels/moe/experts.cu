@@ -30,9 +30,7 @@ DEVICE void add_slots(const Mixture& mixture) {
       }
     }
   }
-  Vector total;
-  UNROLL for (u32 word = 0; word < 4; ++word) total.words[word] = narrow_pair<Element>(sums[2 * word], sums[2 * word + 1]);
-  ((Vector*)mixture.output)[item] = total;
+  ((Vector*)mixture.output)[item] = vector_of<Element>(sums);
 }
 
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
@@ -40,10 +38,8 @@ DEVICE void add_slots(const Mixture& mixture) {
 KERNEL(kTilingThreads) oxccl_experts_sort(const Tiling tiling) { sort_slots(tiling); }
 KERNEL(kTilingThreads) oxccl_experts_tile(const Tiling tiling) { tile_groups(tiling); }
 
-#define KERNELS_FOR(type, Element)                                                              \
-  KERNEL(kProductWaves* Unit::kLanes, 3) oxccl_experts_product_##type(const Product product) {  \
-    run_product<Element>(product);                                                              \
-  }                                                                                             \
+#define KERNELS_FOR(type, Element)                                                                                \
+  KERNEL(kBlockThreads, 2) oxccl_experts_product_##type(const Product product) { run_product<Element>(product); } \
   KERNEL(kMixtureThreads) oxccl_experts_mix_##type(const Mixture mixture) { add_slots<Element>(mixture); }
 
 KERNELS_FOR(f16, F16)

@@ -1,205 +1,170 @@
 // One of the experts' two products: for each tile, its rows times the transpose of its expert's weights.
 //
-// With few rows to an expert, the time is that of reading the weights. So they go from memory straight to the registers
-// of the one wave that needs them, several *chunks* ahead of their use, and the main loop has no barrier. A wave takes a
-// *strip* of 32 rows of weights: for the first product, 16 gate rows and their up rows. Tokens come through the caches.
+// The runs of a long row are dealt to several *splits*, whose sums are then added in order. Both ways of running a tile
+// keep to that, so a row's bits do not depend on the other rows.
 //
-// Where an expert has too few strips to fill a GPU, the chunks of a strip are dealt to `splits` waves in turn, whose sums
-// are then added in order. That depends on the weights' shape alone, so a row's bits do not depend on the other rows.
+// - With few rows the time is that of reading the weights, so all of the GPU must be loading. Each split of a strip has
+//   a wave of its own, which reads its tokens through the caches and meets no barrier.
+// - With many rows that would read more of tokens than of weights. A wave takes a strip's splits in turn, and the
+//   block's waves share each chunk of the tokens.
 #pragma once
 
-#include "experts_layout.h"
-#include "experts_platform.h"
-#include "matrix.h"
+#include "experts_output.h"
 
-constexpr u32 kHalves = kStripRows / kUnitRows;
-constexpr u32 kChunkSteps = kChunkElements / Unit::kDepth;
-// The tokens whose sums pass through shared memory at a time.
-constexpr u32 kRound = Unit::kWidest < 16 ? Unit::kWidest : 16;
+constexpr u32 kFewRows = 32;
+constexpr u32 kChunkVectors = kChunkElements / kVectorElements;
+constexpr u32 kRunElements = 2 * kChunkElements;
 
-// The padding spreads the tokens over the banks.
-typedef float Partials[kProductWaves][kRound][kStripRows + 4];
+// The chunk of the same split that follows the one at `at`.
+DEVICE u32 next_chunk(const Product& product, u32 at) {
+  at += kChunkElements;
+  return at % kRunElements ? at : at + (product.splits - 1) * kRunElements;
+}
 
-// What a block does: some rows of one expert, by the strips from `first_strip` on.
-struct Job {
-  u32 expert, first_row, rows, first_strip;
-};
+// The input's row for a tile's nth. Those past its last repeat that.
+DEVICE u32 input_row(const Product& product, const Tile& tile, u32 nth) {
+  const u32 row = tile.first_row + least(nth, tile.rows - 1);
+  return product.input_rows ? ((const u32*)product.input_rows)[row] : row;
+}
 
-// One wave's sums for up to kTokens rows.
 template <class Element, u32 kTokens>
-struct Strip {
-  static constexpr u32 kGroups = kTokens / Unit::kColumns;
-  typedef Vector Weights[kHalves][Unit::kWeightVectors];
-  typedef Vector Tokens[kGroups][Unit::kTokenVectors];
-
-  // The chunks that are in flight together, and whether their tokens are too. That is what the registers hold.
-  static constexpr u32 kInFlight = kTokens <= 32 && sizeof(Weights) * kChunkSteps <= 128 ? 2 : 1;
-  static constexpr bool kFetchesTokens = kTokens <= 16;
-
-  struct Chunk {
-    Weights weights[kChunkSteps];
-    Tokens tokens[kChunkSteps];
+DEVICE void run_few_rows(const Product& product, const Tile& tile, u32 block, Rounds& rounds) {
+  constexpr u32 kGroups = Sums<kTokens>::kGroups;
+  // The chunks that are in flight together, if the registers hold two.
+  constexpr u32 kAtOnce = sizeof(WeightChunk) <= 128 ? 2 : 1;
+  const u32 part = block * kBlockWaves + own_wave();
+  const Strip strip(product, tile.expert, part / product.splits);
+  const u16* starts[kGroups];
+  UNROLL for (u32 group = 0; group < kGroups; ++group) {
+    const u32 row = input_row(product, tile, group * Unit::kColumns + Unit::tokens_of(own_lane(), 0).row);
+    starts[group] = (const u16*)product.input + u64(row) * product.depth;
+  }
+  const auto load_tokens = [&](Vector(&tokens)[kGroups][Unit::kTokenVectors], u32 at, u32 step) {
+    UNROLL for (u32 nth = 0; nth < Unit::kTokenVectors; ++nth) {
+      const u32 column = at + Unit::tokens_of(own_lane(), nth).column, further = step * Unit::kDepth;
+      UNROLL for (u32 group = 0; group < kGroups; ++group) {
+        tokens[group][nth] = load_cached(starts[group] + column + further, column + further < product.depth);
+      }
+    }
   };
 
-  const u32 lane;
-  // Where this lane's vectors of the first step are. Rows past the end repeat the last, and their sums are dropped.
-  const u16* weight_starts[kHalves][Unit::kWeightVectors];
-  const u16* token_starts[kGroups];
-  float sums[kHalves][kGroups][Unit::kSums] = {};
-
-  DEVICE Strip(const Product& product, const Job& job, u32 strip) : lane(threadIdx.x % Unit::kLanes) {
-    const u32 width = product.width, depth = product.depth;
-    const u16* weights = (const u16*)product.weights + u64(job.expert) * (width << product.is_gated) * depth;
-    UNROLL for (u32 half = 0; half < kHalves; ++half) {
-      UNROLL for (u32 nth = 0; nth < Unit::kWeightVectors; ++nth) {
-        const Spot spot = Unit::weights_of(lane, nth);
-        const u32 row = product.is_gated ? least(strip * kUnitRows + spot.row, width - 1) + half * width
-                                         : least(strip * kStripRows + half * kUnitRows + spot.row, width - 1);
-        weight_starts[half][nth] = weights + u64(row) * depth + spot.column;
-      }
+  Sums<kTokens> sums;
+  NO_UNROLL for (u32 at = part % product.splits * kRunElements; at < product.depth;) {
+    WeightChunk weights[kAtOnce];
+    Vector tokens[kAtOnce][kChunkSteps][kGroups][Unit::kTokenVectors];
+    UNROLL for (u32 chunk = 0; chunk < kAtOnce; ++chunk, at = next_chunk(product, at)) {
+      weights[chunk] = strip.load(at, product.depth);
+      UNROLL for (u32 step = 0; step < kChunkSteps; ++step) load_tokens(tokens[chunk][step], at, step);
     }
-    UNROLL for (u32 group = 0; group < kGroups; ++group) {
-      u32 row = job.first_row + least(group * Unit::kColumns + Unit::tokens_of(lane, 0).row, job.rows - 1);
-      if (product.input_rows) row = ((const u32*)product.input_rows)[row];
-      token_starts[group] = (const u16*)product.input + u64(row) * depth + Unit::tokens_of(lane, 0).column;
-    }
-  }
-
-  // Elements from `end` on are zeros.
-  DEVICE void load(Weights& weights, u32 at, u32 end = ~0u) const {
-    UNROLL for (u32 half = 0; half < kHalves; ++half) {
-      UNROLL for (u32 nth = 0; nth < Unit::kWeightVectors; ++nth) {
-        const bool is_there = end == ~0u || at + Unit::weights_of(lane, nth).column < end;
-        weights[half][nth] = is_there ? load_once(weight_starts[half][nth] + at) : Vector{};
+    UNROLL for (u32 chunk = 0; chunk < kAtOnce; ++chunk) {
+      UNROLL for (u32 step = 0; step < kChunkSteps; ++step) {
+        UNROLL for (u32 group = 0; group < kGroups; ++group) {
+          sums.template add_step<Element>(group, weights[chunk], step, tokens[chunk][step][group]);
+        }
       }
     }
   }
+  write_sums<Element>(product, tile, block, product.splits, sums, rounds);
+}
 
-  DEVICE void load_tokens(Tokens& tokens, u32 at, u32 end = ~0u) const {
-    UNROLL for (u32 group = 0; group < kGroups; ++group) {
-      UNROLL for (u32 nth = 0; nth < Unit::kTokenVectors; ++nth) {
-        const u32 column = Unit::tokens_of(lane, nth).column, further = column - Unit::tokens_of(lane, 0).column;
-        const bool is_there = end == ~0u || at + column < end;
-        tokens[group][nth] = is_there ? load_shared_by_waves(token_starts[group] + at + further) : Vector{};
-      }
-    }
-  }
+// One chunk of each of a tile's rows, in shared memory.
+template <u32 kTokens>
+struct TokenChunk {
+  Vector vectors[kTokens][kChunkVectors];
 
-  DEVICE void step(const Weights& weights, const Tokens& tokens) {
-    UNROLL for (u32 group = 0; group < kGroups; ++group) {
-      UNROLL for (u32 half = 0; half < kHalves; ++half) {
-        Unit::step<Element>(sums[half][group], weights[half], tokens[group]);
-      }
-    }
-  }
+  // Each row has its own order, which spreads any unit's reads over the banks.
+  DEVICE Vector& at(u32 row, u32 nth) { return vectors[row][nth ^ (row % 2 * 4 + row / 2 % 4)]; }
 
-  DEVICE void fetch(Chunk& chunk, u32 at) const {
-    UNROLL for (u32 nth = 0; nth < kChunkSteps; ++nth) load(chunk.weights[nth], at + nth * Unit::kDepth);
-    if (kFetchesTokens) {
-      UNROLL for (u32 nth = 0; nth < kChunkSteps; ++nth) load_tokens(chunk.tokens[nth], at + nth * Unit::kDepth);
-    }
-  }
-
-  DEVICE void use(Chunk& chunk, u32 at) {
-    if (!kFetchesTokens) {
-      UNROLL for (u32 nth = 0; nth < kChunkSteps; ++nth) load_tokens(chunk.tokens[nth], at + nth * Unit::kDepth);
-    }
-    UNROLL for (u32 nth = 0; nth < kChunkSteps; ++nth) step(chunk.weights[nth], chunk.tokens[nth]);
-  }
-
-  DEVICE void multiply(u32 depth, u32 split, u32 splits) {
-    const u32 whole = depth / kChunkElements * kChunkElements, stride = splits * kChunkElements;
-    NO_UNROLL for (u32 at = split * kChunkElements; at < whole; at += kInFlight * stride) {
-      Chunk chunks[kInFlight] = {};
-      UNROLL for (u32 nth = 0; nth < kInFlight; ++nth) {
-        if (at + nth * stride < whole) fetch(chunks[nth], at + nth * stride);
-      }
-      UNROLL for (u32 nth = 0; nth < kInFlight; ++nth) {
-        if (at + nth * stride < whole) use(chunks[nth], at + nth * stride);
-      }
-    }
-    NO_UNROLL for (u32 at = whole; at < depth && split == splits - 1; at += Unit::kDepth) {
-      Weights weights;
-      Tokens tokens;
-      load(weights, at, depth);
-      load_tokens(tokens, at, depth);
-      step(weights, tokens);
-    }
-  }
-
-  // Those of one round of tokens.
-  DEVICE void share(float (&partials)[kRound][kStripRows + 4], u32 round) const {
-    constexpr u32 kRoundGroups = (kTokens < kRound ? kTokens : kRound) / Unit::kColumns;
-    UNROLL for (u32 group = 0; group < kGroups; ++group) {
-      if (group / kRoundGroups != round) continue;
-      UNROLL for (u32 half = 0; half < kHalves; ++half) {
-        UNROLL for (u32 nth = 0; nth < Unit::kSums; ++nth) {
-          const Spot spot = Unit::sum_of(lane, nth);
-          partials[group % kRoundGroups * Unit::kColumns + spot.column][half * kUnitRows + spot.row] = sums[half][group][nth];
+  // Rows from `rows` on are passed over in batches, so a few may be multiplied. Their sums are dropped.
+  template <class Element>
+  DEVICE void multiply(Sums<kTokens>& sums, const WeightChunk& weights, u32 rows) {
+    constexpr u32 kBatch = kTokens % 32 ? 16 : 32;
+    UNROLL for (u32 first = 0; first < kTokens; first += kBatch) {
+      if (first >= rows) break;
+      UNROLL for (u32 step = 0; step < kChunkSteps; ++step) {
+        UNROLL for (u32 row = first; row < first + kBatch; row += Unit::kColumns) {
+          Vector tokens[Unit::kTokenVectors];
+          UNROLL for (u32 nth = 0; nth < Unit::kTokenVectors; ++nth) {
+            const Spot spot = Unit::tokens_of(own_lane(), nth);
+            tokens[nth] = at(row + spot.row, (step * Unit::kDepth + spot.column) / kVectorElements);
+          }
+          sums.template add_step<Element>(row / Unit::kColumns, weights, step, tokens);
         }
       }
     }
   }
 };
 
-// It goes to zero from below, where the exponential becomes infinite.
-DEVICE float silu(float value) { return value / (1 + power_of_two(-1.44269504f * value)); }
+template <class Element, u32 kTokens>
+DEVICE void run_many_rows(const Product& product, const Tile& tile, u32 block, Rounds& rounds) {
+  // They take turns, since slower waves may still be reading the last.
+  __shared__ TokenChunk<kTokens> chunks[2];
+  // A thread fetches the same vector of every kApart-th row.
+  constexpr u32 kApart = kBlockThreads / kChunkVectors, kFetches = kTokens / kApart;
+  const u32 own_row = threadIdx.x / kChunkVectors, own_vector = threadIdx.x % kChunkVectors, depth = product.depth;
+  const Strip strip(product, tile.expert, block * kBlockWaves + own_wave());
+  u32 rows[kFetches], turn = 0;
+  UNROLL for (u32 nth = 0; nth < kFetches; ++nth) rows[nth] = input_row(product, tile, nth * kApart + own_row);
 
-// Adds up the splits of `rows` rows from `first_row` on, and writes them. A thread takes two neighbouring columns.
-template <class Element>
-DEVICE void write_round(const Product& product, const Partials& partials, u32 first_strip, u32 first_row, u32 rows) {
-  const u32 splits = product.splits, strips = blockDim.x / Unit::kLanes / splits;
-  const u32 strip_columns = kStripRows >> product.is_gated, pairs = strips * strip_columns / 2;
-  NO_UNROLL for (u32 item = threadIdx.x; item < rows * pairs; item += blockDim.x) {
-    const u32 token = item / pairs, in_block = item % pairs * 2, column = first_strip * strip_columns + in_block;
-    if (column >= product.width) continue;
-    const u32 first_wave = in_block / strip_columns * splits, in_strip = in_block % strip_columns;
-    const auto total = [&](u32 row) {
-      float sum = partials[first_wave][token][row];
-      NO_UNROLL for (u32 split = 1; split < splits; ++split) sum += partials[first_wave + split][token][row];
-      return sum;
-    };
-    float pair[2];
-    UNROLL for (u32 nth = 0; nth < 2; ++nth) {
-      pair[nth] = total(in_strip + nth);
-      if (product.is_gated) pair[nth] = silu(pair[nth]) * total(kUnitRows + in_strip + nth);
+  WeightChunk next_weights;
+  Delivery deliveries[kFetches];
+  const auto place = [&](u32 nth) -> Vector& { return chunks[turn].at(nth * kApart + own_row, own_vector); };
+  const auto fetch = [&](u32 at) {
+    const u32 column = at + own_vector * kVectorElements;
+    const u16* start = (const u16*)product.input + least(column, depth - kVectorElements);
+    UNROLL for (u32 nth = 0; nth < kFetches; ++nth) {
+      if (nth * kApart < tile.rows) deliveries[nth].start(place(nth), start + u64(rows[nth]) * depth, column < depth);
     }
-    const u32 row = product.output_rows ? ((const u32*)product.output_rows)[first_row + token] : first_row + token;
-    *(u32*)((u16*)product.output + u64(row) * product.width + column) = narrow_pair<Element>(pair[0], pair[1]);
+    next_weights = strip.load(at, depth);
+  };
+
+  // Where the registers do not hold these too, little is lost: they are used once for each split.
+  Sums<kTokens> totals;
+  fetch(0);
+  NO_UNROLL for (u32 split = 0; split < product.splits; ++split) {
+    const u32 next_split = split + 1 < product.splits ? (split + 1) * kRunElements : depth;
+    Sums<kTokens> sums;
+    NO_UNROLL for (u32 at = split * kRunElements; at < depth;) {
+      UNROLL for (u32 nth = 0; nth < kFetches; ++nth) deliveries[nth].finish(place(nth));
+      const WeightChunk weights = next_weights;
+      __syncthreads();
+      turn ^= 1;
+      at = next_chunk(product, at);
+      if (const u32 next = at < depth ? at : next_split; next < depth) fetch(next);
+      chunks[turn ^ 1].template multiply<Element>(sums, weights, tile.rows);
+    }
+    totals.add(sums);
   }
+  write_sums<Element>(product, tile, block, 1, totals, rounds);
 }
 
-template <class Element, u32 kTokens>
-DEVICE void run_job(const Product& product, const Job& job, Partials& partials) {
-  const u32 wave = uniform(threadIdx.x / Unit::kLanes), strip = job.first_strip + wave / product.splits;
-  Strip<Element, kTokens> own(product, job, strip);
-  if (strip * (kStripRows >> product.is_gated) < product.width) own.multiply(product.depth, wave % product.splits, product.splits);
-  NO_UNROLL for (u32 first = 0; first < job.rows; first += kRound) {
-    own.share(partials[wave], first / kRound);
-    __syncthreads();
-    write_round<Element>(product, partials, job.first_strip, job.first_row + first, least(job.rows - first, kRound));
-    __syncthreads();
+// The tile has at most kWidest rows.
+template <class Element, u32 kWidest>
+DEVICE void run_tile(const Product& product, const Tile& tile, u32 block, Rounds& rounds) {
+  if constexpr (kWidest > kFewRows) {
+    if (tile.rows <= kFewRows) return run_tile<Element, kFewRows>(product, tile, block, rounds);
+    // The grid is made for few rows, which need more blocks.
+    if (block * kBlockWaves * columns_of_strip(product) >= product.width) return;
+    run_many_rows<Element, kWidest>(product, tile, block, rounds);
+  } else {
+    if constexpr (kWidest > kRound) {
+      if (tile.rows <= kRound) return run_few_rows<Element, kRound>(product, tile, block, rounds);
+    }
+    run_few_rows<Element, kWidest>(product, tile, block, rounds);
   }
 }
 
 template <class Element>
 DEVICE void run_product(const Product& product) {
-  __shared__ Partials partials;
-  const u32 first_strip = blockIdx.x % product.blocks_per_tile * (blockDim.x / Unit::kLanes / product.splits);
+  __shared__ Rounds rounds;
   // An expert's tiles are neighbours, so that they run together and share its weights in the cache.
   NO_UNROLL for (u32 nth = blockIdx.x / product.blocks_per_tile; nth < product.most_tiles; nth += product.grid_tiles) {
     const Tile tile = ((const Tile*)product.tiles)[nth];
     if (tile.rows == 0) return;
-    const Job job = {tile.expert, tile.first_row, tile.rows, first_strip};
-    if constexpr (Unit::kWidest == kTileRows) {
-      if (tile.rows > 32) run_job<Element, 64>(product, job, partials);
-      else if (tile.rows > 16) run_job<Element, 32>(product, job, partials);
-      else run_job<Element, 16>(product, job, partials);
-    } else {
-      NO_UNROLL for (u32 first = 0; first < tile.rows; first += Unit::kWidest) {
-        const Job part = {tile.expert, tile.first_row + first, least(tile.rows - first, Unit::kWidest), first_strip};
-        run_job<Element, Unit::kWidest>(product, part, partials);
-      }
+    NO_UNROLL for (u32 done = 0; done < tile.rows; done += Unit::kWidest) {
+      const Tile part = {tile.expert, tile.first_row + done, least(tile.rows - done, Unit::kWidest)};
+      run_tile<Element, Unit::kWidest>(product, part, blockIdx.x % product.blocks_per_tile, rounds);
+      if (Unit::kWidest == kTileRows) break;
     }
   }
 }

@@ -22,7 +22,9 @@ DEVICE void report(const Tiling& tiling, u32 kind, u32 index, i64 first, i64 sec
 
 DEVICE void add_tiles(const Tiling& tiling, u32& tiles, u32 expert, u32 first_row, u32 rows) {
   Tile* next = (Tile*)tiling.tiles + add_in_block(tiles, (rows + kTileRows - 1) / kTileRows);
-  for (u32 done = 0; done < rows; done += kTileRows) *next++ = {expert, first_row + done, least(rows - done, kTileRows)};
+  for (u32 done = 0; done < rows; done += kTileRows) {
+    *next++ = {expert, first_row + done, least(rows - done, kTileRows)};
+  }
 }
 
 // The grids are made for the most tiles that there could be.

@@ -1,9 +1,9 @@
 // The matrix unit: all that differs between targets in the experts' products.
 //
 // In one *step* a wave multiplies 16 rows of weights by kColumns tokens, over kDepth elements, and adds that to sums in
-// f32. Each lane holds whole 16-byte vectors of both, just as they lie in memory. A unit says which those are, and which
-// sums the lane gets. The instructions number the elements of a step in other orders, which does not matter, since
-// weights and tokens are shuffled alike.
+// f32. Each lane holds whole 16-byte vectors of both, just as they lie in memory. A `Unit` says which those are, which
+// sums the lane gets, and for how many tokens its registers suffice: kWidest. The instructions number a step's elements
+// in other orders, which does not matter, since weights and tokens are shuffled alike.
 #pragma once
 
 #include "elements.h"
@@ -24,6 +24,15 @@ constexpr bool kIsBf16<Bf16> = true;
 template <class Element>
 DEVICE float element_of(const Vector& vector, u32 nth) {
   return Element::widen(u16(vector.words[nth / 2] >> nth % 2 * 16));
+}
+
+template <class Element>
+DEVICE Vector vector_of(const float (&values)[kVectorElements]) {
+  Vector vector;
+  UNROLL for (u32 nth = 0; nth < kVectorElements; nth += 2) {
+    vector.words[nth / 2] = narrow_pair<Element>(values[nth], values[nth + 1]);
+  }
+  return vector;
 }
 
 #if defined(OXCCL_TARGET_SIM)

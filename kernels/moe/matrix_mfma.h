@@ -28,23 +28,16 @@ struct Unit {
     sim::multiply<sim::Mfma<8 * kWords>, Element>(sums, a, b);
 #else
     typedef float Sums __attribute__((ext_vector_type(kSums)));
-    typedef _Float16 F16s __attribute__((ext_vector_type(4)));
-    typedef short Bf16s __attribute__((ext_vector_type(2 * kWords)));
+    typedef _Float16 F16s __attribute__((ext_vector_type(2 * kWords), aligned(4)));
+    typedef short Bf16s __attribute__((ext_vector_type(2 * kWords), aligned(4)));
     Sums all = __builtin_bit_cast(Sums, sums);
-#define MFMA(name, Operand)                                                                   \
-  Operand operands[2];                                                                        \
-  __builtin_memcpy(operands, a, sizeof(Operand)), __builtin_memcpy(operands + 1, b, sizeof(Operand)); \
-  all = __builtin_amdgcn_mfma_f32_16x16x##name(operands[0], operands[1], all, 0, 0, 0)
     if constexpr (!kIsBf16<Element>) {
-      MFMA(16f16, F16s);
+      all = __builtin_amdgcn_mfma_f32_16x16x16f16(*(const F16s*)a, *(const F16s*)b, all, 0, 0, 0);
+    } else if constexpr (kWords == 1) {
+      all = __builtin_amdgcn_mfma_f32_16x16x8bf16(*(const Bf16s*)a, *(const Bf16s*)b, all, 0, 0, 0);
     } else {
-#if defined(MATRIX_CDNA1)
-      MFMA(8bf16, Bf16s);
-#else
-      MFMA(16bf16_1k, Bf16s);
-#endif
+      all = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(*(const Bf16s*)a, *(const Bf16s*)b, all, 0, 0, 0);
     }
-#undef MFMA
     UNROLL for (u32 nth = 0; nth < kSums; ++nth) sums[nth] = all[nth];
 #endif
   }

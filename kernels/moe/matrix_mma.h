@@ -4,8 +4,7 @@
 struct Unit {
   static constexpr u32 kLanes = 32, kColumns = 8, kDepth = 32;
   static constexpr u32 kWeightVectors = 2, kTokenVectors = 1, kSums = 4;
-  // The most tokens that a wave takes at once.
-  static constexpr u32 kWidest = 64;
+  static constexpr u32 kWidest = kTileRows;
 
   static DEVICE Spot weights_of(u32 lane, u32 nth) { return {lane / 4 + 8 * nth, lane % 4 * 8}; }
   static DEVICE Spot tokens_of(u32 lane, u32) { return {lane / 4, lane % 4 * 8}; }
@@ -19,11 +18,11 @@ struct Unit {
 #if defined(OXCCL_TARGET_SIM)
       sim::multiply<sim::MmaM16N8K16, Element>(sums, a, b);
 #else
-#define MMA(type)                                                                                            \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "     \
-      "{%8, %9}, {%0, %1, %2, %3};"                                                                          \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                           \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+#define MMA(type)                                                                               \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, " \
+               "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                  \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                     \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
       if constexpr (kIsBf16<Element>) MMA("bf16");
       else MMA("f16");
 #undef MMA

@@ -25,8 +25,8 @@
 struct Unit {
   static constexpr u32 kLanes = 32, kColumns = 16, kDepth = WMMA_DEPTH;
   static constexpr u32 kWeightVectors = WMMA_VECTORS, kTokenVectors = WMMA_VECTORS, kSums = 8;
-  static constexpr u32 kWidest = 64;
   static constexpr bool kHalvesAreAlike = kWeightVectors * kVectorElements == kDepth;
+  static constexpr u32 kWidest = kHalvesAreAlike ? 32 : 48;
 
   static DEVICE Spot weights_of(u32 lane, u32 nth) {
     return {lane % 16, kHalvesAreAlike ? 8 * nth : 16 * nth + lane / 16 * 8};

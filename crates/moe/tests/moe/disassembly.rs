@@ -68,6 +68,6 @@ fn nvidias_targets_use_their_tensor_cores() {
     let Ok(nvdisasm) = env::var("NVDISASM") else {
         return skip("nvidias_targets_use_their_tensor_cores", "NVRTC, and NVDISASM to name that program");
     };
-    // These kernels give up a few registers, to fit a third block on a multiprocessor.
+    // With many rows these keep the totals of their splits on the stack.
     check("all-nvidia", &Settings::from_env().unwrap(), &[&nvdisasm, "-c"], "\n.text.", &[]);
 }

@@ -78,9 +78,9 @@ fn matches_f64<T: Element>((count, hidden, inter, experts, topk): Shape, every: 
 /// The sizes leave a part of a step, a chunk, a strip and a block, and the first product is split. The experts get tiles
 /// of every width, several tiles, and no rows.
 fn ragged_tiles_are_right_in_any_batch<T: Element>() {
-    let (hidden, counts) = (1096, [1, 0, 20, 75]);
-    let mut gpu = Loaded::new(Model::<T>::new(hidden, 72, counts.len()), 100);
-    let mut batch = gpu.model.batch(1, 100, 1);
+    let (hidden, counts) = (1096, [1, 0, 20, 107]);
+    let mut gpu = Loaded::new(Model::<T>::new(hidden, 72, counts.len()), 132);
+    let mut batch = gpu.model.batch(1, 132, 1);
     batch.ids = Vec::from_iter((0..).zip(counts).flat_map(|(id, count)| vec![id; count]).chain([-1; 4]));
     let output = gpu.routed(&batch);
     gpu.model.assert_close(&batch, &output, 1);
@@ -99,8 +99,8 @@ fn the_matrix_unit_is_right() {
 
 fn slots_may_be_dropped_or_name_one_expert() {
     // It has more tiles than its grid.
-    let mut gpu = Loaded::new(Model::<bf16>::new(32, 32, 2), 8000);
-    let mut batch = gpu.model.batch(2, 4000, 2);
+    let mut gpu = Loaded::new(Model::<bf16>::new(32, 32, 2), 16000);
+    let mut batch = gpu.model.batch(2, 8000, 2);
     batch.ids.iter_mut().enumerate().for_each(|(slot, id)| *id = if slot % 5 < 2 { -1 } else { 1 });
     // A dropped slot's weight is not looked at.
     batch.route_weights[0] = f32::NAN;
@@ -200,4 +200,13 @@ fn real_small_layers() {
 fn real_large_layer() {
     matches_f64::<bf16>((333, 4096, 2048, 17, 9), 8);
     matches_f64::<f16>((333, 4096, 2048, 17, 9), 83);
+}
+
+/// Each width of tile and a split, in as little work as an emulator can do.
+#[test]
+#[ignore = "it needs a GPU"]
+fn real_tiny_layers() {
+    matches_f64::<bf16>((3, 1032, 16, 1, 1), 1);
+    matches_f64::<bf16>((40, 72, 24, 1, 1), 1);
+    matches_f64::<f16>((20, 72, 24, 2, 2), 1);
 }

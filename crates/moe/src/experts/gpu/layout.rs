@@ -7,10 +7,9 @@ use oxccl_gpu::{CType, shared_structs};
 
 /// The elements of a 16-byte load.
 pub const VECTOR_ELEMENTS: usize = 8;
-/// The rows of weights that one wave multiplies, and the elements of each that it loads together.
+/// The rows of weights that one wave multiplies.
 pub const STRIP_ROWS: usize = 32;
-pub const CHUNK_ELEMENTS: usize = 64;
-pub const TILE_ROWS: usize = 64;
+pub const TILE_ROWS: usize = 96;
 /// The sort has a counter for each in shared memory.
 pub const MAX_EXPERTS: usize = 4096;
 
@@ -97,7 +96,6 @@ pub fn header() -> String {
     for (name, value) in [
         ("VectorElements", VECTOR_ELEMENTS),
         ("StripRows", STRIP_ROWS),
-        ("ChunkElements", CHUNK_ELEMENTS),
         ("TileRows", TILE_ROWS),
         ("MaxExperts", MAX_EXPERTS),
         ("TilingThreads", TILING_THREADS),
