@@ -8,6 +8,7 @@ mod launch;
 mod plan;
 mod status;
 mod system;
+mod tune;
 mod units;
 
 use std::ffi::OsString;
@@ -33,7 +34,7 @@ enum Cli {
     Kernels(kernels::Command),
     /// Print where the library or the headers are
     Path { part: installation::Part },
-    /// Explain how a collective would run on many hosts, and predict its time
+    /// Explain how a collective would run: on one host by the tuning table, or on many with its predicted time
     Plan(plan::Args),
     /// Run a program with oxccl in the place of NCCL
     Run {
@@ -48,6 +49,8 @@ enum Cli {
     Status(status::StatusArgs),
     /// Write the ranks' recent calls as a trace for Perfetto
     Trace(status::TraceArgs),
+    /// Measure the thresholds for this machine, and write them to a table that later jobs load
+    Tune(tune::Args),
 }
 
 fn main() -> ExitCode {
@@ -60,6 +63,7 @@ fn main() -> ExitCode {
         Cli::Run { ranks, command } => launch::run_preloaded(ranks, &command[0], &command[1..]),
         Cli::Status(args) => status::status(&args),
         Cli::Trace(args) => status::trace(&args),
+        Cli::Tune(args) => tune::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         complain(format_args!("{error:#}"));

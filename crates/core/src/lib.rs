@@ -21,6 +21,7 @@ pub mod settings;
 mod shards;
 mod signature;
 mod transfer;
+pub mod tuning;
 mod window;
 
 pub use call::{Call, Scalar, StreamHandle};

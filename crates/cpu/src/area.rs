@@ -4,6 +4,9 @@
 //! by step. A rank writes for step s only after all have posted s-1, by when they have finished with the mailboxes of
 //! s-2, and with the slots of s-3: the two-shot reads a slot during the two steps after it was filled.
 //!
+//! Two ranks *trade* a step's slots once each has read the other's. Reading a line takes it from its writer's cache, so
+//! the reader can fill it next without fetching it again.
+//!
 //! For calls between two ranks, each rank has a bell of its own, and each pair has signals and rings.
 
 use std::cell::UnsafeCell;
@@ -42,6 +45,8 @@ pub struct Area {
     size: usize,
     /// The most that a ring moves at once.
     fragment: usize,
+    /// For each turn of the slots, whether the two ranks have each other's.
+    traded: [bool; SLOTS],
     own_bells_offset: usize,
     signals_offset: usize,
     rings_offset: usize,
@@ -56,7 +61,16 @@ impl Area {
         let rings_offset = signals_offset + size * size * size_of::<Signals>();
         let slots_offset = (rings_offset + pairs_among(size) * Pair::bytes(fragment)).next_multiple_of(PAGE_BYTES);
         let memory = SharedMemory::open(exchange, slots_offset + size * SLOTS * SLOT_BYTES)?;
-        Ok(Self { memory, size, fragment, own_bells_offset, signals_offset, rings_offset, slots_offset })
+        Ok(Self {
+            memory,
+            size,
+            fragment,
+            traded: [false; SLOTS],
+            own_bells_offset,
+            signals_offset,
+            rings_offset,
+            slots_offset,
+        })
     }
 
     /// The most that one rank of `size` fills.
@@ -116,8 +130,18 @@ impl Area {
     /// The [`SLOT_BYTES`] that `rank` fills in `step`.
     #[inline]
     pub fn slot(&self, rank: usize, step: u64) -> *mut u8 {
-        let index = rank * SLOTS + (step % SLOTS as u64) as usize;
+        let turn = (step % SLOTS as u64) as usize;
+        let index = (rank ^ usize::from(self.traded[turn])) * SLOTS + turn;
         self.memory.as_ptr().wrapping_add(self.slots_offset + index * SLOT_BYTES)
+    }
+
+    /// Says that every rank has shared `bytes` in `step`, and that this one has finished reading them. All ranks must
+    /// say so for the same steps.
+    #[inline]
+    pub fn trade_slots(&mut self, step: u64, bytes: usize) {
+        if bytes > INLINE_BYTES && self.size == 2 {
+            self.traded[(step % SLOTS as u64) as usize] ^= true;
+        }
     }
 
     /// Where `rank` puts `bytes` in `step` that peers read only during the next step.

@@ -11,7 +11,7 @@ use oxccl_node::Pace;
 
 use crate::HostEngine;
 use crate::moves::Moves;
-use crate::tuning::{CACHE_LINE, output_for};
+use crate::tuning::CACHE_LINE;
 
 /// Where this rank has mapped one buffer of each rank.
 pub type Buffers = [*const u8; MAX_LOCAL_RANKS];
@@ -90,7 +90,7 @@ impl HostEngine {
                 let theirs = shards.piece(owner, offset, piece);
                 let (from, to) = (outputs[owner].wrapping_add(theirs.start), call.recv.wrapping_add(theirs.start));
                 // SAFETY: the owner has written the piece, and so has finished with that of our input.
-                unsafe { ptr::copy(from, to, theirs.len()) };
+                unsafe { self.gatherer.copy(from, to, theirs.len()) };
             }
         }
         Ok(())
@@ -117,7 +117,7 @@ impl HostEngine {
     /// As for [`Self::direct`].
     async unsafe fn pull_parts(&mut self, call: &Call, windows: &Windows, pace: Pace<'_>) -> Result<()> {
         let (rank, size, bytes, moves) = (self.roster.rank(), self.roster.size(), call.bytes(), Moves::of(call));
-        let output = output_for(call.recv_bytes(rank, size));
+        let output = self.tuning.output_for(call.recv_bytes(rank, size));
         let from_inputs = (0..size).all(|source| !moves.is_source(source) || self.places[source].send.exists());
         // SAFETY: the caller's promise.
         unsafe { moves.keep_own(call, rank, (0, bytes), output) };

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
+use oxccl_core::tuning::{Kind, Scope, Sharing, processor_model};
 use oxccl_core::{Algorithm, Call, Collective, Exchange, MemoryStats, Places, Result, SIGNALS, Windows, log};
 use oxccl_node::{Pace, Roster, block_on};
 use oxccl_reduce::{Adjustments, Reducer};
 use oxccl_watch::Lookout;
 
 use crate::area::Area;
+use crate::copy::AdaptiveCopier;
 use crate::direct;
 use crate::transfer::Link;
-use crate::tuning::{STAGING_LIMIT, Tuning};
+use crate::tuning::Tuning;
 
 /// Runs one rank's calls on host memory.
 pub struct HostEngine {
@@ -18,6 +20,9 @@ pub struct HostEngine {
     pub(crate) roster: Arc<Roster>,
     pub(crate) tuning: Tuning,
     pub(crate) reducer: Reducer,
+    /// Into this rank's slots, and into its part of a window.
+    pub(crate) stager: AdaptiveCopier,
+    pub(crate) gatherer: AdaptiveCopier,
     /// The step that this rank posts next.
     pub(crate) step: u64,
     /// The number of the current or last call, from 1.
@@ -41,9 +46,15 @@ unsafe impl Send for HostEngine {}
 impl HostEngine {
     /// Sets up the shared memory. Every rank calls this. Steps and calls are counted from `first_count`.
     pub fn open(exchange: &mut impl Exchange, roster: Arc<Roster>, first_count: u64) -> Result<Self> {
-        let (rank, size) = (roster.rank(), roster.size());
-        let (reducer, tuning) = (Reducer::new(roster.settings().simd)?, Tuning::new(size, roster.is_crowded()));
-        log::info(roster.settings(), format_args!("rank {rank} of {size} is on the host, with {:?}", reducer.simd()));
+        let (rank, size, settings) = (roster.rank(), roster.size(), roster.settings());
+        // A machine may have cores of several models.
+        let model = exchange.all_gather(&processor_model())?.swap_remove(0);
+        let sharing = if roster.is_crowded() { Sharing::Shared } else { Sharing::Distinct };
+        let scope = Scope::new(Kind::Cpu, sharing, &model, size);
+        let (reducer, values) = (Reducer::new(settings.simd)?, settings.tuning.values(&scope));
+        log::info(settings, format_args!("rank {rank} of {size} is on the host, with {:?}", reducer.simd()));
+        log!(Tuning, "rank {rank} of {size} is tuned for [{scope}]: {values:?}");
+        let tuning = Tuning::new(&values, size);
         Ok(Self {
             area: Area::open(exchange, tuning.fragment)?,
             tuning,
@@ -51,9 +62,11 @@ impl HostEngine {
             lookout: roster.lookout().clone(),
             roster,
             reducer,
+            stager: tuning.adaptive_copier(),
+            gatherer: tuning.adaptive_copier(),
             step: first_count + 1,
             calls: first_count,
-            links: (0..size).map(|peer| Link::new(rank, peer)).collect(),
+            links: (0..size).map(|peer| Link::new(rank, peer, &tuning)).collect(),
             signals_seen: vec![[0; SIGNALS]; size].into(),
             inputs: vec![std::ptr::null(); size].into(),
             scales: vec![[0; 8]; size].into(),
@@ -84,8 +97,8 @@ impl HostEngine {
             match call.collective {
                 Collective::Barrier => self.finish_step(call, pace).await,
                 collective if !collective.reduces() => self.stage_moves(call, pace).await,
-                _ if self.fits_one_shot(call) => self.one_shot(call, pace).await,
-                _ if self.takes_one_shots(call) => self.one_shots(call, pace).await,
+                _ if self.tuning.fits_one_shot(call) => self.one_shot(call, pace).await,
+                _ if self.tuning.takes_one_shots(call) => self.one_shots(call, pace).await,
                 _ => self.two_shot(call, pace).await,
             }
         }
@@ -102,7 +115,7 @@ impl HostEngine {
         unsafe {
             if !call.is_plain()
                 || self.may_go_direct(call, windows)
-                || call.collective.reduces() && !self.fits_one_shot(call)
+                || call.collective.reduces() && !self.tuning.fits_one_shot(call)
             {
                 return self.run_large(call, windows);
             }
@@ -126,16 +139,11 @@ impl HostEngine {
     /// What [`Self::run`] would do, if the peers pass the same kind of memory.
     pub fn algorithm(&self, call: &Call, windows: &Windows) -> Algorithm {
         let (rank, size) = (self.roster.rank(), self.roster.size());
-        if call.norm.is_some() && !self.fits_one_shot(call) {
-            let is_direct = self.may_go_direct(call, windows) && windows.input_place(call).exists();
-            if is_direct { Algorithm::Direct } else { Algorithm::TwoShot }
-        } else if self.may_go_direct(call, windows) && direct::allows(call, rank, windows.places(call, rank, size)) {
-            Algorithm::Direct
-        } else if !call.collective.reduces() || self.fits_one_shot(call) || self.takes_one_shots(call) {
-            Algorithm::OneShot
-        } else {
-            Algorithm::TwoShot
-        }
+        let on_windows = match call.norm {
+            Some(_) => windows.input_place(call).exists(),
+            None => direct::allows(call, rank, windows.places(call, rank, size)),
+        };
+        self.tuning.algorithm(call, on_windows)
     }
 
     /// Gives the staging memory back. No rank may be in a collective. It returns by itself when it is next used.
@@ -164,9 +172,9 @@ impl HostEngine {
             if self.roster.size() == 1 {
                 self.reduce(call, |_, _| call.send, &[call.recv], call.bytes());
                 Ok(())
-            } else if self.fits_one_shot(call) {
+            } else if self.tuning.fits_one_shot(call) {
                 self.one_shot(call, pace).await
-            } else if self.takes_one_shots(call) {
+            } else if self.tuning.takes_one_shots(call) {
                 self.one_shots(call, pace).await
             } else {
                 self.two_shot(call, pace).await
@@ -174,23 +182,10 @@ impl HostEngine {
         }
     }
 
-    #[inline(always)]
-    pub(crate) fn fits_one_shot(&self, call: &Call) -> bool {
-        call.send_bytes(0, self.roster.size()) <= self.tuning.one_shot_limit
-    }
-
-    /// Biases differ between ranks, so no rank can combine a shard for another. And a root with one peer reads no more
-    /// this way than it would in the two-shot.
-    #[inline]
-    fn takes_one_shots(&self, call: &Call) -> bool {
-        !call.bias.is_null() || call.collective == Collective::Reduce && self.roster.size() == 2
-    }
-
     /// Whether the ranks ask each other where their buffers are. Ranks that agree on the call agree on this.
     #[inline]
     pub(crate) fn may_go_direct(&self, call: &Call, windows: &Windows) -> bool {
-        let parts = if call.collective.has_parts() { self.roster.size() } else { 1 };
-        windows.has_had_any() && call.collective != Collective::Barrier && call.bytes() * parts > STAGING_LIMIT
+        windows.has_had_any() && self.tuning.gains_from_windows(call)
     }
 
     /// Combines `bytes` at `input(area, rank)` of every rank, in the fixed order, into each of `outputs`.

@@ -23,5 +23,7 @@ mod tuning;
 mod two_shot;
 mod window;
 
+pub use copy::Copier;
 pub use engine::HostEngine;
+pub use tuning::Tuning;
 pub use window::window_allocation;

@@ -2,14 +2,11 @@
 //!
 //! Every byte crosses between cores once for each rank that gets it, which is the least possible.
 
-use std::ptr;
-
 use oxccl_core::{Call, Collective, Result};
 use oxccl_node::{Pace, RankSet};
 
 use crate::HostEngine;
-use crate::copy::Output;
-use crate::tuning::output_for;
+use crate::copy::Copier;
 
 /// Which of a call's parts go where.
 #[derive(Clone, Copy)]
@@ -52,7 +49,7 @@ impl Moves {
     /// # Safety
     /// As for [`HostEngine::run`], and the bytes lie within a part.
     #[inline]
-    pub unsafe fn keep_own(self, call: &Call, rank: usize, (offset, bytes): (usize, usize), output: Output) {
+    pub unsafe fn keep_own(self, call: &Call, rank: usize, (offset, bytes): (usize, usize), output: Copier) {
         let from = call.send.wrapping_add(rank * self.send_stride + offset);
         let to = call.recv.wrapping_add(rank * self.recv_stride + offset);
         if self.goes(rank, rank) && from != to {
@@ -76,7 +73,7 @@ impl HostEngine {
         let is_personal = moves.send_stride > 0;
         let (limit, pieces) = if is_personal { (self.tuning.piece, size - 1) } else { (self.tuning.chunk, 1) };
         let limit = if call.collective.has_root() { limit.min(self.tuning.relay) } else { limit };
-        let output = output_for(total * if call.collective.has_parts() { size } else { 1 });
+        let output = self.tuning.output_for(total * if call.collective.has_parts() { size } else { 1 });
         let mut offset = 0;
         while offset < total {
             let (step, bytes) = (self.step, limit.min(total - offset));
@@ -85,9 +82,10 @@ impl HostEngine {
                 engine.area.payload(source, step, pieces * bytes).wrapping_add(piece * bytes)
             };
             for target in targets.take(pieces) {
-                let input = call.send.wrapping_add(target * moves.send_stride + offset);
+                let (input, place) =
+                    (call.send.wrapping_add(target * moves.send_stride + offset), staged(self, rank, target));
                 // SAFETY: the piece lies within the input, the tuning fits all pieces in a slot, and it is ours.
-                unsafe { ptr::copy_nonoverlapping(input, staged(self, rank, target), bytes) };
+                unsafe { self.stager.copy(input, place, bytes) };
             }
             self.post(call);
             // SAFETY: the caller's promise.
@@ -97,6 +95,9 @@ impl HostEngine {
                 let place = call.recv.wrapping_add(source * moves.recv_stride + offset);
                 // SAFETY: the source has posted this piece for an equal call, and the output has room for it.
                 unsafe { output.copy(staged(self, source, rank), place, bytes) };
+            }
+            if !call.collective.has_root() {
+                self.area.trade_slots(step, bytes);
             }
             offset += bytes;
         }

@@ -4,7 +4,6 @@
 
 use oxccl_core::{Call, Collective, Result};
 use oxccl_node::Pace;
-use oxccl_node::sync::ptr;
 
 use crate::HostEngine;
 use crate::area::Area;
@@ -49,7 +48,7 @@ impl HostEngine {
         let shared = part.send_bytes(rank, size);
         if part.collective != Collective::Reduce || rank != part.root {
             // SAFETY: the input has `shared` bytes, and the slot is ours this step.
-            unsafe { ptr::copy_nonoverlapping(part.send, self.area.payload(rank, step, shared), shared) };
+            unsafe { self.stager.copy(part.send, self.area.payload(rank, step, shared), shared) };
         }
         self.finish_step(call, pace).await?;
 
@@ -61,6 +60,9 @@ impl HostEngine {
         if part.recv_bytes(rank, size) > 0 {
             // SAFETY: each peer has posted `shared` bytes for an equal call, and `validate` allowed only exact overlap.
             unsafe { self.reduce(part, input, &[part.recv], part.bytes()) };
+        }
+        if part.collective != Collective::Reduce {
+            self.area.trade_slots(step, shared);
         }
         Ok(())
     }

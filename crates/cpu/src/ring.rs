@@ -12,9 +12,8 @@ use std::{array, mem};
 
 use oxccl_core::SMALL_SENDS;
 use oxccl_node::sync::atomic::{AtomicU8, AtomicU64, Ordering};
-use oxccl_node::sync::ptr;
 
-use crate::copy::Output;
+use crate::copy::{AdaptiveCopier, Copier};
 use crate::tuning::CACHE_LINE;
 
 pub const CELLS: usize = 16;
@@ -102,13 +101,14 @@ pub struct Ends {
     /// The buffers of those cells.
     free: [u8; CELLS],
     spare: u8,
+    copier: AdaptiveCopier,
 }
 
 impl Ends {
-    pub fn new(is_higher: bool) -> Self {
+    pub fn new(is_higher: bool, copier: AdaptiveCopier) -> Self {
         let spare = if is_higher { BUFFERS as u8 / 2 } else { 0 };
         let free = array::from_fn(|cell| spare + 1 + cell as u8);
-        Self { filled: 0, emptied: 0, free_until: CELLS as u64, free, spare }
+        Self { filled: 0, emptied: 0, free_until: CELLS as u64, free, spare, copier }
     }
 
     #[inline]
@@ -130,7 +130,7 @@ impl Ends {
         let (cell, bytes) = (&ring.cells[index(self.filled)], pair.fragment.min(total - offset));
         let buffer = mem::replace(&mut self.spare, self.free[index(self.filled)]);
         // SAFETY: the cell is empty, the spare was ours alone, and the fragment fits both its place and the message.
-        unsafe { ptr::copy_nonoverlapping(message.wrapping_add(offset), pair.payload(cell, buffer, bytes), bytes) };
+        unsafe { self.copier.copy(message.wrapping_add(offset), pair.payload(cell, buffer, bytes), bytes) };
         cell.label.store(total as u64 | u64::from(buffer) << BUFFER_SHIFT, Ordering::Relaxed);
         self.filled += 1;
         // Release: pairs with the acquire load in `peek`.
@@ -157,7 +157,7 @@ impl Ends {
         pair: Pair,
         message: *mut u8,
         (offset, total): (usize, usize),
-        output: Output,
+        output: Copier,
     ) -> usize {
         let (ring, bytes) = (pair.incoming(), pair.fragment.min(total - offset));
         let cell = &ring.cells[index(self.emptied)];

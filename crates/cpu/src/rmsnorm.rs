@@ -62,7 +62,7 @@ impl HostEngine {
                 self.reducer.add_and_normalize(call);
                 return Ok(());
             }
-            if self.fits_one_shot(call) {
+            if self.tuning.fits_one_shot(call) {
                 self.one_shot(call, pace).await?;
                 self.reducer.normalize_in_place(call);
                 return Ok(());
@@ -151,7 +151,7 @@ impl HostEngine {
         for owner in self.roster.peers() {
             let (span, staged) = (round.span(owner), self.staged(round, self.roster.rank(), owner));
             // SAFETY: the span lies within the input, and the tuning fits one piece a rank in a slot.
-            unsafe { ptr::copy_nonoverlapping(round.call.send.add(span.start), staged, span.len()) };
+            unsafe { self.tuning.copier.copy(round.call.send.add(span.start), staged, span.len()) };
         }
     }
 
@@ -183,7 +183,7 @@ impl HostEngine {
         for part in [span.start..whole.start, whole.end..span.end] {
             let (from, to) = (origin.wrapping_add(part.start), call.recv.wrapping_add(part.start));
             // SAFETY: nobody writes the sum until the round's slots come round, and the part lies within the output.
-            unsafe { ptr::copy_nonoverlapping(from, to, part.len()) };
+            unsafe { self.tuning.copier.copy(from, to, part.len()) };
         }
         // What the next stages will want of this owner's pieces comes from memory meanwhile.
         let (is_own, stride) = (owner == self.roster.rank(), self.roster.size() * round.piece);

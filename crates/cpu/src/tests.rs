@@ -6,6 +6,7 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::thread;
+use std::time::Duration;
 
 use oxccl_core::{
     Call, Collective, DataType, ErrorKind, Exchange, Put, Result, Scalar, Settings, Transfer, Wait, Windows, error,
@@ -16,7 +17,7 @@ use oxccl_watch::Lookout;
 
 use crate::HostEngine;
 use crate::area::SLOT_BYTES;
-use crate::copy::Output;
+use crate::copy::{AdaptiveCopier, Copier};
 use crate::ring::{CELLS, Ends, Pair};
 
 const WINDOW_BYTES: usize = 1 << 20;
@@ -180,7 +181,8 @@ fn no_order_of_sends_and_receives_gives_a_buffer_two_owners() {
     let memory = HostAllocation::new(Pair::bytes(FRAGMENT)).unwrap();
     // SAFETY: the memory is new, and starts on a page.
     let pairs = [false, true].map(|is_higher| unsafe { Pair::at(memory.as_ptr(), FRAGMENT, is_higher) });
-    let mut ends = [false, true].map(Ends::new);
+    let mut ends =
+        [false, true].map(|is_higher| Ends::new(is_higher, AdaptiveCopier::new(Copier::Library, Duration::ZERO)));
     let message = |sender: usize, nth: u64| vec![2 * nth + sender as u64; (nth % 17) as usize];
     let (mut random, mut refusals) = (1u64, 0);
     let (mut filled, mut emptied) = ([0; 2], [0; 2]);
@@ -198,7 +200,7 @@ fn no_order_of_sends_and_receives_gives_a_buffer_two_owners() {
         } else if let Some(bytes) = end.peek(pairs[side]) {
             let (expected, mut got) = (message(1 - side, emptied[side]), vec![0u64; bytes as usize / 8]);
             // SAFETY: as above.
-            unsafe { end.pop(pairs[side], got.as_mut_ptr().cast(), (0, bytes as usize), Output::Cached) };
+            unsafe { end.pop(pairs[side], got.as_mut_ptr().cast(), (0, bytes as usize), Copier::Library) };
             assert_eq!(got, expected);
             emptied[side] += 1;
         }

@@ -8,7 +8,7 @@ use oxccl_node::{Bell, Pace, RankSet};
 
 use crate::HostEngine;
 use crate::ring::Ends;
-use crate::tuning::output_for;
+use crate::tuning::Tuning;
 
 /// This rank's state for one peer.
 pub struct Link {
@@ -20,8 +20,8 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(rank: usize, peer: usize) -> Self {
-        Self { ends: Ends::new(rank > peer), heads: Default::default(), received: 0 }
+    pub fn new(rank: usize, peer: usize, tuning: &Tuning) -> Self {
+        Self { ends: Ends::new(rank > peer, tuning.adaptive_copier()), heads: Default::default(), received: 0 }
     }
 }
 
@@ -156,8 +156,9 @@ impl HostEngine {
                 outcome = Err(Transfer::mismatch(*received, (peer, sent), (rank, recv.bytes() as u64)));
                 break;
             }
+            let output = self.tuning.output_for(recv.bytes());
             // SAFETY: the ends are ours, the fragment has come, and the caller vouches for the buffer.
-            let bytes = unsafe { ends.pop(pair, recv.buffer, (head.done, recv.bytes()), output_for(recv.bytes())) };
+            let bytes = unsafe { ends.pop(pair, recv.buffer, (head.done, recv.bytes()), output) };
             *received += u64::from(head.done + bytes == recv.bytes());
             served.insert(peer);
             if !head.advance(bytes, transfers) {

@@ -1,70 +1,122 @@
-//! The sizes at which the host's algorithms change. They depend only on facts that all ranks share.
+//! What follows from the tuning table for one communicator. All its ranks have the same.
+
+use std::time::Duration;
+
+use oxccl_core::tuning::{Key, Values};
+use oxccl_core::{Algorithm, Call, Collective};
 
 use crate::area::SLOT_BYTES;
-use crate::copy::Output;
+use crate::copy::{AdaptiveCopier, Copier};
 use crate::ring::CELLS;
 
 /// Pieces start on cache lines, so that no line has two writers.
 pub const CACHE_LINE: usize = 64;
 
-/// Calls whose larger buffer has up to this many bytes ignore windows: two more steps cost more than the copy.
-pub const STAGING_LIMIT: usize = 16 << 10;
-
 /// The most that all of a rank's outgoing rings hold. It may also come to fill the buffers of the incoming ones.
 const RINGS_BYTES: usize = 4 << 20;
+/// With many ranks a step grows, so that each peer's share of it stays worth a flag.
+const LEAST_PIECE: usize = 16 << 10;
 
-/// A buffer this large, with its counterparts on other ranks, does not stay in a last-level cache.
-const STREAM_FROM: usize = 16 << 20;
-
+/// The sizes at which the host's algorithms change.
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
+    pub(crate) size: usize,
     /// Reductions of up to this many input bytes take the one-shot.
-    pub one_shot_limit: usize,
+    pub(crate) one_shot_limit: usize,
     /// What a rank shares in one step, if all peers read the same.
-    pub chunk: usize,
+    pub(crate) chunk: usize,
     /// What a rank gives to one peer in one step, if each gets its own.
-    pub piece: usize,
+    pub(crate) piece: usize,
     /// A limit on both, if data flows one way: readers are idle until the first step ends, and writers after the last.
-    pub relay: usize,
+    pub(crate) relay: usize,
     /// The most that a ring moves at once.
-    pub fragment: usize,
+    pub(crate) fragment: usize,
+    pub(crate) staging_limit: usize,
+    pub(crate) stream_from: usize,
+    pub(crate) copier: Copier,
+    pub(crate) far_from: Duration,
 }
 
 impl Tuning {
-    pub fn new(size: usize, crowded: bool) -> Self {
-        // With a core each, a step's data should stay in the second-level cache. Without, every step costs context
-        // switches, so steps should be few.
-        let (one_shot_traffic, step_bytes) = if crowded { (64 << 10, 1 << 20) } else { (4 << 10, 256 << 10) };
-        let piece = (step_bytes / size).max(16 << 10).min(SLOT_BYTES / size);
-        let peers = (size - 1).max(1);
+    /// For `size` ranks.
+    pub fn new(values: &Values, size: usize) -> Self {
+        let lines = |bytes: usize| bytes / CACHE_LINE * CACHE_LINE;
+        let (step_bytes, peers) = (lines(values[Key::StepBytes]), (size - 1).max(1));
         Self {
-            one_shot_limit: (one_shot_traffic / peers).min(step_bytes),
+            size,
+            one_shot_limit: (values[Key::OneShotBytes] / peers).min(step_bytes),
             chunk: step_bytes,
-            piece: piece / CACHE_LINE * CACHE_LINE,
-            relay: if crowded { step_bytes } else { 64 << 10 },
+            piece: lines((step_bytes / size).max(LEAST_PIECE).min(SLOT_BYTES / size)),
+            relay: lines(values[Key::OneWayBytes]),
             fragment: 1 << ((4 * step_bytes).min(RINGS_BYTES / peers) / CELLS).ilog2(),
+            staging_limit: values[Key::StagedBytes],
+            stream_from: values[Key::StreamBytes],
+            copier: if values[Key::VectorCopies] == 1 { Copier::Vectors } else { Copier::Library },
+            far_from: Duration::from_nanos(values[Key::FarNanoseconds] as u64),
         }
     }
-}
 
-/// How to write the output of a call whose larger buffer has `bytes`.
-#[inline]
-pub fn output_for(bytes: usize) -> Output {
-    if bytes < STREAM_FROM { Output::Cached } else { Output::Streamed }
+    /// What `call` takes, if every rank's buffers are `on_windows` or none are.
+    pub fn algorithm(&self, call: &Call, on_windows: bool) -> Algorithm {
+        let is_normed_in_rounds = call.norm.is_some() && !self.fits_one_shot(call);
+        if on_windows && self.gains_from_windows(call) && (call.is_plain() || is_normed_in_rounds) {
+            Algorithm::Direct
+        } else if !is_normed_in_rounds
+            && (!call.collective.reduces() || self.fits_one_shot(call) || self.takes_one_shots(call))
+        {
+            Algorithm::OneShot
+        } else {
+            Algorithm::TwoShot
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn fits_one_shot(&self, call: &Call) -> bool {
+        call.send_bytes(0, self.size) <= self.one_shot_limit
+    }
+
+    /// Biases differ between ranks, so no rank can combine a shard for another. And a root with one peer reads no more
+    /// this way than it would in the two-shot.
+    #[inline]
+    pub(crate) fn takes_one_shots(&self, call: &Call) -> bool {
+        !call.bias.is_null() || call.collective == Collective::Reduce && self.size == 2
+    }
+
+    #[inline]
+    pub(crate) fn gains_from_windows(&self, call: &Call) -> bool {
+        let parts = if call.collective.has_parts() { self.size } else { 1 };
+        call.collective != Collective::Barrier && call.bytes() * parts > self.staging_limit
+    }
+
+    /// How to write the output of a call whose larger buffer has `bytes`.
+    #[inline]
+    pub(crate) fn output_for(&self, bytes: usize) -> Copier {
+        if bytes < self.stream_from { self.copier } else { Copier::Streaming }
+    }
+
+    pub(crate) fn adaptive_copier(&self) -> AdaptiveCopier {
+        AdaptiveCopier::new(self.copier, self.far_from)
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use oxccl_core::tuning::Assignments;
     use oxccl_core::{MAX_LOCAL_RANKS, SMALL_SEND_BYTES};
 
     use super::*;
     use crate::area::Area;
 
     #[test]
-    fn a_small_send_fits_a_cell_and_a_rank_fills_at_most_16_mib() {
-        for (size, crowded) in (1..=MAX_LOCAL_RANKS).flat_map(|size| [(size, false), (size, true)]) {
-            let Tuning { fragment, .. } = Tuning::new(size, crowded);
-            let memory = Area::share_of_memory(size, fragment);
+    fn at_any_limit_steps_fit_a_slot_a_small_send_fits_a_cell_and_a_rank_fills_at_most_16_mib() {
+        let limits: [fn(Key) -> usize; 2] = [|key| *key.limits().start(), |key| *key.limits().end()];
+        for (size, limit) in (1..=MAX_LOCAL_RANKS).flat_map(|size| limits.map(|limit| (size, limit))) {
+            let mut values = oxccl_core::tuning::Tuning::built_in().values(&"cpu".parse().unwrap());
+            values.apply(&Assignments(Key::ALL.iter().map(|&key| (key, limit(key))).collect()));
+            let tuning @ Tuning { fragment, .. } = Tuning::new(&values, size);
+            let (memory, steps) =
+                (Area::share_of_memory(size, fragment), [tuning.chunk, tuning.piece * size, tuning.relay]);
+            assert!(steps.iter().all(|bytes| (1..=SLOT_BYTES).contains(bytes)), "{tuning:?}");
             assert!(fragment >= SMALL_SEND_BYTES, "{size} ranks: {fragment}");
             assert!(memory.suspendable + memory.persistent <= 16 << 20, "{size} ranks: {memory:?}");
         }

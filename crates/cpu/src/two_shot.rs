@@ -11,7 +11,6 @@
 
 use oxccl_core::{Call, Collective, Result, Shards};
 use oxccl_node::Pace;
-use oxccl_node::sync::ptr;
 
 use crate::HostEngine;
 use crate::area::Area;
@@ -35,9 +34,9 @@ impl Round {
         (range.start, range.len())
     }
 
-    /// Where `source` puts its input for `owner`'s piece.
+    /// Where `source` puts its input for a peer's piece.
     fn staged(self, area: &Area, source: usize, owner: usize) -> *mut u8 {
-        area.slot(source, self.step).wrapping_add(owner * self.piece)
+        area.slot(source, self.step).wrapping_add((owner - usize::from(owner > source)) * self.piece)
     }
 
     fn result(self, area: &Area, owner: usize, size: usize) -> *mut u8 {
@@ -68,6 +67,10 @@ impl HostEngine {
                 }
                 if let Some(round) = round(tick, 1) {
                     self.combine(call, round);
+                    // A result would take its lines back to their owner.
+                    if scatters_only {
+                        self.area.trade_slots(round.step, piece);
+                    }
                 }
                 if let Some(round) = round(tick, 0) {
                     self.scatter(call, round);
@@ -87,7 +90,7 @@ impl HostEngine {
             let (start, bytes) = round.span(owner);
             let staged = round.staged(&self.area, self.roster.rank(), owner);
             // SAFETY: the span lies within the input, and the tuning fits one piece a rank in a slot.
-            unsafe { ptr::copy_nonoverlapping(call.send.add(start), staged, bytes) };
+            unsafe { self.tuning.copier.copy(call.send.add(start), staged, bytes) };
         }
     }
 
@@ -117,7 +120,7 @@ impl HostEngine {
             let (start, bytes) = round.span(owner);
             let result = round.result(&self.area, owner, self.roster.size());
             // SAFETY: nobody writes the result until after our next post, and the span lies within the output.
-            unsafe { ptr::copy_nonoverlapping(result, call.recv.add(start), bytes) };
+            unsafe { self.tuning.copier.copy(result, call.recv.add(start), bytes) };
         }
     }
 }

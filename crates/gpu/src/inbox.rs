@@ -30,15 +30,20 @@ pub struct Sizes {
     staging: usize,
 }
 
-const ON_DEVICE: Sizes = Sizes { rings: 6 << 20, packets: 4 << 20, copies: 2 << 20, staging: 34 << 20 };
+pub const ON_DEVICE: Sizes = Sizes { rings: 6 << 20, packets: 4 << 20, copies: 2 << 20, staging: 34 << 20 };
 const ON_HOST: Sizes = Sizes { rings: MAIL_BYTES, packets: 512 << 10, copies: 1 << 20, staging: 6 << 20 };
 
 impl Sizes {
     /// With at most `bytes` for packets, but a line for each rank. Staging gets the rest.
-    fn with_packets(self, bytes: usize) -> Self {
+    pub fn with_packets(self, bytes: usize) -> Self {
         const UNIT: usize = MAX_LOCAL_RANKS * 8 * PACKET_BYTES;
         let packets = self.packets.min((bytes / UNIT).max(1) * UNIT);
         Self { packets, staging: self.staging + 2 * (self.packets - packets), ..self }
+    }
+
+    /// Whole lines of them.
+    pub fn packets_per_source(self, size: usize) -> usize {
+        self.packets / PACKET_BYTES / size / 8 * 8
     }
 
     pub fn mail_offset(self) -> usize {
@@ -199,7 +204,7 @@ impl Inboxes {
             inbox_bytes,
             scratch_bytes,
             // Whole cache lines, so that no line has two writers.
-            packets_per_source: (sizes.packets / PACKET_BYTES / launch.size as usize / 8 * 8) as u32,
+            packets_per_source: sizes.packets_per_source(launch.size as usize) as u32,
             staging_offset: (sizes.scratch() - sizes.staging) as u32,
             staging_half_bytes: (sizes.staging / 2) as u32,
             ..launch

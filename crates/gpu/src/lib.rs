@@ -53,6 +53,7 @@ pub use inventory::{Abilities, driver_absence, driver_version};
 pub use layout::{CType, MAX_FUSED};
 pub use memory::{Allocation, Pinned};
 pub use pageable::Residence;
+pub use plan::algorithm;
 pub use program::{Function, Program};
 pub use relay::{Desk, Phase, Portion, Request, Rows, Spread, Ticket};
 pub use rmsnorm::LoneNorm;

@@ -1,23 +1,18 @@
 //! From a call to a kernel and its argument. All that peers must agree on follows from facts that they share.
 
-use oxccl_core::{Call, Collective, DataType, MAX_LOCAL_RANKS, Place, Places, ReduceOp, Scalar, Shards, Signature};
+use oxccl_core::tuning::{Key, Values};
+use oxccl_core::{
+    Algorithm, Call, Collective, DataType, MAX_LOCAL_RANKS, Place, Places, ReduceOp, Scalar, Settings, Shards,
+    Signature,
+};
 
+use crate::inbox::ON_DEVICE;
 use crate::kernels::{Flavour, Kernel};
 use crate::layout::{Launch, PAYLOAD_BYTES, SCALE_AT_ADDRESS, SCALE_BY_VALUE, UNROLLED_RANKS, UNSCALED, VECTOR_BYTES};
 use crate::topology::Topology;
 
 /// Shards and pieces start on cache lines.
 pub const LINE_BYTES: usize = 128;
-
-/// The bytes that a rank sends to all its peers together, up to which packets beat staging.
-const PACKET_TRAFFIC: usize = 768 << 10;
-/// What all the ranks of one context stage in a round, so that it is still in the cache when it is read.
-const ROUND_BYTES: usize = 16 << 20;
-/// Smaller pieces, or fewer threads a block, cost more in flags and blocks than they gain by spreading out.
-const LEAST_PIECE: usize = 2 << 10;
-const LEAST_PACKET_THREADS: usize = 256;
-/// Up to this size one block does a call in less time than a launch takes.
-const FUSED_BYTES: usize = 4 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
@@ -37,26 +32,22 @@ pub struct Planner {
     pub packet_limit: usize,
     /// The most that one channel moves to one peer in one step.
     pub most_piece: usize,
+    pub tuning: Values,
 }
 
 impl Planner {
     pub fn new(template: Launch, topology: &Topology, threads_per_block: usize) -> Self {
         let (size, channels) = (template.size as usize, topology.channels);
         let room = template.staging_half_bytes as usize;
-        // Where each step costs a turn of the GPU, the fewest steps win. Elsewhere rounds should stay in the cache.
-        let (packet_traffic, round_bytes) = if topology.time_sliced {
-            (usize::MAX, room)
-        } else {
-            (PACKET_TRAFFIC, ROUND_BYTES / topology.most_in_context)
-        };
+        let round_bytes = topology.tuning[Key::RoundBytes] / topology.most_in_context;
         let channels = channels.min(room / size / LINE_BYTES);
         let most_piece = (round_bytes.min(room) / size / channels / LINE_BYTES * LINE_BYTES).max(LINE_BYTES);
         Self {
             template,
             channels,
             threads_per_block,
-            packet_limit: (packet_traffic / (size - 1).max(1))
-                .min(template.packets_per_source as usize * PAYLOAD_BYTES),
+            packet_limit: packet_limit(&topology.tuning, size, template.packets_per_source as usize),
+            tuning: topology.tuning,
             most_piece,
         }
     }
@@ -71,7 +62,9 @@ impl Planner {
     #[inline]
     pub fn can_fuse(&self, call: &Call) -> bool {
         let is_ordinary = !call.zero_ctas && call.norm.is_none();
-        self.template.rings_doorbells == 0 && is_ordinary && call.bytes() <= FUSED_BYTES.min(self.packet_limit)
+        self.template.rings_doorbells == 0
+            && is_ordinary
+            && call.bytes() <= self.tuning[Key::FusedBytes].min(self.packet_limit)
     }
 
     /// `places` only matter for a large call.
@@ -132,7 +125,7 @@ impl Planner {
     fn packets(&self, call: &Call, launch: Launch) -> Plan {
         let packets = call.bytes().div_ceil(PAYLOAD_BYTES);
         // Spread thin, but a block needs a thread for each peer's signature.
-        let least_threads = packets.div_ceil(self.channels).max(packets.min(LEAST_PACKET_THREADS)).max(1);
+        let least_threads = packets.div_ceil(self.channels).max(packets.min(self.tuning[Key::PacketThreads])).max(1);
         let threads = least_threads.next_multiple_of(MAX_LOCAL_RANKS).min(self.threads_per_block);
         Plan {
             kernel: Kernel::Packets(flavour(call, launch.size)),
@@ -178,7 +171,7 @@ impl Planner {
         let has_bias = !call.bias.is_null();
         let rounds = bytes.div_ceil(self.channels * most_piece);
         let piece = bytes.div_ceil(rounds * self.channels).next_multiple_of(LINE_BYTES);
-        let piece = piece.max(LEAST_PIECE.min(most_piece));
+        let piece = piece.max(self.tuning[Key::PieceBytes].next_multiple_of(LINE_BYTES).min(most_piece));
         let channels = bytes.div_ceil(piece).min(self.channels);
         let stages = if has_bias || call.collective.has_parts() { 2 } else { 3 };
         let launch = Launch {
@@ -198,6 +191,21 @@ impl Planner {
             threads: self.threads_per_block,
             launch,
         }
+    }
+}
+
+fn packet_limit(tuning: &Values, size: usize, packets_per_source: usize) -> usize {
+    (tuning[Key::PacketTraffic] / (size - 1).max(1)).min(packets_per_source * PAYLOAD_BYTES)
+}
+
+/// What `call` takes among `size` GPUs that reach each other, if every rank's buffers are `on_windows` or none are.
+pub fn algorithm(call: &Call, on_windows: bool, size: usize, tuning: &Values, settings: &Settings) -> Algorithm {
+    let packets = ON_DEVICE.with_packets(settings.packet_bytes).packets_per_source(size);
+    match call.bytes() > packet_limit(tuning, size, packets) {
+        _ if settings.zero_ctas => Algorithm::CopyEngines,
+        false => Algorithm::Packets,
+        true if on_windows && call.is_plain() => Algorithm::Direct,
+        true => Algorithm::Staged,
     }
 }
 

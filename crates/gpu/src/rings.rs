@@ -2,6 +2,7 @@
 
 use std::mem::offset_of;
 
+use oxccl_core::tuning::Key;
 use oxccl_core::{Direction, MAX_LOCAL_RANKS, Result, StreamHandle, Transfer};
 
 use crate::GpuEngine;
@@ -11,13 +12,10 @@ use crate::layout::{Control, INLINE_MESSAGES, Launch, MAX_LANES, RING_SLOTS, Tra
 use crate::order::Queue;
 use crate::plan::LINE_BYTES;
 
-/// A pair gets more lanes only while their slots stay this large.
-const GOOD_SLOT_BYTES: usize = 16 << 10;
-
 /// The lanes of a pair, and the bytes in a slot, if a rank's rings have `room` bytes.
-fn geometry(room: usize, size: usize, channels: usize) -> (usize, usize) {
+fn geometry(room: usize, size: usize, channels: usize, good_slot_bytes: usize) -> (usize, usize) {
     let per_slot = room / (size - 1) / RING_SLOTS;
-    let lanes = (per_slot / GOOD_SLOT_BYTES).min(channels).min(MAX_LANES / size).max(1);
+    let lanes = (per_slot / good_slot_bytes).min(channels).min(MAX_LANES / size).max(1);
     (lanes, per_slot / lanes / LINE_BYTES * LINE_BYTES)
 }
 
@@ -62,7 +60,8 @@ impl GpuEngine {
         let words: Vec<_> = transfers.iter().flat_map(|it| [it.buffer as u64, it.bytes() as u64]).collect();
 
         let room = self.resources().inboxes.sizes().rings;
-        let (lanes, slot_bytes) = geometry(room, self.roster.size(), self.topology.channels);
+        let (lanes, slot_bytes) =
+            geometry(room, self.roster.size(), self.topology.channels, self.topology.tuning[Key::LaneBytes]);
         let longest = transfers.iter().map(|transfer| transfer.bytes()).fold(1, usize::max);
         let mut list = TransferList {
             launch,
@@ -115,7 +114,7 @@ mod tests {
     #[test]
     fn the_smallest_rings_fit_their_room_and_hold_small_sends() {
         for size in 2..=MAX_LOCAL_RANKS {
-            let (lanes, slot_bytes) = geometry(MAIL_BYTES, size, 132);
+            let (lanes, slot_bytes) = geometry(MAIL_BYTES, size, 132, *Key::LaneBytes.limits().start());
             assert!(slot_bytes >= SMALL_SEND_BYTES && size * lanes <= MAX_LANES, "{size} ranks");
             assert!((size - 1) * lanes * RING_SLOTS * slot_bytes <= MAIL_BYTES, "{size} ranks");
         }

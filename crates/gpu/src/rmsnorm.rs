@@ -5,6 +5,7 @@
 
 use std::ptr;
 
+use oxccl_core::tuning::Key;
 use oxccl_core::{Algorithm, Call, MAX_LOCAL_RANKS, Result, Settings, Signature, Windows};
 
 use crate::collective::Turn;
@@ -16,8 +17,6 @@ use crate::{Gpu, GpuEngine};
 
 /// The threads that take one run.
 const LANES: usize = 32;
-/// The bytes that a rank sends to all its peers together, up to which packets beat staging.
-const PACKET_TRAFFIC: usize = 1 << 20;
 /// A group for each of a multiprocessor's four schedulers. Fewer would gain nothing by spreading out.
 const LEAST_THREADS: usize = 4 * LANES;
 
@@ -49,7 +48,8 @@ impl GpuEngine {
         let blocks = self.resident_blocks(planner.channels.min(call.max_blocks.max(1).into()));
         let norm = describe(call, threads, SPAN_RUNS);
         let runs = norm.tokens as usize * norm.runs as usize;
-        let most_sent = planner.packet_limit.max(PACKET_TRAFFIC / (launch.size as usize - 1).max(1));
+        let most_sent =
+            planner.packet_limit.max(planner.tuning[Key::NormPacketTraffic] / (launch.size as usize - 1).max(1));
         if runs * NORM_RUN * call.dtype.size() > most_sent.min(launch.packets_per_source as usize * PAYLOAD_BYTES) {
             let (launch, norm) = planner.normed_rounds(call, windows, launch, norm)?;
             let (kernel, blocks) = (Kernel::Norm(NormKernel::Staged, call.dtype), blocks.min(launch.channels as usize));

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use oxccl_core::tuning::{Key, Kind, Scope, Sharing, Tuning, Values};
 use oxccl_core::{Exchange, Result, Settings, log, name_ranks};
 use oxccl_node::RankSet;
 use serde::{Deserialize, Serialize};
@@ -11,9 +12,6 @@ use serde::{Deserialize, Serialize};
 use crate::kernels::Kernels;
 use crate::layout::MAX_CHANNELS;
 use crate::{Gpu, Vendor};
-
-/// Enough to fill a link, while most of the GPU goes on computing.
-const CHANNELS_ON_OWN_GPU: usize = 32;
 
 /// Where a rank's kernels run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -62,6 +60,7 @@ impl Site {
 struct Place {
     site: Site,
     vendor: Vendor,
+    target: String,
     multiprocessors: usize,
     max_blocks: Option<usize>,
     packet_bytes: usize,
@@ -89,6 +88,8 @@ pub struct Topology {
     pub channels: usize,
     /// The most that a rank sets aside for the packets of one call.
     pub packet_bytes: usize,
+    /// Those for the first rank's GPU, and for the closest way in which any is shared.
+    pub tuning: Values,
 }
 
 impl Topology {
@@ -102,6 +103,7 @@ impl Topology {
         let places = exchange.all_gather(&Place {
             site: Site::of(gpu)?,
             vendor: gpu.vendor(),
+            target: gpu.target()?,
             packet_bytes: settings.packet_bytes,
             multiprocessors: kernels.multiprocessors,
             max_blocks: settings.max_blocks,
@@ -109,21 +111,34 @@ impl Topology {
             zero_ctas: settings.zero_ctas,
             can_multicast: gpu.can_multicast(settings),
         })?;
-        Ok((Self::of(&places, exchange.rank()), places.iter().map(|place| Some(place.site)).collect()))
+        Ok((
+            Self::of(&places, exchange.rank(), &settings.tuning),
+            places.iter().map(|place| Some(place.site)).collect(),
+        ))
     }
 
-    fn of(places: &[Place], rank: usize) -> Self {
+    fn of(places: &[Place], rank: usize, tuning: &Tuning) -> Self {
         let in_context = |place: &Place| places.iter().filter(|other| other.site.context == place.site.context).count();
         let on_gpu = |place: &Place| places.iter().filter(|other| other.site.gpu == place.site.gpu).count();
+        let time_sliced = places.iter().any(|a| places.iter().any(|b| a.site.takes_turns_with(b.site)));
+        let sharing = match places.iter().any(|place| on_gpu(place) > 1) {
+            true if time_sliced => Sharing::Sliced,
+            true => Sharing::Shared,
+            false => Sharing::Distinct,
+        };
+        let scope = Scope::new(Kind::Gpu, sharing, &places[0].target, places.len());
+        let values = tuning.values(&scope);
+        log!(Tuning, "rank {rank} of {} is tuned for [{scope}]: {values:?}", places.len());
+        let on_own_gpu = tuning.values(&Scope { sharing: Some(Sharing::Distinct), ..scope });
         let channels = |place: &Place| {
-            let budget =
-                if on_gpu(place) == 1 { CHANNELS_ON_OWN_GPU } else { place.multiprocessors / in_context(place) };
-            budget.min(place.multiprocessors).min(place.max_blocks.unwrap_or(usize::MAX))
+            let budget = if on_gpu(place) == 1 { on_own_gpu } else { values }[Key::Blocks];
+            budget.min(place.multiprocessors / in_context(place)).min(place.max_blocks.unwrap_or(usize::MAX))
         };
         Self {
             siblings: (0..places.len()).filter(|&r| r != rank && places[r].site == places[rank].site).collect(),
             most_in_context: places.iter().map(in_context).max().unwrap_or(1),
-            time_sliced: places.iter().any(|a| places.iter().any(|b| a.site.takes_turns_with(b.site))),
+            time_sliced,
+            tuning: values,
             one_gpu: places.iter().all(|place| place.site.gpu == places[0].site.gpu),
             one_vendor: places.iter().all(|place| place.vendor == places[0].vendor),
             packet_bytes: places.iter().map(|place| place.packet_bytes).min().unwrap_or(0),
@@ -143,6 +158,7 @@ mod tests {
         let place = |&(gpu, process): &(u8, u32)| Place {
             site: Site { gpu: [gpu; 16], context: (process, 0, gpu.into()) },
             vendor: Vendor::Nvidia,
+            target: "sm_90".into(),
             packet_bytes: 4 << 20,
             multiprocessors: 132,
             max_blocks: None,
@@ -150,7 +166,7 @@ mod tests {
             zero_ctas: false,
             can_multicast: false,
         };
-        Topology::of(&gpus_and_processes.iter().map(place).collect::<Vec<_>>(), 0)
+        Topology::of(&gpus_and_processes.iter().map(place).collect::<Vec<_>>(), 0, &Tuning::built_in())
     }
 
     #[test]

@@ -17,6 +17,8 @@ mod bell;
 mod byte_ring;
 #[path = "../../cpu/src/copy.rs"]
 mod copy;
+#[path = "../../cpu/src/moves.rs"]
+mod moves;
 #[path = "../../node/src/notice.rs"]
 mod notice;
 #[path = "../../cpu/src/one_shot.rs"]

@@ -1,12 +1,14 @@
 //! What the shipped files need around them: a rank's state, its waits, and a sum.
 
 use std::os::fd::OwnedFd;
-use std::rc::Rc;
+use std::sync::LazyLock;
 use std::time::Duration;
 
+use oxccl_core::tuning::Values;
 use oxccl_core::{Call, Error, Exchange, Result, SIGNALS, Transfer};
 
 use crate::area::Area;
+use crate::copy::AdaptiveCopier;
 use crate::sync::ptr;
 use crate::transfer::Link;
 use crate::tuning::{CACHE_LINE, Tuning};
@@ -24,9 +26,10 @@ pub enum Waits {
 }
 
 pub struct HostEngine {
-    pub area: Rc<Area>,
+    pub area: Area,
     pub roster: Roster,
     pub tuning: Tuning,
+    pub stager: AdaptiveCopier,
     pub step: u64,
     pub calls: u64,
     pub is_unnoted: bool,
@@ -38,16 +41,19 @@ pub struct HostEngine {
 impl HostEngine {
     /// Every rank's, with the smallest pieces, so that a few bytes take many rounds.
     pub fn all(size: usize, waits: Waits) -> Vec<Self> {
-        let area = Rc::new(Area::open(&mut Roster { rank: 0, size, waits }, FRAGMENT).unwrap());
+        static VALUES: LazyLock<Values> =
+            LazyLock::new(|| oxccl_core::tuning::Tuning::built_in().values(&"cpu distinct".parse().unwrap()));
+        let tuning = Tuning { chunk: CACHE_LINE, piece: CACHE_LINE, fragment: FRAGMENT, ..Tuning::new(&VALUES, size) };
         let engine = |rank| Self {
-            area: area.clone(),
+            area: Area::open(&mut Roster { rank, size, waits }, FRAGMENT).unwrap(),
             roster: Roster { rank, size, waits },
-            tuning: Tuning { piece: CACHE_LINE, fragment: FRAGMENT, ..Tuning::new(size, false) },
+            tuning,
+            stager: tuning.adaptive_copier(),
             step: 1,
             calls: 0,
             is_unnoted: false,
             lookout: Lookout,
-            links: (0..size).map(|peer| Link::new(rank, peer)).collect(),
+            links: (0..size).map(|peer| Link::new(rank, peer, &tuning)).collect(),
             signals_seen: vec![[0; SIGNALS]; size].into(),
         };
         (0..size).map(engine).collect()

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
+use oxccl_core::tuning::Scope;
 use oxccl_core::{Collective, DataType};
 use oxccl_plan::{Link, Links, MAX_RANKS, Request, Topology};
 
@@ -14,6 +15,21 @@ use crate::bench::operation::{Operation, Operator};
 use crate::bench::words::{self, Choice};
 
 const DEFAULT_RANKS_PER_HOST: usize = 8;
+const FOR_HOSTS: [&str; 13] = [
+    "hosts",
+    "ranks_per_host",
+    "topology",
+    "domains",
+    "host_bandwidth",
+    "host_latency",
+    "network_bandwidth",
+    "network_latency",
+    "spine_bandwidth",
+    "spine_latency",
+    "scratch",
+    "verify",
+    "svg",
+];
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -22,8 +38,14 @@ pub struct Args {
     #[arg(value_parser = collective)]
     pub collective: Operation,
     /// How many hosts
-    #[arg(long, value_parser = host_count())]
-    hosts: usize,
+    #[arg(long, value_parser = host_count(), required_unless_present = "ranks")]
+    hosts: Option<usize>,
+    /// In the place of hosts, this many ranks that share memory
+    #[arg(short = 'n', long, value_parser = crate::tune::several_ranks(), conflicts_with_all = FOR_HOSTS)]
+    pub ranks: Option<usize>,
+    /// Where those are, in the words of a tuning table's heading, such as "gpu shared sm_90" [default: this machine]
+    #[arg(long, value_name = "WORDS", conflicts_with = "hosts")]
+    pub on: Option<Scope>,
     /// The ranks on a host, or a list such as 8,8,4 that is repeated over the hosts [default: 8]
     #[arg(long, value_name = "RANKS", value_delimiter = ',', value_parser = crate::rank_count())]
     ranks_per_host: Vec<usize>,
@@ -84,7 +106,7 @@ impl Args {
     }
 
     pub fn topology(&self, host: Option<&Host>) -> Result<Topology> {
-        let Self { hosts, domains, .. } = *self;
+        let (hosts, domains) = (self.hosts.expect("the parser requires it without ranks"), self.domains);
         ensure!(domains <= hosts, "--domains {domains} is more than --hosts {hosts}");
         let listed = self.ranks_per_host.len();
         ensure!(listed <= hosts, "--ranks-per-host lists {listed} hosts, but --hosts is {hosts}");

@@ -1,17 +1,20 @@
-//! `oxccl plan`: plans one call for a described cluster, and shows the outcome. Nothing is run.
+//! `oxccl plan`: plans one call for one host or a described cluster, and shows the outcome. Nothing is run.
 
 mod args;
 mod host;
+mod local;
 mod report;
 mod svg;
 mod text;
 
+use std::fmt::Display;
 use std::fs;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use oxccl_core::Settings;
 use oxccl_plan::{Plan, Planner, Policy, Proof, Stage};
+use serde::Serialize;
 
 pub use self::args::Args;
 use self::report::Report;
@@ -21,6 +24,9 @@ use crate::print;
 const MAX_VERIFIED_STEPS: usize = 100_000_000;
 
 pub fn run(args: &Args) -> Result<ExitCode> {
+    if let Some(ranks) = args.ranks {
+        return show(&local::Report::new(args, ranks)?, args);
+    }
     let policy = Policy::of(&Settings::from_env()?)?;
     let order = if policy.allows_any_order() { "any" } else { "fixed" };
     let host = args.host()?;
@@ -33,7 +39,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         let picture = svg::Picture { report: &report, topology: planner.topology() };
         fs::write(path, picture.to_string()).with_context(|| format!("cannot write {}", path.display()))?;
     }
-    let text = if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() };
+    show(&report, args)
+}
+
+fn show(report: &(impl Display + Serialize), args: &Args) -> Result<ExitCode> {
+    let text = if args.json { serde_json::to_string_pretty(report)? + "\n" } else { report.to_string() };
     print(text).map(|()| ExitCode::SUCCESS)
 }
 

@@ -12,7 +12,7 @@ use crate::bench::words::type_name;
 use crate::units::{bytes, counted};
 
 /// It rises when a field goes or changes its meaning.
-const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 1;
 
 #[derive(Serialize)]
 pub struct Report {

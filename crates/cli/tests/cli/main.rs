@@ -10,3 +10,4 @@ mod run;
 mod status;
 mod support;
 mod troubleshooting;
+mod tune;

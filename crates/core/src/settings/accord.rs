@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Setting, Source};
+use crate::tuning::Tuning;
 use crate::{Result, error};
 
 /// The most characters of a value that ranks tell each other.
@@ -12,6 +13,8 @@ const QUOTED_CHARS: usize = 60;
 enum Accord {
     /// Set-up compares it, and fails if ranks differ.
     Alike,
+    /// The same for what the file that it names holds.
+    SameContents,
     /// It says where ranks meet, so those that differ never do.
     Venue,
     /// Ranks tell each other, and a rule gives what holds between them.
@@ -21,8 +24,9 @@ enum Accord {
 }
 
 /// Every setting. A test fails if one is missing, and `docs/settings.md` says the same to users.
-const ACCORDS: [(Accord, &str); 4] = [
-    (Accord::Alike, "OXCCL_ORDER NCCL_ALGO NCCL_PROTO NCCL_RINGS RCCL_TREES"),
+const ACCORDS: [(Accord, &str); 5] = [
+    (Accord::Alike, "OXCCL_ORDER NCCL_ALGO NCCL_PROTO NCCL_RINGS RCCL_TREES OXCCL_TUNING"),
+    (Accord::SameContents, "OXCCL_TUNING_FILE"),
     (Accord::Venue, "NCCL_COMM_ID OXCCL_SECRET"),
     (
         Accord::Negotiated,
@@ -52,17 +56,23 @@ fn names_with(accord: Accord) -> impl Iterator<Item = &'static str> {
     ACCORDS.iter().filter(move |row| row.0 == accord).flat_map(|row| row.1.split_whitespace())
 }
 
-/// One rank's values of the settings that all must have alike, each with whether it was set.
+/// What all ranks must have alike, as one has it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Terms(Vec<(String, bool)>);
+pub struct Terms {
+    /// Each with whether it was set.
+    values: Vec<(String, bool)>,
+    /// The tuning tables' checksum, and where they came from.
+    tables: (u64, String),
+}
 
 impl Terms {
-    pub(super) fn of(listing: &[Setting]) -> Self {
+    pub(super) fn of(listing: &[Setting], tuning: &Tuning) -> Self {
         let term = |name| {
             let setting = listing.iter().find(|setting| setting.name() == name).expect("every setting has been read");
             (abridged(setting.value()), *setting.source() != Source::Default)
         };
-        Self(names_with(Accord::Alike).map(term).collect())
+        let tables = (checksum(&tuning.contents()), tuning.origin().chars().take(2 * QUOTED_CHARS).collect());
+        Self { values: names_with(Accord::Alike).map(term).collect(), tables }
     }
 
     /// Fails unless all `ranks` have the terms of the first. The error reads the same wherever it is made.
@@ -70,7 +80,7 @@ impl Terms {
         let mut ranks = ranks.into_iter();
         let Some((first, ours)) = ranks.next() else { return Ok(()) };
         for (rank, theirs) in ranks.filter(|(_, theirs)| *theirs != ours) {
-            let mut terms = names_with(Accord::Alike).zip(ours.0.iter().zip(&theirs.0));
+            let mut terms = names_with(Accord::Alike).zip(ours.values.iter().zip(&theirs.values));
             if let Some((name, (ours, theirs))) = terms.find(|(_, (a, b))| !a.0.eq_ignore_ascii_case(&b.0)) {
                 let [ours, theirs] = [ours, theirs].map(|(value, is_set)| match (is_set, value.is_empty()) {
                     (true, _) => format!("has {name}={value}"),
@@ -82,16 +92,30 @@ impl Terms {
                     "ranks disagree on {name}, which all must set alike: rank {first} {ours}, but rank {rank} {theirs}"
                 ));
             }
+            if ours.tables.0 != theirs.tables.0 {
+                let [ours, theirs] =
+                    [ours, theirs].map(|it| format!("{} (checksum {:016x})", it.tables.1, it.tables.0));
+                return Err(error!(
+                    InvalidUsage,
+                    "ranks hold different tuning tables: rank {first} has {ours}, but rank {rank} has {theirs}; \
+                     give all the same file, or set OXCCL_TUNING_FILE=none"
+                ));
+            }
         }
         Ok(())
     }
 }
 
-/// A long value is told apart by its FNV-1a hash.
+/// A long value is told apart by its checksum.
 fn abridged(value: &str) -> String {
     let Some((end, _)) = value.char_indices().nth(QUOTED_CHARS) else { return value.to_owned() };
+    format!("{}... (with the checksum {:016x})", &value[..end], checksum(value))
+}
+
+/// FNV-1a, whatever the letter case.
+fn checksum(text: &str) -> u64 {
     let add = |hash: u64, byte: u8| (hash ^ u64::from(byte.to_ascii_lowercase())).wrapping_mul(0x100_0000_01b3);
-    format!("{}... (with the checksum {:016x})", &value[..end], value.bytes().fold(0xcbf2_9ce4_8422_2325, add))
+    text.bytes().fold(0xcbf2_9ce4_8422_2325, add)
 }
 
 #[cfg(test)]

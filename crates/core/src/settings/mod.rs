@@ -36,6 +36,7 @@ pub use self::syntax::Binary;
 use self::syntax::{Choice, Count, CtaPolicy, Flag, Seconds, Text};
 use crate::Result;
 use crate::log::{self, Level};
+use crate::tuning::Tuning;
 
 /// The kind of device that a communicator is for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -132,6 +133,8 @@ pub struct Settings {
     pub topo_dump_file: Option<PathBuf>,
     /// `OXCCL_NETWORK_DOMAIN`: hosts with the same are closer to each other than to the rest.
     pub domain: Option<String>,
+    /// `OXCCL_TUNING_FILE` and `OXCCL_TUNING`, over the built-in table.
+    pub tuning: Tuning,
     /// Those of TCP.
     pub socket: SocketSettings,
     /// Those of RDMA.
@@ -168,6 +171,7 @@ impl Settings {
         vars.optional(sources::CONF_FILE, Text);
         let old_name = vars.optional("NCCL_MAX_NRINGS", Count);
         let limits = [vars.optional("NCCL_MAX_CTAS", Count), vars.optional("NCCL_MAX_NCHANNELS", Count).or(old_name)];
+        let tuning = Tuning::read(vars);
         Self {
             device: vars.or("OXCCL_DEVICE", DEVICES, DeviceKind::Auto),
             timeout: vars.optional("OXCCL_TIMEOUT", Seconds),
@@ -201,7 +205,8 @@ impl Settings {
             socket: SocketSettings::read(vars),
             rdma: RdmaSettings::read(vars),
             // Last, when all have been read.
-            terms: Terms::of(vars.listing()),
+            terms: Terms::of(vars.listing(), &tuning),
+            tuning,
         }
     }
 }

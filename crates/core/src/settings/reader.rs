@@ -81,6 +81,10 @@ impl<'a> Reader<'a> {
         &self.listing
     }
 
+    pub fn refuse(&mut self, error: Error) {
+        self.first_error.get_or_insert(error);
+    }
+
     pub fn has_failed(&self) -> bool {
         self.first_error.is_some()
     }
@@ -97,8 +101,8 @@ impl<'a> Reader<'a> {
         let value = syntax.parse(text);
         if value.is_none() {
             let place = if source == Source::Environment { String::new() } else { format!(" ({source})") };
-            let error = error!(InvalidUsage, "{name}={text} is not valid{place}: expected {}", syntax.expected());
-            self.first_error.get_or_insert(error);
+            let fault = syntax.fault(text).unwrap_or_else(|| format!("expected {}", syntax.expected()));
+            self.refuse(error!(InvalidUsage, "{name}={text} is not valid{place}: {fault}"));
         }
         Some((value?, source))
     }

@@ -28,6 +28,11 @@ pub trait Syntax {
     /// Follows "expected".
     fn expected(&self) -> String;
 
+    /// What is wrong with `text`, if more can be said than what was expected.
+    fn fault(&self, _text: &str) -> Option<String> {
+        None
+    }
+
     fn show(&self, value: &Self::Value) -> String;
 
     fn binary(&self, _value: Option<&Self::Value>) -> Binary {

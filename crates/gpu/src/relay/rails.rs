@@ -12,6 +12,7 @@
 
 use std::ptr;
 
+use oxccl_core::tuning::{Key, Scope};
 use oxccl_core::{Call, Collective, DataType, ReduceOp, Result, Scalar, Shards, Signature};
 
 use super::{Phase, Portion};
@@ -20,8 +21,6 @@ use crate::collective::Turn;
 use crate::layout::{Launch, ROLE_PHASE};
 use crate::plan::{LINE_BYTES, Planner};
 
-/// The bytes of one phase within a host, below which its launch costs more than it saves.
-const LEAST_PHASE: usize = 256 << 10;
 /// The end of the staging buffers is set aside for the host's results in a reduce-scatter.
 const PARTIAL_BYTES: usize = 16 << 20;
 
@@ -32,6 +31,7 @@ pub struct Rails {
     numbering: Option<(usize, usize)>,
     planner: Planner,
     partials: usize,
+    least_phase: usize,
 }
 
 impl GpuEngine {
@@ -56,7 +56,8 @@ impl GpuEngine {
             + u64::from(launch.staging_offset + 2 * staging_half_bytes);
         let template = Launch { staging_half_bytes, role: ROLE_PHASE, ..launch };
         let planner = Planner::new(template, &self.topology, self.kernels.threads_per_block);
-        let rails = Rails { hosts, numbering, planner, partials: partials as usize };
+        let least_phase = self.roster.settings().tuning.values(&Scope::CLUSTER)[Key::RailBytes];
+        let rails = Rails { hosts, numbering, planner, partials: partials as usize, least_phase };
         self.relay.iter_mut().for_each(|relay| relay.rails = Some(rails));
     }
 
@@ -71,7 +72,7 @@ impl GpuEngine {
             _ => 0,
         };
         // No shard is then empty.
-        (phase_bytes >= LEAST_PHASE.max(local * local * LINE_BYTES)).then_some(rails)
+        (phase_bytes >= rails.least_phase.max(local * local * LINE_BYTES)).then_some(rails)
     }
 
     /// # Safety

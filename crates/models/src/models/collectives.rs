@@ -44,6 +44,31 @@ fn a_mailbox_is_written_again_only_once_it_has_been_read() {
     check(3, || all_reduces(2, Waits::Spinning, &[INLINE, IN_A_SLOT, INLINE, INLINE]));
 }
 
+/// Each kind of step that trades its slots, and then enough steps to use them again.
+#[test]
+fn traded_slots_are_written_only_once_they_have_been_read() {
+    const PART: usize = 2 * CACHE_LINE / size_of::<u64>();
+    for collective in [Collective::AllGather, Collective::ReduceScatter] {
+        check(2, move || {
+            on_each(HostEngine::all(2, Waits::Spinning), move |rank, mut engine| {
+                all_reduce(&mut engine, IN_A_SLOT).unwrap();
+                let (input, mut output) = ([rank as u64 + 1; 2 * PART], [0u64; 2 * PART]);
+                let call =
+                    Call::new(collective, input.as_ptr().cast(), output.as_mut_ptr().cast(), PART, DataType::U64);
+                // SAFETY: both buffers have two parts.
+                let expected = unsafe {
+                    match collective {
+                        Collective::AllGather => block_on(engine.stage_moves(&call, Pace::Block)).map(|()| [1, 2]),
+                        _ => block_on(engine.two_shot(&call, Pace::Block)).map(|()| [3, 0]),
+                    }
+                };
+                assert_eq!(output, expected.unwrap().map(|word| [word; PART]).as_flattened());
+                (0..2).for_each(|_| all_reduce(&mut engine, IN_A_SLOT).unwrap());
+            });
+        });
+    }
+}
+
 /// With two ranks nobody reads a third's slot. The call that follows writes while the last round is gathered.
 #[test]
 fn three_slots_hold_the_three_rounds_of_a_two_shot() {
