@@ -1,4 +1,4 @@
-//! The safe calls' buffers, of either kind.
+//! The calls' buffers, of either kind, and their checks.
 
 use oxccl::Device;
 use oxccl::gpu::DeviceBuffer;
@@ -50,7 +50,10 @@ impl<T: Element> Buffer<T> for DeviceBuffer<T> {
     }
 }
 
-/// Checks the buffers of one safe call.
+/// What a GPU's kernels load at once.
+const GPU_ALIGNMENT: usize = 16;
+
+/// Checks the buffers of one call.
 #[derive(Clone, Copy)]
 pub struct Arguments {
     pub call: &'static str,
@@ -78,6 +81,29 @@ impl Arguments {
             "{call}: {name} has {len} elements, which are no whole number of rows of {width}"
         );
         Ok(len / width)
+    }
+
+    pub fn pointer<T>(self, name: &str, pointer: *const T) -> Result<()> {
+        self.address(name, pointer.addr(), align_of::<T>())
+    }
+
+    /// For tokens and weights.
+    pub fn elements(self, name: &str, pointer: *const u8) -> Result<()> {
+        self.address(name, pointer.addr(), if self.device == Device::Cpu { 2 } else { GPU_ALIGNMENT })
+    }
+
+    fn address(self, name: &str, address: usize, alignment: usize) -> Result<()> {
+        let call = self.call;
+        ensure!(address != 0, InvalidArgument, "{call}: {name} is null");
+        ensure!(
+            address.is_multiple_of(alignment),
+            InvalidArgument,
+            "{call}: {name} is not aligned to {alignment} bytes"
+        );
+        if let Device::Gpu(gpu) = self.device {
+            ensure!(gpu.knows(address as u64)?, InvalidArgument, "{call}: {name} is not memory that the GPU can reach");
+        }
+        Ok(())
     }
 
     pub fn of_type<T: Element>(self, dtype: DataType) -> Result<Self> {

@@ -5,9 +5,11 @@ mod exchange;
 mod experts;
 #[doc(hidden)]
 pub mod kernels;
+mod layer;
 
 pub use exchange::{Exchange, ExchangeConfig, ExchangeOnStream, Routing};
 pub use experts::{ExpertShape, ExpertWeights, Experts, ExpertsOnStream};
+pub use layer::{Layer, LayerOnStream};
 
 /// The arguments of the calls on untyped pointers, for memory and streams that other libraries own.
 pub mod raw {

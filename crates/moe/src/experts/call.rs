@@ -83,17 +83,6 @@ impl ExpertShape {
     }
 }
 
-/// Refuses a pointer that is null, or not a multiple of `alignment`.
-pub fn check_pointer<T>(name: &str, pointer: *const T, alignment: usize) -> Result<()> {
-    ensure!(!pointer.is_null(), InvalidArgument, "experts: {name} is null");
-    ensure!(
-        pointer.addr().is_multiple_of(alignment),
-        InvalidArgument,
-        "experts: {name} is at {pointer:p}, which is not a multiple of {alignment}"
-    );
-    Ok(())
-}
-
 pub fn bad_id(token: usize, slot: usize, id: i64, experts: usize) -> Error {
     error!(
         InvalidArgument,

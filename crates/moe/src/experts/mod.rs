@@ -11,13 +11,11 @@ use oxccl::Device;
 use oxccl_core::{Result, StreamHandle, ensure};
 
 pub use self::call::ExpertShape;
-use self::call::{Grouped, Routed, Weights, check_pointer};
+use self::call::{Grouped, Routed, Weights};
 use self::cpu::CpuExperts;
 use self::gpu::GpuExperts;
 pub use self::typed::{ExpertWeights, ExpertsOnStream};
-
-/// What a GPU's kernels load at once.
-const GPU_ALIGNMENT: usize = 16;
+use crate::buffer::Arguments;
 
 /// Computes `down(silu(gate(x)) * up(x))` for each of a rank's experts. It holds kernels and scratch memory, but no
 /// weights, so the layers of a model can share it.
@@ -96,8 +94,8 @@ impl Experts {
         if !self.has_work(weights, count, [("tokens", call.tokens), ("output", call.output)], stream)? {
             return Ok(());
         }
-        check_pointer("ids", call.ids, align_of::<i64>())?;
-        check_pointer("route_weights", call.route_weights, align_of::<f32>())?;
+        self.arguments().pointer("ids", call.ids)?;
+        self.arguments().pointer("route_weights", call.route_weights)?;
         // SAFETY: the caller's promise, and the checks above.
         unsafe {
             match &mut self.backend {
@@ -117,7 +115,7 @@ impl Experts {
         if !self.has_work(weights, count, [("rows", call.rows), ("output", call.output)], stream)? {
             return Ok(());
         }
-        check_pointer("offsets", call.offsets, align_of::<i32>())?;
+        self.arguments().pointer("offsets", call.offsets)?;
         // SAFETY: the caller's promise, and the checks above.
         unsafe {
             match &mut self.backend {
@@ -144,18 +142,12 @@ impl Experts {
         if count == 0 {
             return Ok(false);
         }
-        self.check_weights(weights)?;
-        buffers.into_iter().try_for_each(|(name, pointer)| check_pointer(name, pointer, self.alignment()))?;
-        Ok(true)
+        let mut all = [("gate_up", weights.gate_up), ("down", weights.down)].into_iter().chain(buffers);
+        all.try_for_each(|(name, pointer)| self.arguments().elements(name, pointer)).map(|()| true)
     }
 
-    pub(crate) fn check_weights(&self, weights: Weights) -> Result<()> {
-        check_pointer("gate_up", weights.gate_up, self.alignment())?;
-        check_pointer("down", weights.down, self.alignment())
-    }
-
-    fn alignment(&self) -> usize {
-        if self.device == Device::Cpu { self.shape.dtype.size() } else { GPU_ALIGNMENT }
+    fn arguments(&self) -> Arguments {
+        Arguments { call: "experts", device: self.device }
     }
 }
 

@@ -61,7 +61,7 @@ macro_rules! calls {
             output: &mut $buffer<T>,
         ) -> Result<()> {
             let (experts, stream) = self.target()?;
-            let arguments = experts.arguments::<T>()?;
+            let arguments = experts.arguments().of_type::<T>(experts.shape.dtype)?;
             let count = arguments.rows("tokens", tokens.len(), experts.shape.hidden)?;
             let topk = if count == 0 { 1 } else { arguments.rows("ids", ids.len(), count)? };
             let call = Routed {
@@ -85,7 +85,7 @@ macro_rules! calls {
             offsets: &$buffer<i32>,
         ) -> Result<()> {
             let (experts, stream) = self.target()?;
-            let arguments = experts.arguments::<T>()?;
+            let arguments = experts.arguments().of_type::<T>(experts.shape.dtype)?;
             let output = arguments.output("rows", rows, rows.len())?.cast();
             let call = Grouped {
                 rows: output,
@@ -111,10 +111,6 @@ impl Experts {
 
     fn target(&mut self) -> Result<(&mut Self, StreamHandle)> {
         Ok((self, ptr::null_mut()))
-    }
-
-    fn arguments<T: Element>(&self) -> Result<Arguments> {
-        Arguments { call: "experts", device: self.device }.of_type::<T>(self.shape.dtype)
     }
 }
 

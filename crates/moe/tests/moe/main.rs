@@ -4,4 +4,5 @@ mod cpu_experts;
 mod disassembly;
 mod exchange;
 mod gpu_experts;
+mod layer;
 mod support;

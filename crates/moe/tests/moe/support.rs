@@ -27,7 +27,6 @@ pub fn in_child(label: &str, settings: &[(&str, String)], body: impl FnOnce()) {
 }
 
 /// The settings that give a process the simulated GPU.
-#[allow(dead_code)]
 pub fn simulated() -> Vec<(&'static str, String)> {
     let (library, cache) = (oxccl_sim::library(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels"));
     let paths = [("OXCCL_CUDA_LIBRARY", &library), ("OXCCL_NVRTC_LIBRARY", &library), ("OXCCL_CACHE_DIR", &cache)];
