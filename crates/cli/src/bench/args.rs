@@ -14,7 +14,7 @@ const MOST_RANKS: u64 = 1024;
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// all_reduce, reduce_scatter, all_gather, broadcast, reduce, barrier, all_to_all, gather, scatter,
-    /// all_reduce_bias, all_to_all_v, sendrecv or rmsnorm
+    /// all_reduce_bias, all_to_all_v, sendrecv, rmsnorm or moe
     #[arg(value_name = "COLLECTIVE", value_parser = words::operation)]
     pub operation: Operation,
 
@@ -54,14 +54,26 @@ pub struct Args {
     #[arg(short = 'f', long, value_name = "FACTOR", value_parser = positive())]
     pub stepfactor: Option<usize>,
 
-    /// For rmsnorm, the elements of a token [default: 4096,8192]
+    /// For rmsnorm and moe, the elements of a token [default: 4096,8192, or for moe 2048]
     #[arg(long, value_name = "COUNT,...", value_delimiter = ',')]
     #[arg(value_parser = RangedU64ValueParser::<usize>::from(1..=Norm::MAX_HIDDEN as u64))]
     pub hidden: Vec<usize>,
 
-    /// For rmsnorm, the tokens of a call [default: 1,2,4,...,4096]
+    /// For rmsnorm and moe, a rank's tokens in a call [default: 1,2,4,...,4096, or for moe up to 256]
     #[arg(long, value_name = "COUNT,...", value_delimiter = ',', value_parser = positive())]
     pub tokens: Vec<usize>,
+
+    /// For moe, the elements between an expert's two products [default: 512]
+    #[arg(long, value_name = "COUNT", value_parser = positive())]
+    pub inter: Option<usize>,
+
+    /// For moe, the experts of all ranks [default: 16]
+    #[arg(long, value_name = "COUNT", value_parser = positive())]
+    pub experts: Option<usize>,
+
+    /// For moe, the experts of each token [default: 4]
+    #[arg(long, value_name = "COUNT", value_parser = positive())]
+    pub topk: Option<usize>,
 
     /// Timed iterations of each size [default: from 200 for small sizes down to 5]
     #[arg(long, value_name = "COUNT", value_parser = positive())]
@@ -81,7 +93,7 @@ pub struct Args {
     pub op: Choice<Operator>,
 
     /// A type by nccl-tests' name (int8, half, float, bfloat16, ...) or ours (i8, f16, f32, bf16, ...), or all
-    /// [default: float, or bfloat16 for rmsnorm]
+    /// [default: float, or bfloat16 for rmsnorm and moe]
     #[arg(short = 'd', long, value_name = "TYPE", value_parser = words::dtype)]
     pub datatype: Option<Choice<DataType>>,
 

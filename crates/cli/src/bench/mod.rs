@@ -3,6 +3,7 @@
 mod args;
 mod batches;
 mod memory;
+mod moe;
 pub mod operation;
 mod pattern;
 mod rank;

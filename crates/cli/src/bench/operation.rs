@@ -12,12 +12,14 @@ pub enum Operation {
     SendRecv,
     /// The all-reduce with RMSNorm, which has a sweep and a table of its own.
     RmsNorm,
+    /// A mixture of experts, likewise.
+    Moe,
 }
 
 impl Operation {
     pub fn all() -> Vec<Self> {
         let plain = Collective::ALL.iter().copied().map(Self::Plain);
-        plain.chain([Self::AllReduceBias, Self::AllToAllV, Self::SendRecv, Self::RmsNorm]).collect()
+        plain.chain([Self::AllReduceBias, Self::AllToAllV, Self::SendRecv, Self::RmsNorm, Self::Moe]).collect()
     }
 
     pub fn name(self) -> &'static str {
@@ -27,15 +29,16 @@ impl Operation {
             Self::AllToAllV => "all_to_all_v",
             Self::SendRecv => "sendrecv",
             Self::RmsNorm => "rmsnorm",
+            Self::Moe => "moe",
         }
     }
 
-    /// `None` if it is made of sends and receives.
+    /// `None` if it is made of sends and receives, or of puts.
     pub fn collective(self) -> Option<Collective> {
         match self {
             Self::Plain(collective) => Some(collective),
             Self::AllReduceBias | Self::RmsNorm => Some(AllReduce),
-            Self::AllToAllV | Self::SendRecv => None,
+            Self::AllToAllV | Self::SendRecv | Self::Moe => None,
         }
     }
 

@@ -23,7 +23,8 @@ use super::workbench::Workbench;
 /// Rank 0 reports. A rank that saw a wrong result also fails by itself, since the report travels by collectives.
 pub fn run(comm: &Communicator, args: &Args, sweep: &Sweep) -> Result<()> {
     let context = || format!("rank {}", comm.rank());
-    let bytes = sweep.most_bytes(args, comm.device());
+    // A mixture of experts brings its own buffers.
+    let bytes = if sweep.model.is_some() { 1 } else { sweep.most_bytes(args, comm.device()) };
     let workbench = Workbench::new(comm.device(), bytes, args.local_register > 0).with_context(context)?;
     let has_any_order =
         comm.hosts().iter().any(|&host| host > 0) && Policy::of(&Settings::from_env()?)?.allows_any_order();
@@ -62,6 +63,9 @@ impl Rank<'_> {
     fn sweep(&mut self, sweep: &Sweep) -> Result<()> {
         if let Some(shapes) = &sweep.shapes {
             return self.sweep_rmsnorm(shapes);
+        }
+        if let Some(model) = &sweep.model {
+            return self.sweep_moe(model);
         }
         let (comm, args) = (self.comm, self.args);
         let mut report = (comm.rank() == 0).then(|| Report::new(args, comm, sweep.len())).transpose()?;

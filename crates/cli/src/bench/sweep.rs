@@ -8,6 +8,7 @@ use oxccl::{DataType, Device, ReduceOp};
 
 use super::Args;
 use super::batches::Batches;
+use super::moe::Model;
 use super::operation::{Operation, Operator};
 use super::rmsnorm::Shapes;
 use super::words::Choice;
@@ -24,6 +25,8 @@ pub struct Sweep {
     sizes: Vec<usize>,
     /// In the place of all those, for rmsnorm.
     pub shapes: Option<Shapes>,
+    /// Or for moe.
+    pub model: Option<Model>,
 }
 
 impl Sweep {
@@ -34,10 +37,14 @@ impl Sweep {
         let (sizes, has_data) = (sizes(args)?, operation.has_data());
         let shapes = (operation == Operation::RmsNorm).then(|| Shapes::new(args)).transpose()?;
         let has_shape = !args.hidden.is_empty() || !args.tokens.is_empty();
-        ensure!(shapes.is_some() || !has_shape, "only rmsnorm takes --hidden and --tokens");
+        let model = (operation == Operation::Moe).then(|| Model::new(args, ranks)).transpose()?;
+        ensure!(shapes.is_some() || model.is_some() || !has_shape, "only rmsnorm and moe take --hidden and --tokens");
+        let has_experts = [args.inter, args.experts, args.topk] != [None; 3];
+        ensure!(model.is_some() || !has_experts, "only moe takes --inter, --experts and --topk");
         let datatype = args.datatype.unwrap_or(Choice::One(DataType::F32));
         Ok(Self {
             shapes,
+            model,
             operation,
             ranks,
             dtypes: if has_data { datatype.among(DataType::NCCL) } else { vec![DataType::U8] },
@@ -53,6 +60,9 @@ impl Sweep {
 
     /// The memory that one rank needs.
     pub fn most_bytes(&self, args: &Args, device: Device) -> usize {
+        if let Some(model) = &self.model {
+            return model.host_bytes(device);
+        }
         let largest = *self.sizes.last().expect("a sweep has a first size");
         let (weight, largest) = self.shapes.as_ref().map_or((0, largest), Shapes::most_bytes);
         Batches::most_bytes(args, device, largest).saturating_add(weight)

@@ -51,6 +51,12 @@ pub fn verdict(wrong: Option<u64>) -> String {
     format!("# Out of bounds values : {wrong} {}\n", if wrong == 0 { "OK" } else { "FAILED" })
 }
 
+/// For the tables whose columns are all alike.
+pub fn even_line<const N: usize>(mark: char, cells: [impl std::fmt::Display; N]) -> String {
+    let cells: String = cells.iter().map(|cell| format!(" {cell:>9}")).collect();
+    format!("{mark}{}\n", cells.trim_end())
+}
+
 fn line<T: std::fmt::Display>(mark: char, [size, count, dtype, op, root]: [T; 5], timings: [[T; 4]; 2]) -> String {
     let timings = timings.map(|[time, algbw, busbw, wrong]| format!(" {time:>10} {algbw:>7} {busbw:>7} {wrong:>7}"));
     let line = format!("{mark}{size:>11} {count:>13} {dtype:>9} {op:>7} {root:>7}{}", timings.concat());

@@ -5,6 +5,7 @@ mod doctor;
 mod gpu;
 mod hip;
 mod kernels;
+mod moe;
 mod plan;
 mod run;
 mod status;

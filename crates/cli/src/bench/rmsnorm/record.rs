@@ -51,7 +51,7 @@ impl Record {
     pub fn head(&self) -> String {
         let names = ["hidden", "tokens", "type", "fused", "unfused", "norm", "speedup", "fused", "unfused", "#wrong"];
         let units = ["", "", "", "(us)", "(us)", "(us)", "", "error", "error", ""];
-        table::title(&self.setting) + &line('#', names) + &line('#', units)
+        table::title(&self.setting) + &table::even_line('#', names) + &table::even_line('#', units)
     }
 
     /// Returns its line.
@@ -66,7 +66,7 @@ impl Record {
         self.wrong = self.results.iter().map(|row| row.wrong).sum();
         let logarithms = self.results.iter().map(|row| row.speedup.ln());
         self.mean_speedup = (logarithms.sum::<f64>() / self.results.len() as f64).exp();
-        line(' ', [hidden, tokens, dtype.into(), fused, unfused, norm, speedup, error, other_error, wrong])
+        table::even_line(' ', [hidden, tokens, dtype.into(), fused, unfused, norm, speedup, error, other_error, wrong])
     }
 
     pub fn foot(&self) -> String {
@@ -74,9 +74,4 @@ impl Record {
         table::verdict(self.wrong)
             + &format!("# Speedup              : {mean:.2} by geometric mean, {least:.2} at least\n#\n")
     }
-}
-
-fn line(mark: char, cells: [impl std::fmt::Display; 10]) -> String {
-    let cells: String = cells.iter().map(|cell| format!(" {cell:>9}")).collect();
-    format!("{mark}{}\n", cells.trim_end())
 }
