@@ -101,7 +101,11 @@ impl Arguments {
             "{call}: {name} is not aligned to {alignment} bytes"
         );
         if let Device::Gpu(gpu) = self.device {
-            ensure!(gpu.knows(address as u64)?, InvalidArgument, "{call}: {name} is not memory that the GPU can reach");
+            ensure!(
+                gpu.knows_or_knew(address as u64)?,
+                InvalidArgument,
+                "{call}: {name} is pageable host memory, which a GPU cannot reach"
+            );
         }
         Ok(())
     }

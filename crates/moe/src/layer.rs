@@ -15,8 +15,9 @@ use crate::{Exchange, ExchangeConfig, ExpertShape, ExpertWeights, Experts};
 /// An expert-parallel layer. It holds buffers but no weights, so the layers of a model can share it. `C` is any pointer
 /// to a communicator.
 ///
-/// Its output has the bits that [`Experts::routed`] gives on one device with all the experts, whatever the ranks. The
-/// rules of an [`Exchange`] hold: on a GPU a call needs no host synchronisation, and can be captured in a graph.
+/// Its output has the bits that [`Experts::routed`] gives on one device with all the experts, if the ranks have its
+/// kind of processor. The rules of an [`Exchange`] hold: on a GPU a call needs no host synchronisation, and can be
+/// captured in a graph.
 pub struct Layer<C: Deref<Target = Communicator>> {
     exchange: Exchange<C>,
     own: Own,

@@ -1,4 +1,8 @@
 //! Mixture of experts on CPUs and GPUs: dispatch, the experts, and combine.
+//!
+//! An [`Exchange`] moves tokens to the ranks that hold their experts, and the results back. [`Experts`] computes one
+//! rank's, and needs no communicator. A [`Layer`] is both. Each has safe calls on slices, the same on device buffers
+//! through `on`, and calls on pointers, whose arguments are in [`raw`].
 
 mod buffer;
 mod exchange;

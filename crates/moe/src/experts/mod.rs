@@ -20,8 +20,8 @@ use crate::buffer::Arguments;
 /// Computes `down(silu(gate(x)) * up(x))` for each of a rank's experts. It holds kernels and scratch memory, but no
 /// weights, so the layers of a model can share it.
 ///
-/// Products are accumulated in `f32`, and each expert's middle and result are rounded to the element type. The same
-/// call gives the same bits on every run.
+/// Products are accumulated in `f32`, and each expert's middle and result are rounded to the element type. On one kind
+/// of processor, a token's bits are the same on every run and in any batch.
 ///
 /// ```
 /// use oxccl::{DataType, Device, bf16};

@@ -122,6 +122,12 @@ fn the_large_layer_matches_f64() {
     matches_f64::<bf16>(Device::Cpu, 3, LARGE, 83);
 }
 
+#[test]
+#[ignore = "the reference takes minutes"]
+fn every_token_of_the_large_layer_matches_f64() {
+    matches_f64::<bf16>(Device::Cpu, 3, LARGE, 1);
+}
+
 fn on_a_gpu() -> Device {
     let gpu = Device::Gpu(Gpu::new(0).unwrap());
     matches_f64::<bf16>(gpu, 3, SMALL, 1);
