@@ -24,6 +24,7 @@ mod last_error;
 mod layout;
 mod library;
 mod memory;
+mod moe;
 mod not_built;
 mod operators;
 mod param;

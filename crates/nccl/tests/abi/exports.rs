@@ -8,7 +8,10 @@ use crate::support::{Program, compiler, library, source, succeed};
 const NCCL_NAMES: &str = include_str!("nccl-2.32-exports.txt");
 const RCCL_NAMES: &str =
     "ncclAlltoAllv ncclAllToAll ncclAllToAllv ncclAllReduceWithBias rcclGetCollImplInfo rcclGetAlgoName";
-const OUR_NAMES: &str = "oxcclAllReduceRmsNorm oxcclBarrier oxcclCommInitFromEnv oxcclCommLostRanks";
+const OUR_NAMES: &str = "oxcclAllReduceRmsNorm oxcclBarrier oxcclCommInitFromEnv oxcclCommLostRanks
+    oxcclExpertsCreate oxcclExpertsDestroy oxcclExpertsRouted oxcclExpertsGrouped oxcclExpertsCheck
+    oxcclMoeCreate oxcclMoeDestroy oxcclMoeExpertsOf oxcclMoeSizes oxcclMoeForward
+    oxcclMoeDispatchSend oxcclMoeDispatchCount oxcclMoeDispatchRecv oxcclMoeCombineSend oxcclMoeCombineRecv";
 const DEVICE_HEADER: &str = include_str!("../../../../include/nccl_device/host.h");
 
 /// Those with C linkage.

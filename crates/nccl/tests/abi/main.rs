@@ -35,6 +35,7 @@ scenarios! {
     transfers: any_order small_send to_self parts refusals disagreement;
     operators: scalars lifetime refusals;
     rmsnorm: in_place to_fp8 refusals;
+    moe: experts_alone layer exchange outlasts_its_communicator;
     call_configs: twins selections refusals;
     memory: allocations hints;
     windows: in_a_group outlast_free refusals after_failure one_sided bad_signals;

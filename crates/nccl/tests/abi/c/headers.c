@@ -15,6 +15,7 @@ typedef cudaStream_t Stream;
 #endif
 #include <nccl_device.h>
 #include <oxccl.h>
+#include <oxccl_moe.h>
 
 /* The constants are the numbers from `first` on, in order. */
 #define IN_ORDER(first, ...)                                                                      \
