@@ -1,5 +1,6 @@
 """Collective communication: `Communicator`, and for PyTorch ``torch.distributed.init_process_group("oxccl")``."""
 
+import importlib
 import sys
 from typing import TYPE_CHECKING
 
@@ -36,6 +37,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from oxccl import moe as moe
     from oxccl._communicator import Communicator, unique_id
     from oxccl._torch.rmsnorm import all_reduce_rmsnorm as all_reduce_rmsnorm
 else:
@@ -46,11 +48,13 @@ else:
             from oxccl import _communicator
 
             return getattr(_communicator, name)
-        # This one needs PyTorch, so `import *` leaves it out.
+        # These need PyTorch, so `import *` leaves them out.
         if name == "all_reduce_rmsnorm":
             from oxccl._torch import rmsnorm
 
             return rmsnorm.all_reduce_rmsnorm
+        if name == "moe":
+            return importlib.import_module("oxccl.moe")
         raise AttributeError(f"module 'oxccl' has no attribute {name!r}")
 
 

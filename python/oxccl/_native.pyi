@@ -11,7 +11,7 @@ from typing import TypeAlias, final
 from oxccl._torch.options import Layout
 from oxccl._torch.shortcuts import Tensors
 
-__all__ = ["Communicator", "Memory", "Shortcut", "View", "Work", "unique_id"]
+__all__ = ["Communicator", "Exchange", "Experts", "Memory", "Shortcut", "View", "Work", "unique_id"]
 
 # Collective, send, recv, count, type, operator and root, with the names and meanings of the Rust crate's `Call`.
 # An address that this rank does not use is 0.
@@ -155,3 +155,39 @@ class View:
     def is_contiguous(self) -> bool: ...
     @property
     def gpu(self) -> int | None: ...
+
+@final
+class Experts:
+    """Its sizes are experts, hidden, inter and the most rows. `threads` counts on the CPU, and `stream` on a GPU."""
+
+    def __new__(cls, gpu: int | None, dtype: str, sizes: Sequence[int]) -> Experts: ...
+    def routed(self, buffers: Sequence[int], sizes: Sequence[int], threads: int, stream: int) -> None:
+        """The two weights, the tokens, ids, route weights and output; and tokens and top-k."""
+
+    def grouped(self, buffers: Sequence[int], count: int, threads: int, stream: int) -> None:
+        """The two weights, the rows, offsets and output."""
+
+    def check(self) -> None: ...
+
+@final
+class Exchange:
+    """Its sizes are hidden, experts, top-k and the most tokens. The calls are those of the Rust crate's `Exchange`."""
+
+    def __new__(cls, comm: Communicator, dtype: str, sizes: Sequence[int], max_rows: int | None) -> Exchange: ...
+    @property
+    def max_rows(self) -> int: ...
+    @property
+    def routing_bytes(self) -> int: ...
+    @property
+    def first_experts(self) -> list[int]: ...
+    def send_dispatch(self, buffers: Sequence[int], tokens: int, form: Sequence[bool], stream: int) -> None:
+        """Input, scales, ids, values and routing; and whether it has rows, values, fp8 and an old routing."""
+
+    def count_rows(self, offsets: int, stream: int) -> None: ...
+    def receive_dispatch(self, buffers: Sequence[int], capacity: int, stream: int) -> None:
+        """Rows, scales, values and offsets."""
+
+    def send_combine(self, buffers: Sequence[int], sizes: Sequence[int], form: Sequence[bool], stream: int) -> None:
+        """Routing, rows, their values, weights, output and values; tokens and capacity; whether it has rows, values."""
+
+    def receive_combine(self, stream: int) -> None: ...

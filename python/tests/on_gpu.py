@@ -1,6 +1,6 @@
 """Checks the backend and `oxccl.Communicator` on GPU tensors. Ranks may share a GPU. `benches/on-gpu` runs it.
 
-torchrun --standalone --nproc-per-node 2 python/tests/on_gpu.py
+torchrun --standalone --nproc-per-node 2 python/tests/on_gpu.py [PART OF A CHECK'S NAME]
 """
 
 import os
@@ -18,7 +18,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import moe_checks
 import oxccl
+from scenarios import raises
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 AFTER, BEFORE = (RANK + 1) % SIZE, (RANK - 1) % SIZE
@@ -227,6 +229,42 @@ def a_mismatch_is_raised():
     torch.cuda.synchronize()
 
 
+def a_mixture_of_experts_matches_autograd():
+    for dtype, experts in [(torch.bfloat16, 5), (torch.float16, 2)]:
+        moe_checks.the_layer_and_its_gradients_match_autograd("cuda", dtype, experts)
+    moe_checks.the_layer_and_its_gradients_match_autograd("cuda", torch.bfloat16, group=dist.new_group(backend="gloo"))
+    moe_checks.dispatch_delivers_in_order_and_carries_gradients("cuda")
+    moe_checks.fp8_rows_come_with_their_scales("cuda")
+    moe_checks.the_halves_are_apart_and_carry_gradients("cuda")
+
+
+def a_mixture_of_experts_replays():
+    it, graph = moe_checks.Problem("cuda"), torch.cuda.CUDAGraph()
+    layer, (x, *rest) = oxccl.moe.Layer(it.buffer, moe_checks.INTER), it.own(*it.inputs())
+    with torch.cuda.graph(graph):
+        output = layer(x, it.ids[it.mine], *rest)
+    for _ in range(3):
+        it.ids.copy_(it.ids.roll(1, 0))
+        graph.replay()
+        assert torch.equal(output, it.alone(it.x, it.ids, *it.inputs()[1:])[it.mine])
+
+
+def a_mixture_of_experts_names_a_bad_id():
+    it = moe_checks.Problem("cuda", group=dist.new_group())
+    it.ids[0, 1] = 5
+    it.alone(it.x, it.ids, *it.inputs()[1:])
+    torch.cuda.synchronize()
+    with raises(oxccl.InvalidArgumentError, "slot 1 of token 0"):
+        it.alone.check()
+    with raises(oxccl.Error, "rank 0|token 0"):
+        it.buffer.dispatch(it.x[it.mine], it.ids[it.mine])
+    torch.cuda.synchronize()
+
+
+def a_mixture_of_experts_replaces_mixtrals():
+    moe_checks.the_layer_replaces_a_mixtral_blocks_experts("cuda")
+
+
 def main():
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     torch.cuda.set_device(device)
@@ -246,8 +284,14 @@ def main():
         nccl_can_take_the_gpu_tensors,
         the_binding_between_processes,
         the_binding_between_threads,
+        a_mixture_of_experts_matches_autograd,
+        a_mixture_of_experts_replays,
+        a_mixture_of_experts_names_a_bad_id,
+        a_mixture_of_experts_replaces_mixtrals,
         a_mismatch_is_raised,
     ):
+        if not all(word in check.__name__ for word in sys.argv[1:]):
+            continue
         start = time.monotonic()
         check()
         dist.barrier()

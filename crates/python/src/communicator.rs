@@ -258,7 +258,7 @@ impl Communicator {
     }
 
     #[inline]
-    fn open(&self, name: &str) -> PyResult<Arc<Background>> {
+    pub fn open(&self, name: &str) -> PyResult<Arc<Background>> {
         let rank = self.state().rank.clone();
         rank.ok_or_else(|| InvalidUsageError::new_err(format!("{name}: the communicator has been destroyed")))
     }

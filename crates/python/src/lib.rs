@@ -8,6 +8,7 @@ mod error;
 mod exit;
 mod interrupt;
 mod memory;
+mod moe;
 mod neglect;
 mod shortcut;
 mod torch;
@@ -22,6 +23,8 @@ mod _native {
     use crate::communicator::{Communicator, unique_id};
     #[pymodule_export]
     use crate::memory::Memory;
+    #[pymodule_export]
+    use crate::moe::{Exchange, Experts};
     #[pymodule_export]
     use crate::shortcut::Shortcut;
     #[pymodule_export]

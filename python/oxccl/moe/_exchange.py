@@ -1,0 +1,184 @@
+"""Dispatch and combine on tensors that have been checked, and their gradients, each of which is made of the other."""
+
+# Autograd's contexts have whatever attributes they are given.
+# ruff: noqa: ANN401
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from oxccl import _native
+from oxccl._errors import InvalidArgumentError
+from oxccl.moe._tensors import addresses, dense, stream_of
+
+SCALE_GROUP = 128
+Hook = Callable[[], None]
+# Whether tokens travel as fp8, and what arrives then.
+Fp8 = Literal["no", "kept", "widened"]
+
+
+@dataclass(eq=False)
+class Handle:
+    """The way that a dispatch's slots took, for its combine and for later dispatches. Any number may be kept."""
+
+    offsets: Tensor
+    """Local expert e has the rows from ``offsets[e]`` up to ``offsets[e + 1]``. They are int32, on the device."""
+    num_tokens: int
+    _exchange: Exchange = field(repr=False)
+    _routing: Tensor = field(repr=False)
+    # The length of the tensors that arrive, once that is known, and whether they may have rows to spare.
+    _rows: int | None = None
+    _is_padded: bool = False
+
+    @property
+    def num_recv_tokens_per_expert_list(self) -> list[int]:
+        """The rows of each local expert. On a GPU this waits for the dispatch."""
+        return [end - start for start, end in pairwise(self._exchange.read(self.offsets))]
+
+
+@dataclass
+class _Receive:
+    """The second half of a call, which takes a stream, and the tensors that must live until then."""
+
+    call: Callable[[int], None]
+    tensors: list[Tensor | None]
+    offsets: Tensor | None
+
+
+class Exchange:
+    def __init__(self, native: _native.Exchange, check: Hook, like: Tensor, sizes: tuple[int, int, int]) -> None:
+        """`like` has the tokens' type and device, and `sizes` are hidden, top-k and the local experts."""
+        self.native, self.check, self.like = native, check, like
+        self.hidden, self.topk, self.local_experts = sizes
+        self._pending: _Receive | None = None
+
+    def new_handle(self, tokens: int, is_padded: bool) -> Handle:
+        offsets = self.like.new_empty(self.local_experts + 1, dtype=torch.int32)
+        routing = self.like.new_empty(self.native.routing_bytes, dtype=torch.uint8)
+        return Handle(offsets, tokens, self, routing, self.native.max_rows if is_padded else None, is_padded)
+
+    def dispatch(
+        self,
+        handle: Handle,
+        ids: Tensor | None,
+        x: Tensor | None,
+        scales: Tensor | None,
+        values: Tensor | None,
+        fp8: Fp8,
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The send. With no `ids` it follows the handle. Gives the rows, scales and values that the receive writes."""
+        self.check()
+        sent, form = (
+            (x, scales, ids, values, handle._routing),
+            (x is not None, values is not None, fp8 != "no", ids is None),
+        )
+        self.native.send_dispatch(addresses(*sent), handle.num_tokens, form, self._stream())
+        offsets = None if ids is None else handle.offsets
+        if handle._rows is None:
+            self.native.count_rows(handle.offsets.data_ptr(), self._stream())
+            handle._rows, offsets = self.read(handle.offsets)[-1], None
+        count, is_kept, new = handle._rows, fp8 == "kept", self.like.new_empty
+        arrived = (
+            None if x is None else new(count, self.hidden, dtype=torch.float8_e4m3fn if is_kept else None),
+            new(count, -(-self.hidden // SCALE_GROUP), dtype=torch.float32) if is_kept else None,
+            None if values is None else new(count, dtype=torch.float32),
+        )
+        receive = partial(self.native.receive_dispatch, addresses(*arrived, offsets), count)
+        self._pending = _Receive(receive, [*sent, *arrived], offsets)
+        return arrived
+
+    def combine(
+        self, handle: Handle, rows: Tensor | None, row_values: Tensor | None, weights: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The send. Gives the sums and the slots' values that the receive writes."""
+        self.check()
+        tokens, new = handle.num_tokens, self.like.new_empty
+        output = None if rows is None else new(tokens, self.hidden)
+        values = None if row_values is None else new(tokens, self.topk, dtype=torch.float32)
+        tensors, form = (
+            (handle._routing, rows, row_values, weights, output, values),
+            (rows is not None, values is not None),
+        )
+        self.native.send_combine(addresses(*tensors), (tokens, handle._rows or 0), form, self._stream())
+        self._pending = _Receive(self.native.receive_combine, list(tensors), None)
+        return output, values
+
+    def hook(self) -> Hook:
+        """The receive of the last send."""
+        return partial(self._receive, self._pending)
+
+    def read(self, offsets: Tensor) -> list[int]:
+        if self._pending is not None and self._pending.offsets is offsets:
+            raise InvalidArgumentError("dispatch: the counts are not known before the hook has been called")
+        if offsets.is_cuda:
+            # A failed call holds its stream, so a plain wait would never end.
+            reached = torch.cuda.current_stream(offsets.device).record_event()
+            while not reached.query():
+                self.check()
+            self.check()
+        return offsets.tolist()
+
+    def _receive(self, receive: _Receive | None) -> None:
+        if receive is None or receive is not self._pending:
+            raise InvalidArgumentError("this hook has been called before")
+        self._pending = None
+        receive.call(self._stream())
+        receive.tensors.clear()
+
+    def _stream(self) -> int:
+        return stream_of(self.like.device)
+
+
+class Dispatch(torch.autograd.Function):
+    """A send. The caller makes its receive. The gradient passes through fp8 as if nothing had been rounded."""
+
+    @staticmethod
+    def forward(ctx: Any, handle: Handle, ids: Tensor | None, fp8: Fp8, x: Tensor, values: Tensor | None) -> Any:
+        ctx.handle = handle
+        rows, _, row_values = handle._exchange.dispatch(handle, ids, x, None, values, fp8)
+        return rows, row_values
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, of_rows: Tensor, of_values: Tensor | None) -> tuple[Tensor | None, ...]:
+        exchange: Exchange = ctx.handle._exchange
+        rows = dense(of_rows) if ctx.needs_input_grad[3] else None
+        values = dense(of_values) if of_values is not None and ctx.needs_input_grad[4] else None
+        gradients = exchange.combine(ctx.handle, rows, values, None)
+        exchange.hook()()
+        return None, None, None, *gradients
+
+
+class Combine(torch.autograd.Function):
+    """A send. The caller makes its receive."""
+
+    @staticmethod
+    def forward(ctx: Any, handle: Handle, rows: Tensor, weights: Tensor | None) -> Any:
+        ctx.handle = handle
+        ctx.save_for_backward(rows if ctx.needs_input_grad[2] else None, weights)
+        return handle._exchange.combine(handle, rows, None, weights)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        handle, (rows, weights), of_weights = ctx.handle, ctx.saved_tensors, None
+        exchange = handle._exchange
+        of_rows, _, row_weights = exchange.dispatch(handle, None, dense(gradient), None, weights, "no")
+        exchange.hook()()
+        if rows is not None:
+            of_weights = exchange.combine(handle, None, torch.linalg.vecdot(of_rows.float(), rows.float()), None)[1]
+            exchange.hook()()
+        if row_weights is not None:
+            of_rows *= row_weights[:, None]
+        if handle._is_padded:
+            is_spare = torch.arange(len(of_rows), device=of_rows.device) >= handle.offsets[-1]
+            of_rows.masked_fill_(is_spare[:, None], 0)
+        return None, of_rows, of_weights
