@@ -85,7 +85,7 @@ EXCHANGE_KERNEL(deliver) {
   const Context call(job, kReceive);
   const Layout& layout = job.layout;
   const u32 hidden = layout.hidden, rows = call.runs()[layout.local_experts * layout.ranks];
-  const bool is_well = call.may_start(call.number) && (rows <= job.capacity || call.refuse(kOverCapacity, rows, job.capacity));
+  bool is_well = call.may_start(call.number) && (rows <= job.capacity || call.refuse(kOverCapacity, rows, job.capacity));
   NO_UNROLL for (u32 index = blockIdx.x; is_well && index < rows; index += gridDim.x) {
     const u32 rank = source_of(call, index), nth = index - call.shares()[rank].first;
     const Header header = call.header_from(rank);
@@ -94,7 +94,7 @@ EXCHANGE_KERNEL(deliver) {
     const bool is_known = entry.expert < layout.local_experts && entry.place < header.tokens;
     const u64 row = is_known ? u64(call.runs()[entry.expert * layout.ranks + rank]) + entry.nth : rows;
     if (row >= rows) {
-      call.refuse(kGarbled, rank);
+      is_well = call.refuse(kGarbled, rank);
       break;
     }
     if (threadIdx.x == 0 && call.has(kIsRoutedAfresh)) call.origins()[index] = {u32(row), rank};
@@ -110,7 +110,7 @@ EXCHANGE_KERNEL(deliver) {
     copy_row(token, bytes, to);
     if (job.output_scales) copy_scales(token + hidden, layout.groups, (char*)job.output_scales + 4 * row * layout.groups);
   }
-  call.write_offsets(is_well);
+  call.end_receive(is_well);
 }
 
 EXCHANGE_KERNEL(send_results) {
@@ -169,7 +169,7 @@ EXCHANGE_KERNEL(sum) {
   __shared__ const char* rows[kMaxTopk];
   __shared__ float weights[kMaxTopk];
   const Context call(job, kReceive);
-  if (!call.may_start(call.number) || !call.has_routing()) return;
+  if (!call.may_start(call.number) || !call.has_routing()) return call.end_receive(false);
   const u32 topk = job.layout.topk, vectors = job.layout.hidden / kPerVector;
   const u32 stretches = call.has(kCarriesRows) ? (vectors + blockDim.x - 1) / blockDim.x : 1;
   NO_UNROLL for (u64 item = blockIdx.x; item < u64(job.tokens) * stretches; item += gridDim.x) {

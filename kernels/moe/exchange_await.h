@@ -15,12 +15,16 @@ DEVICE bool await_with_gin(const Context& call, u32 ranks) {
   const ncclDevComm& comm = call.job.comm;
   const gin::State* const state = gin::handle_of(comm).state;
   const u32 posted = load_relaxed(&state->posted);
-  u32 rank = 0;
+  u32 first = 0, named = 0, polls = 0;
   const auto is_over = [&](Awaited& awaited) {
-    while (rank < ranks && has_sent(call, rank)) ++rank;
-    awaited.kind = rank == ranks ? Awaited::kGinProxy : call.is_near(rank) ? Awaited::kPeerStores : Awaited::kPeerPuts;
-    awaited.peer = rank == ranks ? int(Awaited::kAnyRank) : int(rank);
-    return rank == ranks && gin::is_finished(state, posted);
+    while (first < ranks && has_sent(call, first)) ++first;
+    // The missing ranks are named in turn, so that a late one hides no death.
+    if (++polls % kSpinsPerCheck == 0) ++named;
+    while (named > first && named < ranks && has_sent(call, named)) ++named;
+    if (named < first || named >= ranks) named = first;
+    awaited.kind = named == ranks ? Awaited::kGinProxy : call.is_near(named) ? Awaited::kPeerStores : Awaited::kPeerPuts;
+    awaited.peer = named == ranks ? int(Awaited::kAnyRank) : int(named);
+    return first == ranks && gin::is_finished(state, posted);
   };
   return gin::help_until(ncclCoopCta(), comm, {Awaited::kGinProxy, call.job.form, Awaited::kAnyRank}, is_over) == ncclSuccess;
 }
@@ -86,7 +90,7 @@ DEVICE void await_ranks(const Context& call) {
   if (blockIdx.x != 0) return;
   is_well = is_well && check_headers(call) && (call.has(kIsCombine) || count_rows(call));
   if (is_well && threadIdx.x == 0) call.progress().awaited = call.number;
-  call.write_offsets(is_well);
+  call.end_receive(is_well);
 }
 
 }  // namespace exchange

@@ -7,6 +7,8 @@
 namespace exchange {
 
 constexpr u32 kThreads = 256;
+// In the host's clock, once the communicator has been aborted or is being destroyed.
+constexpr u64 kReleased = u64(2) << 32;
 
 DEVICE u64 pair(u32 small, u64 large) { return large << 24 | small; }
 DEVICE u32 smaller(u32 a, u32 b) { return a < b ? a : b; }
@@ -110,7 +112,7 @@ struct Context {
     return is_near(rank) ? near(rank, half() + message_of(layout.rank)) : own(job.staging + message_of(rank));
   }
 
-  // ---- Failing. Once a rank has stopped, its kernels do nothing but clear the offsets. ----
+  // ---- Failing. Once a rank has stopped, its kernels do nothing but `end_receive`. ----
 
   // Fails the communicator. The kernel must not end before that has its error.
   DEVICE void report(u32 fault, u64 first, u64 second = 0, u64 third = 0) const {
@@ -142,11 +144,17 @@ struct Context {
     return !has(kIsCombine) || it.rows <= job.capacity || refuse(kFewRows, it.rows, job.capacity);
   }
 
-  DEVICE void write_offsets(bool is_whole) const {
-    if (blockIdx.x != 0 || job.offsets == 0) return;
-    NO_UNROLL for (u32 expert = threadIdx.x; expert <= layout.local_experts; expert += blockDim.x) {
-      ((u32*)job.offsets)[expert] = is_whole ? runs()[expert * layout.ranks] : 0;
+  // Every thread of a kernel that gives results calls this last. A failure holds the stream until the host lets go, so
+  // that later work cannot consume what is unfinished.
+  DEVICE void end_receive(bool is_well) const {
+    NO_UNROLL for (u32 expert = threadIdx.x; blockIdx.x == 0 && job.offsets && expert <= layout.local_experts; expert += blockDim.x) {
+      ((u32*)job.offsets)[expert] = is_well ? runs()[expert * layout.ranks] : 0;
     }
+    if (is_well || threadIdx.x != 0 || swap(&progress().has_held, 1)) return;
+    while (!has_failed(job.comm)) nap();
+    // For the hosts of ranks whose kernels are behind this one.
+    store_relaxed(&job.comm.watch->misuse, u64(job.form) << 32 | Awaited::kPeerPuts);
+    while ((load_relaxed(&job.comm.watch->clock) & kReleased) == 0) nap();
   }
 
   // ---- Sending ----

@@ -127,6 +127,12 @@ impl Cluster {
             );
             if !has_come {
                 mesh.await_peer(peer);
+                let end = if wait.needs_higher_ranks { self.size() } else { peer };
+                for other in (peer + 1..end).filter(|&other| other != rank) {
+                    if !mesh.link(other)?.landing.has_signal(signal) {
+                        mesh.await_peer(other);
+                    }
+                }
             }
             Ok(has_come)
         };

@@ -87,12 +87,15 @@ pub struct Wait {
     /// On a GPU communicator: no stream of the caller's is involved, not even the null one.
     #[doc(hidden)]
     pub is_streamless: bool,
+    /// On a host communicator: each higher rank's signal is awaited next, so one that is lost without it fails this wait.
+    #[doc(hidden)]
+    pub needs_higher_ranks: bool,
 }
 
 impl Wait {
     /// A wait for signal 0, on the null stream.
     pub fn new(peer: usize, count: u32) -> Self {
-        Self { peer, signal: 0, count, stream: ptr::null_mut(), is_streamless: false }
+        Self { peer, signal: 0, count, stream: ptr::null_mut(), is_streamless: false, needs_higher_ranks: false }
     }
 
     /// The same for another signal.

@@ -26,16 +26,24 @@ impl HostEngine {
     /// Waits for validated signals. An error fails the communicator.
     pub fn wait(&mut self, wait: &Wait) -> Result<()> {
         let (rank, Wait { peer, signal, .. }) = (self.roster.rank(), *wait);
-        let seen = &mut self.signals_seen[peer][signal];
-        *seen += u64::from(wait.count);
+        self.signals_seen[peer][signal] += u64::from(wait.count);
+        let wanted = |other: usize| self.signals_seen[other][signal] + u64::from(other != peer);
         // Acquire: pairs with the release in `put`.
-        let has_come = |peer| self.area.signals(peer, rank)[signal].load(Ordering::Acquire) >= *seen;
+        let has_come = |other| self.area.signals(other, rank)[signal].load(Ordering::Acquire) >= wanted(other);
         ensure!(
             peer != rank || has_come(rank),
             InvalidUsage,
             "wait_signal: rank {rank} would wait for ever for its own signal {signal}; raise it first"
         );
-        let (peers, call) = (RankSet::from_iter([peer]), || format!("wait_signal for signal {signal}"));
-        block_on(self.roster.wait_for_any(peers, self.area.own_bell(rank), Pace::Block, has_come, call))
+        let call = || format!("wait_signal for signal {signal}");
+        loop {
+            let end = if wait.needs_higher_ranks { self.roster.size() } else { peer };
+            let higher = (peer + 1..end).filter(|&other| other != rank && !has_come(other));
+            let peers = RankSet::from_iter(higher.chain([peer]));
+            block_on(self.roster.wait_for_any(peers, self.area.own_bell(rank), Pace::Block, has_come, call))?;
+            if has_come(peer) {
+                return Ok(());
+            }
+        }
     }
 }

@@ -23,7 +23,9 @@ pub fn watch_siblings(boards: Boards, roster: Arc<Roster>, siblings: RankSet) ->
             let has_failed = board.fault.load(Acquire) != 0 && roster.is_gone(sibling);
             let call = Signature { shape: board.call_shape.load(Relaxed), count: board.call_count.load(Relaxed) };
             let is_collective = !(TRANSFERS_SHAPE..=SIGNAL_SHAPE).contains(&call.shape);
-            (has_failed && is_collective).then(|| (sibling, call.label(board.call_number.load(Relaxed))))
+            let collective = (has_failed && is_collective).then(|| call.label(board.call_number.load(Relaxed)));
+            let other = || boards.watch_of(sibling).holder().filter(|_| roster.is_gone(sibling)).map(str::to_owned);
+            collective.or_else(other).map(|call| (sibling, call))
         };
         if let Some((sibling, call)) = { siblings }.find_map(failed_call).filter(|_| roster.check().is_ok()) {
             sightings += 1;

@@ -52,6 +52,7 @@ pub use engine::GpuEngine;
 pub use inventory::{Abilities, driver_absence, driver_version};
 pub use layout::{CType, MAX_FUSED};
 pub use memory::{Allocation, Pinned};
+pub use order::Succession;
 pub use pageable::Residence;
 pub use plan::algorithm;
 pub use program::{Function, Program};

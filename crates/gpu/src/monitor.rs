@@ -48,14 +48,19 @@ impl Boards {
     }
 
     pub fn watch(&self) -> &Watch {
+        self.watch_of(self.rank)
+    }
+
+    pub fn watch_of(&self, rank: usize) -> &Watch {
+        assert!(rank < self.size);
         // SAFETY: the mapping has a watch for each rank, and a watch is all atomics.
-        unsafe { &*self.memory.as_ptr().add(Self::watch_offset(self.rank, self.size)).cast() }
+        unsafe { &*self.memory.as_ptr().add(Self::watch_offset(rank, self.size)).cast() }
     }
 
     /// Lets this rank's kernels and streams run to their end, whatever they wait for.
     pub fn release(&self, has_failed: bool) {
         // First, for the kernels that are queued behind those which now end.
-        self.watch().stop();
+        self.watch().release();
         rendezvous::release(self, has_failed);
         self.own().release.store(1, Release);
         self.open_doorbells();

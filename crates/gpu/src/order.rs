@@ -12,7 +12,7 @@ use crate::driver::table::{Address, MemOp};
 use crate::gate::LEGACY_STREAM;
 use crate::kernels::Kernels;
 use crate::layout::State;
-use crate::{Event, Gpu};
+use crate::{Event, Gpu, Stream};
 
 /// What becomes of work that is put on a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -183,5 +183,29 @@ impl Order {
             }
         }
         Ok(())
+    }
+}
+
+/// The same for eager work that leaves no ticket, at the cost of an event.
+#[derive(Debug)]
+pub struct Succession {
+    last_stream: Option<u64>,
+    end: Event,
+}
+
+impl Succession {
+    /// One with no work yet.
+    pub fn new(gpu: Gpu) -> Result<Self> {
+        Ok(Self { last_stream: None, end: Event::untimed(gpu)? })
+    }
+
+    /// Has what `work` queues on `stream` follow the work before.
+    pub fn queue(&mut self, stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: the stream is alive.
+        let Queue::Eager(id) = (unsafe { Queue::of(stream.gpu, stream.as_raw())? }) else { return work() };
+        if self.last_stream.replace(id).is_some_and(|last| last != id) {
+            self.end.precede(stream)?;
+        }
+        work().and(self.end.record(stream))
     }
 }

@@ -11,6 +11,7 @@ use oxccl_net::UniqueId;
 use oxccl_node::{Birthplace, Lifeline, Pace, Roster, block_on};
 use oxccl_watch::Lookout;
 
+use crate::companion::Signals;
 use crate::engine::Engine;
 use crate::gin::Commons;
 use crate::recovery::Standing;
@@ -35,7 +36,7 @@ pub struct Communicator {
     pub(crate) standing: Arc<Standing>,
     pub(crate) lookout: OnceLock<Arc<Lookout>>,
     pub(crate) gin: Arc<Commons>,
-    pub(crate) borrowed_signals: Mutex<Vec<usize>>,
+    pub(crate) signals: Signals,
     birthplace: Birthplace,
 }
 
@@ -69,7 +70,7 @@ impl Communicator {
             standing: Arc::default(),
             lookout: OnceLock::new(),
             gin: Arc::default(),
-            borrowed_signals: Mutex::default(),
+            signals: Signals::new(),
             birthplace: Birthplace::here(),
         }
     }
@@ -146,7 +147,8 @@ impl Communicator {
         }))
     }
 
-    /// Waits until the calls queued so far are done, on whatever stream, or one fails. Replays of graphs do not count.
+    /// Waits until the calls queued so far are done, on whatever stream, or one fails. Replays of graphs do not count,
+    /// nor do the calls of `oxccl-moe`.
     pub fn flush(&self) -> Result<()> {
         self.check()?;
         if self.peers.get().is_some() { self.engine()?.flush() } else { Ok(()) }

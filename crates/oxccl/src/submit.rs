@@ -103,7 +103,7 @@ impl Communicator {
 
     pub(crate) fn check_put(&self, put: &Put) -> Result<()> {
         self.check_use("put_signal", put.stream)?;
-        put.validate(self.size())?;
+        put.validate(self.size()).and_then(|()| self.signals.claim("put_signal", put.signal))?;
         if let (Device::Gpu(gpu), true) = (self.device(), put.count > 0) {
             gpu.is_pageable("put_signal", "localbuff", put.source, put.stream)?;
         }
@@ -114,7 +114,7 @@ impl Communicator {
     pub(crate) fn check_wait(&self, wait: &Wait) -> Result<()> {
         self.check_use("wait_signal", wait.stream)?;
         log!(P2p, "{self:?}: {wait:?}");
-        wait.validate(self.size())
+        wait.validate(self.size()).and_then(|()| self.signals.claim("wait_signal", wait.signal))
     }
 
     /// The checks that wait until calls are made, since a group may resume the communicator first.

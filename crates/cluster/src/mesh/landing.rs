@@ -133,6 +133,10 @@ impl Landing {
         raised.map(|raised| *raised -= u64::from(count)).is_some()
     }
 
+    pub fn has_signal(&self, signal: usize) -> bool {
+        self.signals.get(signal).is_some_and(|&raised| raised > 0)
+    }
+
     /// In their order, without those whose windows have gone.
     pub fn take_parcels(&mut self, windows: &Windows) -> Vec<Parcel> {
         self.parcels.drain(..).filter(|parcel| windows.with_serial(parcel.window).is_some()).collect()

@@ -27,7 +27,8 @@ const KINDS: [&str; 7] = [
 const LSA_KINDS: u8 = 2;
 const GIN_WINDOW_SIGNAL: u8 = 5;
 const GIN_PROXY: u8 = 7;
-/// The waits of a [`Narrator`]'s kernels, for a peer's stores and for its puts. As a misuse, the first has facts.
+/// The waits of a [`Narrator`]'s kernels, for a peer's stores and for its puts. As a misuse, the first has facts, and
+/// the second says that a kernel holds its stream.
 const PEER_STORES: u8 = 8;
 const PEER_PUTS: u8 = 9;
 
@@ -83,6 +84,17 @@ impl Watch {
     /// Ends all waits, for good.
     pub fn stop(&self) {
         self.clock.fetch_or(1 << 32, Relaxed);
+    }
+
+    /// Also ends a [`Narrator`]'s kernel that holds its stream after a failure.
+    pub fn release(&self) {
+        self.clock.fetch_or(3 << 32, Relaxed);
+    }
+
+    /// The call of such a kernel.
+    pub fn holder(&self) -> Option<&'static str> {
+        let misuse = self.misuse.load(Relaxed);
+        NARRATOR.get().filter(|_| misuse as u8 == PEER_PUTS).map(|narrator| (narrator.call)((misuse >> 32) as u32))
     }
 }
 

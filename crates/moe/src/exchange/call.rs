@@ -228,8 +228,21 @@ impl Combine {
         check.require_rows("output", self.output, any && self.carries.rows())?;
         check.require("row_values", self.row_values, has_rows && self.carries.values())?;
         check.require("values", self.values, any && self.carries.values())?;
-        let is_in_place = any && self.carries.rows() && self.rows == self.output;
-        ensure!(!is_in_place, InvalidArgument, "combine: output must not overlap rows");
+        // Without a capacity, only the first row is known to be there.
+        let held = if has_rows { self.capacity.unwrap_or(1) } else { 0 };
+        let overlap = |rows: usize, output: usize, (row, token): (usize, usize)| {
+            let (rows_end, output_end) = (rows.saturating_add(held.saturating_mul(row)), output + self.tokens * token);
+            rows.max(output) < rows_end.min(output_end)
+        };
+        let (row, value) = (2 * config.hidden, size_of::<f32>());
+        let rows_overlap = self.carries.rows() && overlap(self.rows.addr(), self.output.addr(), (row, row));
+        ensure!(!rows_overlap, InvalidArgument, "combine: output must not overlap rows");
+        let values_overlap = overlap(self.row_values.addr(), self.values.addr(), (value, value * config.topk));
+        ensure!(
+            !self.carries.values() || !values_overlap,
+            InvalidArgument,
+            "combine: values must not overlap row_values"
+        );
         Ok(())
     }
 }

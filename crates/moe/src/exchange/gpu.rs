@@ -31,7 +31,7 @@ pub struct OnGpu {
     most_blocks: usize,
     /// 0 if every rank is in this one's LSA team.
     gin_blocks: usize,
-    shares_gpus: bool,
+    pub shares_gpus: bool,
 }
 
 struct Kernels {

@@ -125,6 +125,7 @@ shared_structs! {
         awaited: u64,
         finished_blocks: u32,
         has_reported: u32,
+        has_held: u32,
     }
 
     /// The argument of every kernel. An address that the call lacks is 0.

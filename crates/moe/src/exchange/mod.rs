@@ -21,6 +21,7 @@ use std::{fmt, ptr};
 
 use oxccl::{Communicator, Device};
 use oxccl_core::{Result, StreamHandle, ensure, error};
+use oxccl_gpu::Succession;
 
 use self::call::Pointers;
 pub use self::call::{Arrivals, Carries, Combine, Dispatch};
@@ -50,14 +51,17 @@ pub use self::safe::{ExchangeOnStream, Routing};
 /// ```
 ///
 /// All ranks make the same calls in the same order, and one send at most awaits its receive. On a GPU the calls are
-/// queued, and the caller orders those on different streams. What they find wrong when they run, such as an expert that
-/// does not exist, fails the communicator. Dropping it then waits for all work on that GPU.
+/// queued, and [`Communicator::synchronize`] waits for them. What they find wrong when they run, such as an expert that
+/// does not exist, fails the communicator and holds the stream until an abort. Dropping a GPU's exchange waits for all
+/// work on that GPU, unless the communicator fails.
 pub struct Exchange<C: Deref<Target = Communicator>> {
     comm: C,
     config: ExchangeConfig,
     layout: Layout,
     backend: Backend,
     phase: Phase,
+    /// Of the safe calls on a GPU.
+    order: Option<Succession>,
 }
 
 enum Backend {
@@ -96,7 +100,7 @@ impl<C: Deref<Target = Communicator>> Exchange<C> {
             Device::Gpu(gpu) => Backend::Gpu(OnGpu::open(&comm, (gpu, &gpus), layout, config.dtype)?.into()),
             _ => Backend::Cpu(OnCpu::open(&comm, layout, config.dtype)?.into()),
         };
-        Ok(Self { comm, config, layout, backend, phase: Phase::Idle })
+        Ok(Self { comm, config, layout, backend, phase: Phase::Idle, order: None })
     }
 
     /// Its communicator.
@@ -129,6 +133,14 @@ impl<C: Deref<Target = Communicator>> Exchange<C> {
         self.layout.routing_bytes as usize
     }
 
+    /// For tests of how kernels wait for each other, on a machine that has one GPU. Every rank calls it.
+    #[doc(hidden)]
+    pub fn pretend_own_gpus(&mut self) {
+        if let Backend::Gpu(gpu) = &mut self.backend {
+            gpu.shares_gpus = false;
+        }
+    }
+
     /// Both halves of a dispatch.
     ///
     /// # Safety
@@ -143,7 +155,8 @@ impl<C: Deref<Target = Communicator>> Exchange<C> {
     ///
     /// # Safety
     /// The buffers have the sizes that the call implies. They and the stream stay valid until the receive is done, and
-    /// until then nothing else writes an input or uses an output. Only dispatches write a routing.
+    /// until then nothing else writes an input or uses an output. Only dispatches write a routing. On a GPU, the
+    /// stream follows the exchange's last call.
     pub unsafe fn send_dispatch(&mut self, call: &Dispatch, stream: StreamHandle) -> Result<()> {
         self.check_idle("dispatch", stream)?;
         call.validate(&self.config, self.comm.device())?;

@@ -6,6 +6,7 @@ use std::ptr;
 use oxccl::gpu::{DeviceBuffer, Stream};
 use oxccl::{Communicator, Device};
 use oxccl_core::{Element, Result, StreamHandle, ensure};
+use oxccl_gpu::Succession;
 
 use super::{Arrivals, Combine, Dispatch, Exchange, ExchangeConfig};
 use crate::buffer::{Arguments, Buffer};
@@ -59,14 +60,14 @@ macro_rules! calls {
             rows: &mut $buffer<T>,
             offsets: &mut $buffer<i32>,
         ) -> Result<()> {
-            let (exchange, stream) = self.target()?;
+            let exchange = self.exchange();
             let check = exchange.arguments::<T>("dispatch", routing)?;
             let (mut call, mut arrivals) = exchange.describe(check, tokens, rows)?;
             (call.ids, call.routing) =
                 (check.input("ids", ids, call.tokens * exchange.config.topk)?, routing.as_mut_ptr());
             arrivals.offsets = check.output("offsets", offsets, exchange.local_experts() + 1)?;
             // SAFETY: the buffers stay borrowed until a host's call is done, and dropping a GPU's waits for it.
-            unsafe { exchange.dispatch_raw(&call, &arrivals, stream) }
+            self.make(|exchange, stream| unsafe { exchange.dispatch_raw(&call, &arrivals, stream) })
         }
 
         /// Sends as many other `tokens` the same way, to the same rows.
@@ -76,12 +77,12 @@ macro_rules! calls {
             routing: &Routing,
             rows: &mut $buffer<T>,
         ) -> Result<()> {
-            let (exchange, stream) = self.target()?;
+            let exchange = self.exchange();
             let (mut call, arrivals) =
                 exchange.describe(exchange.arguments::<T>("dispatch", routing)?, tokens, rows)?;
             (call.routing, call.reuses_routing) = (routing.as_ptr().cast_mut(), true);
             // SAFETY: as in `dispatch`, and it only reads the routing.
-            unsafe { exchange.dispatch_raw(&call, &arrivals, stream) }
+            self.make(|exchange, stream| unsafe { exchange.dispatch_raw(&call, &arrivals, stream) })
         }
 
         /// Brings each of `rows` back to its token, and adds them up there: in `f32`, in the order of the slots, each
@@ -93,7 +94,7 @@ macro_rules! calls {
             weights: Option<&$buffer<f32>>,
             output: &mut $buffer<T>,
         ) -> Result<()> {
-            let (exchange, stream) = self.target()?;
+            let exchange = self.exchange();
             let (check, ExchangeConfig { hidden, topk, .. }) =
                 (exchange.arguments::<T>("combine", routing)?, exchange.config);
             let tokens = check.rows("output", output.len(), hidden)?;
@@ -107,7 +108,7 @@ macro_rules! calls {
                 ..Combine::default()
             };
             // SAFETY: as in `dispatch`.
-            unsafe { exchange.combine_raw(&call, stream) }
+            self.make(|exchange, stream| unsafe { exchange.combine_raw(&call, stream) })
         }
     };
 }
@@ -124,15 +125,19 @@ impl<C: Deref<Target = Communicator>> Exchange<C> {
         Ok(Routing { mark: self.layout.mark, memory })
     }
 
-    /// The same calls for a GPU's memory.
+    /// The same calls for a GPU's memory. They run in the order in which they are made, whatever their streams.
     pub fn on<'a>(&'a mut self, stream: &'a Stream) -> ExchangeOnStream<'a, C> {
         ExchangeOnStream { exchange: self, stream }
     }
 
     calls!(Slice);
 
-    fn target(&mut self) -> Result<(&mut Self, StreamHandle)> {
-        Ok((self, ptr::null_mut()))
+    fn exchange(&self) -> &Self {
+        self
+    }
+
+    fn make(&mut self, call: impl FnOnce(&mut Self, StreamHandle) -> Result<()>) -> Result<()> {
+        call(self, ptr::null_mut())
     }
 
     fn arguments<T: Element>(&self, call: &'static str, routing: &Routing) -> Result<Arguments> {
@@ -158,9 +163,17 @@ impl<C: Deref<Target = Communicator>> Exchange<C> {
 impl<C: Deref<Target = Communicator>> ExchangeOnStream<'_, C> {
     calls!(DeviceBuffer);
 
-    fn target(&mut self) -> Result<(&mut Exchange<C>, StreamHandle)> {
-        let is_own = self.exchange.comm.device() == Device::Gpu(self.stream.gpu());
+    fn exchange(&self) -> &Exchange<C> {
+        self.exchange
+    }
+
+    fn make(&mut self, call: impl FnOnce(&mut Exchange<C>, StreamHandle) -> Result<()>) -> Result<()> {
+        let Self { exchange, stream } = self;
+        let is_own = exchange.comm.device() == Device::Gpu(stream.gpu());
         ensure!(is_own, InvalidArgument, "the stream is not on the exchange's device");
-        Ok((self.exchange, self.stream.as_raw()))
+        let mut order = exchange.order.take().map_or_else(|| Succession::new(stream.gpu()), Ok)?;
+        let outcome = order.queue(stream, || call(exchange, stream.as_raw()));
+        exchange.order = Some(order);
+        outcome
     }
 }

@@ -77,13 +77,15 @@ impl Post {
             parts.for_each(|(offset, _, fill)| fill(half.wrapping_add(*offset)));
             // SAFETY: a half starts with a header for each rank, and the peer is done with the last one there.
             unsafe { half.cast::<Header>().add(rank).write(header) };
-            return if peer == rank { Ok(()) } else { comm.signal(peer, self.signal) };
+            let signal = Put::signal_only(peer).with_signal(self.signal);
+            // SAFETY: it has no data.
+            return if peer == rank { Ok(()) } else { unsafe { comm.put_borrowed(&signal) } };
         }
         let (window, signal) = (self.window, self.signal);
         let put = |source: &[u8], offset| {
             let put = Put::new(source.as_ptr(), source.len(), DataType::U8, peer, window, half + offset);
             // SAFETY: a host's put is done with its source when it returns, and the peer is done with that half.
-            unsafe { comm.put(&put.with_signal(signal)) }
+            unsafe { comm.put_borrowed(&put.with_signal(signal)) }
         };
         put(bytemuck::bytes_of(&header), rank * size_of::<Header>())?;
         for &(offset, bytes, fill) in parts {
@@ -99,8 +101,12 @@ impl Post {
         let (rank, headers) = (comm.rank(), self.own_half().cast::<Header>());
         // SAFETY: it is read once its signal has come, and is next written two calls later.
         let header_of = |peer: usize| unsafe { headers.add(peer).read() };
-        // SAFETY: a host's wait has no stream.
-        let wait = |peer, count| unsafe { comm.wait(&Wait::new(peer, count).with_signal(self.signal)) };
+        let wait = |peer, count| {
+            let mut wait = Wait::new(peer, count).with_signal(self.signal);
+            wait.needs_higher_ranks = true;
+            // SAFETY: a host's wait has no stream.
+            unsafe { comm.wait_borrowed(&wait) }
+        };
         let (ours, call) = (header_of(rank), |header: Header| pair(header.form, header.routing));
         let receive = |peer| {
             if peer == rank {

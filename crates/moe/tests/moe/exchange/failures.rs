@@ -45,6 +45,10 @@ pub fn refusals(rank: &Rank) {
         "rank 0 made an exchange with experts 7, but rank 1 with 8",
     );
 
+    // This one is left over, so no exchange may take it.
+    if rank.device == Device::Cpu {
+        comm.signal((rank.rank + 1) % rank.size, 127).unwrap();
+    }
     let [mut exchange, mut odd] =
         [tiny(), config(DataType::Bf16, 8, 7, 3, 5)].map(|it| Exchange::new(&comm, it).unwrap());
     let good = Prepared::new(rank, &exchange, full(1), None);
@@ -69,6 +73,12 @@ pub fn refusals(rank: &Rank) {
         );
         assert_refused(exchange.combine_raw(&Combine { output: ptr::null_mut(), ..combine }, stream), "output is null");
         assert_refused(exchange.combine_raw(&Combine { rows: combine.output, ..combine }, stream), "overlap");
+        let shifted = Combine { capacity: Some(2), rows: combine.output.sub(96), ..combine };
+        assert_refused(exchange.combine_raw(&shifted, stream), "output must not overlap rows");
+        assert_refused(
+            exchange.combine_raw(&Combine { row_values: combine.values, ..combine }, stream),
+            "overlap row_values",
+        );
         assert_refused(exchange.receive_dispatch(&arrivals, stream), "no dispatch has been sent");
         match rank.device {
             Device::Cpu => {
@@ -89,6 +99,10 @@ pub fn refusals(rank: &Rank) {
     assert_refused(exchange.combine(&routing, &[0f32; 48], None, &mut [0.0; 48]), "not bf16");
     let words = if rank.device == Device::Cpu { "ids has 2 elements, not 3" } else { "tokens is on Cpu" };
     assert_refused(exchange.dispatch(&row, &[0, 0], &mut routing, &mut { row }, &mut []), words);
+    if rank.device == Device::Cpu {
+        assert_refused(comm.signal(0, 126), "signal 126 is in use by an exchange");
+        assert_refused(comm.wait_signal(0, 125, 1), "signal 125 is in use by an exchange");
+    }
     good.run(&mut exchange);
 }
 
@@ -134,6 +148,9 @@ pub fn faults(rank: &Rank) {
         prepared.arrivals.capacity -= usize::from(rank.is_last());
         let outcome = prepared.dispatch(exchange).and_then(|()| rank.settle(exchange.comm()));
         if rank.is_last() {
+            thread::sleep(Duration::from_millis(100));
+            assert!(rank.stream.iter().all(|stream| !stream.is_idle().unwrap()), "the stream is not held");
+            exchange.comm().abort_with(outcome.clone().unwrap_err());
             prepared.assert_nothing_arrived();
             assert!(is_on_cpu || prepared.offsets.read().iter().all(|&byte| byte == 0));
         }
@@ -264,21 +281,46 @@ pub fn late_rank(rank: &Rank) {
     end(rank, &comm);
 }
 
+/// Rank 1 is late, which must not hide the death of rank 2.
 pub fn killed_rank(rank: &Rank) {
     let comm = rank.join();
     let mut exchange = Exchange::new(&comm, tiny()).unwrap();
     let prepared = Prepared::new(rank, &exchange, full(1), None);
     prepared.run(&mut exchange);
+    let survivors = rank.side.split((rank.rank != 2).then_some(0), 0, None).unwrap();
     rank.meet();
-    if rank.rank == 1 {
+    if rank.rank == 2 {
         thread::sleep(Duration::from_millis(100));
         eprintln!("{LAST_WORDS}");
         // SAFETY: it takes no pointers.
         unsafe { libc::raise(libc::SIGKILL) };
     }
-    assert_fails(prepared.dispatch(&mut exchange).and_then(|()| rank.settle(&comm)), &[Remote], "rank 1");
-    comm.abort_with(comm.check().unwrap_err());
+    if rank.rank == 1 {
+        survivors.unwrap().barrier().unwrap();
+        return;
+    }
+    assert_fails(prepared.dispatch(&mut exchange).and_then(|()| rank.settle(&comm)), &[Remote], "rank 2");
+    survivors.unwrap().barrier().unwrap();
+    comm.abort();
     rank.stream.iter().for_each(|stream| stream.synchronize().unwrap());
+}
+
+/// Threads use the null stream, which the last rank's failure holds before the others' kernels can see it.
+pub fn a_held_stream(rank: &Rank) {
+    let comm = rank.join();
+    let mut exchange = Exchange::new(&comm, tiny()).unwrap();
+    let prepared = Prepared::new(rank, &exchange, full(1), None);
+    let arrivals = if rank.is_last() { Arrivals { capacity: 1, ..prepared.arrivals } } else { prepared.arrivals };
+    // SAFETY: the buffers have the calls' sizes, and outlive them.
+    let _ = unsafe {
+        let dispatched = exchange.dispatch_raw(&prepared.dispatch, &arrivals, ptr::null_mut());
+        dispatched.and_then(|()| exchange.combine_raw(&prepared.combine, ptr::null_mut()))
+    };
+    while comm.check().is_ok() {
+        thread::sleep(Duration::from_millis(10));
+    }
+    assert_fails(comm.check(), &[InvalidUsage, Remote], "but the capacity is 1");
+    end(rank, &comm);
 }
 
 /// A graph holds a send, and is replayed twice with no receive between.

@@ -26,6 +26,7 @@ macro_rules! platforms {
 }
 
 const WAVE_64: (&str, &str) = ("OXCCL_SIM_WAVE", "64");
+const HIP: (&str, &str) = ("OXCCL_DEVICE", "hip");
 const EIGHT_GPUS: (&str, &str) = ("OXCCL_SIM_GPUS", "8");
 const NO_ACCESS: (&str, &str) = ("OXCCL_SIM_PEER_ACCESS", "no");
 
@@ -38,7 +39,8 @@ const fn sim(ranks: usize, per_process: usize, settings: &'static [(&'static str
 }
 
 const fn gpu(ranks: usize, per_process: usize) -> Platform {
-    Platform { backend: Backend::Gpu, ..cpu(ranks, per_process) }
+    // Kernels that wait for each other need a hardware queue each.
+    Platform { backend: Backend::Gpu, settings: &[("CUDA_DEVICE_MAX_CONNECTIONS", "32")], ..cpu(ranks, per_process) }
 }
 
 platforms! {
@@ -48,14 +50,16 @@ platforms! {
     cpu_hosts = Platform { hosts: &[0, 1, 0, 2], ..cpu(4, 1) }
         => [results::every_form, results::halves, failures::faults, failures::abort, failures::killed_rank];
 
-    sim_alone = sim(1, 1, &[]) => [results::every_form, results::graphs];
+    sim_alone = sim(1, 1, &[]) => [results::every_form, results::graphs, failures::replays_out_of_turn];
     sim_threads = sim(3, 3, &[])
-        => [results::every_form, results::halves, results::safe_calls, results::graphs, failures::refusals, failures::faults];
+        => [results::every_form, results::halves, results::safe_calls, results::graphs, failures::refusals, failures::faults,
+            failures::a_held_stream];
     sim_processes = sim(3, 1, &[WAVE_64]) => [results::every_form, failures::abort, failures::killed_rank];
     sim_gpus = sim(3, 1, &[EIGHT_GPUS]) => [
-        results::halves, results::graphs, failures::faults, failures::abort, failures::late_rank, failures::killed_rank,
-        failures::abort_before_a_send, failures::replays_out_of_turn, failures::mixed_devices
+        results::halves, results::graphs, results::racing, failures::faults, failures::abort, failures::late_rank,
+        failures::killed_rank, failures::abort_before_a_send, failures::mixed_devices
     ];
+    sim_hip = sim(3, 3, &[HIP, WAVE_64]) => [results::halves, results::graphs];
     sim_no_access = sim(2, 2, &[EIGHT_GPUS, NO_ACCESS]) => [results::halves];
     sim_hosts = Platform { hosts: &[0, 0, 1, 1], ..sim(4, 2, &[EIGHT_GPUS, WAVE_64]) } => [results::every_form, results::graphs];
     sim_lone_hosts = Platform { hosts: &[0, 1, 2], ..sim(3, 1, &[EIGHT_GPUS]) }
@@ -67,12 +71,12 @@ platforms! {
     #[ignore = "it needs a GPU"]
     gpu_threads = gpu(4, 4) => [
         results::every_form, results::halves, results::safe_calls, results::graphs, results::large, results::small,
-        failures::refusals, failures::faults, failures::abort
+        results::racing, failures::refusals, failures::faults, failures::abort, failures::a_held_stream
     ];
     #[ignore = "it needs a GPU"]
     gpu_processes = gpu(3, 1) => [results::every_form, results::graphs, failures::abort, failures::killed_rank];
     #[ignore = "it needs a GPU"]
-    gpu_hosts = Platform { hosts: &[0, 0, 1, 1], ..gpu(4, 2) } => [results::every_form, results::graphs, results::large];
+    gpu_hosts = Platform { hosts: &[0, 0, 1, 1], ..gpu(4, 2) } => [results::every_form, results::graphs, results::large, results::racing];
     #[ignore = "it needs a GPU"]
     gpu_lone_hosts = Platform { hosts: &[0, 1], ..gpu(2, 1) } => [results::halves, results::small, failures::faults];
 }

@@ -48,17 +48,18 @@ impl Platform {
             let (mut command, output) =
                 (Command::new(env::current_exe().unwrap()), || fs::File::options().append(true).open(&log).unwrap());
             command.args([thread::current().name().unwrap(), "--exact", "--include-ignored", "--nocapture"]);
-            command
-                .env(ROLE, format!("{id} {first}"))
-                .env("NCCL_SOCKET_IFNAME", "=lo")
-                .envs(self.settings.iter().copied());
+            command.env(ROLE, format!("{id} {first}")).env("NCCL_SOCKET_IFNAME", "=lo");
             command.envs(self.hosts.get(first).map(|host| ("NCCL_HOSTID", format!("host-{host}"))));
             match self.backend {
                 Backend::Cpu => command.env("OXCCL_DEVICE", "cpu"),
+                Backend::Simulated if self.settings.contains(&super::HIP) => command
+                    .envs(simulated())
+                    .env_remove("OXCCL_CUDA_LIBRARY")
+                    .env("OXCCL_HIP_LIBRARY", oxccl_sim::library()),
                 Backend::Simulated => command.env("OXCCL_DEVICE", "cuda").envs(simulated()),
                 Backend::Gpu => &mut command,
             };
-            command.stdout(output()).stderr(output()).spawn().unwrap()
+            command.envs(self.settings.iter().copied()).stdout(output()).stderr(output()).spawn().unwrap()
         };
         let mut children = Vec::from_iter((0..self.ranks).step_by(self.per_process).map(start));
         let seconds = env::var("MOE_TEST_SECONDS").map_or(HANG_SECONDS, |text| text.parse().unwrap());

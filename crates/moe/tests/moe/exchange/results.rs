@@ -57,18 +57,40 @@ pub fn small(rank: &Rank) {
     }
 }
 
-/// A large model's sizes. Many calls are queued at once, so that a half of a window that is used too soon shows.
+/// A large model's sizes.
 pub fn large(rank: &Rank) {
-    let (comm, config) = (rank.join(), ExchangeConfig::new(Bf16, 7168, 256, 8, 128));
+    queue_many(rank, ExchangeConfig::new(Bf16, 7168, 256, 8, 128), 2, false);
+}
+
+/// Ranks that share a GPU act as if they did not, so that no barrier orders their kernels.
+pub fn racing(rank: &Rank) {
+    queue_many(rank, ExchangeConfig::new(Bf16, 1024, 16, 4, 24), 12, true);
+}
+
+/// Each round has its own data and outputs, so that a half of a window that is used too soon shows. It has three calls,
+/// so that each kind meets both halves.
+fn queue_many(rank: &Rank, config: ExchangeConfig, rounds: u64, races: bool) {
+    let comm = rank.join();
     let mut exchange = Exchange::new(&comm, config).unwrap();
-    let case = |seed| Case { ids: if seed == 0 { Ids::Full } else { Ids::Ragged }, ..Case::new(config, seed) };
-    let all = [0, 1].map(|seed| Prepared::new(rank, &exchange, case(seed), None));
-    for _ in 0..10 {
-        all.iter().for_each(|it| it.dispatch(&mut exchange).unwrap());
-        all.iter().for_each(|it| it.combine(&mut exchange).unwrap());
+    if races {
+        exchange.pretend_own_gpus();
     }
+    let round = |seed| {
+        let case = Case { ids: if seed % 2 == 0 { Ids::Full } else { Ids::Ragged }, ..Case::new(config, seed) };
+        let first = Prepared::new(rank, &exchange, case, None);
+        let again = Prepared::new(rank, &exchange, Case { seeds: (seed, 100 + seed), ..case }, None).reusing(&first);
+        (first, again)
+    };
+    let all = Vec::from_iter((0..rounds).map(round));
+    rank.meet();
+    for (first, again) in &all {
+        first.dispatch(&mut exchange).and_then(|()| first.combine(&mut exchange)).unwrap();
+        again.dispatch(&mut exchange).unwrap();
+    }
+    all.iter().for_each(|(_, again)| again.combine(&mut exchange).unwrap());
     rank.settle(&comm).unwrap();
-    all.iter().for_each(Prepared::verify);
+    rank.meet();
+    all.iter().for_each(|(first, again)| _ = (first.verify(), again.verify()));
 }
 
 /// Two exchanges overlap, several routings are alive and used again, and each rank lags in its turn.
@@ -160,11 +182,17 @@ pub fn safe_calls(rank: &Rank) {
         let [tokens, results, mut rows_there, mut again_there, mut output_there] =
             [&tokens, &results, &rows, &again, &output].map(|values| up(stream, values));
         let (ids, weights, mut offsets_there) = (up(stream, &ids), up(stream, &weights), up(stream, &offsets));
+        // The second call must wait for the first, whose stream is held up by the last rank.
+        let other = Stream::new(stream.gpu()).unwrap();
+        rank.meet();
+        exchange.pretend_own_gpus();
+        sleep(Duration::from_millis(if rank.is_last() { 50 } else { 0 }));
+        exchange.on(&other).dispatch(&tokens, &ids, &mut routing, &mut rows_there, &mut offsets_there).unwrap();
         let mut queue = exchange.on(stream);
-        queue.dispatch(&tokens, &ids, &mut routing, &mut rows_there, &mut offsets_there).unwrap();
         queue.dispatch_again(&tokens, &routing, &mut again_there).unwrap();
         queue.combine(&routing, &results, Some(&weights), &mut output_there).unwrap();
         rank.settle(&comm).unwrap();
+        rank.meet();
         [rows, again, output] = [rows_there, again_there, output_there].map(|buffer| buffer.to_vec(stream).unwrap());
         offsets = offsets_there.to_vec(stream).unwrap();
     } else {
