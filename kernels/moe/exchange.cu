@@ -12,7 +12,7 @@ using namespace exchange;
 #define EXCHANGE_KERNEL(name) DENSE_KERNEL(2, oxccl_exchange_##name, Job, job)
 
 EXCHANGE_KERNEL(route) {
-  const Context call(job, kBeforeSend);
+  const Context call(job, kRoute);
   if (call.may_start(call.number - 1)) route(call);
 }
 
@@ -121,7 +121,7 @@ EXCHANGE_KERNEL(send_results) {
   // This rank's own are read where they are.
   const u32 own_first = shares[layout.rank].first, own = shares[layout.rank + 1].first - own_first;
   const u64 bytes = call.row_bytes(), staged_rows = job.staging + layout.body;
-  NO_UNROLL for (u32 nth = blockIdx.x; nth < call.summary().rows - own; nth += gridDim.x) {
+  NO_UNROLL for (u32 nth = blockIdx.x; nth < call.summary_at_start.rows - own; nth += gridDim.x) {
     const u32 index = nth < own_first ? nth : nth + own;
     const Origin origin = call.origins()[index];
     const u64 position = shares[origin.rank].position + index - shares[origin.rank].first;

@@ -40,7 +40,7 @@ DEVICE bool await_near(const Context& call) {
 
 DEVICE bool check_headers(const Context& call) {
   const Layout& layout = call.layout;
-  const u64 ours = pair(call.job.form, call.header_from(layout.rank).routing);
+  const u64 ours = pair(call.job.form, call.summary_at_start.number);
   bool has_failed = false;
   NO_UNROLL for (u32 rank = threadIdx.x; rank < layout.ranks && !has_failed; rank += blockDim.x) {
     const Header header = call.header_from(rank);
@@ -85,7 +85,7 @@ DEVICE bool count_rows(const Context& call) {
 // The first block does the work. Any others only help GIN.
 DEVICE void await_ranks(const Context& call) {
   const bool has_gin = u32(call.job.comm.lsaSize) < call.layout.ranks;
-  bool is_well = blockIdx.x == 0 ? call.may_start(call.number - 1) : !__syncthreads_or(has_stopped(call.job.comm));
+  bool is_well = blockIdx.x == 0 ? call.may_start(call.number - 1) : !__syncthreads_or(call.had_stopped);
   is_well = is_well && (has_gin ? await_with_gin(call, call.layout.ranks) : await_near(call));
   if (blockIdx.x != 0) return;
   is_well = is_well && check_headers(call) && (call.has(kIsCombine) || count_rows(call));

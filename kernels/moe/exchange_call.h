@@ -55,21 +55,28 @@ struct Parcel {
   u64 to, from, bytes;
 };
 
-enum Stage { kBeforeSend, kSend, kReceive };
+enum Stage { kRoute, kSend, kReceive };
 
 struct Context {
   const Job& job;
   const Layout& layout;
+  // All that a kernel checks first is asked for at once, since each load takes a tenth of a small call's kernel.
+  const Progress at_start;
+  const Summary summary_at_start;
+  const bool had_stopped;
   // Of this call. A send is one ahead of the count that it leaves.
   const u64 number;
-  // In one thread of a send. It comes from host memory, so it is asked for first and looked at last.
+  // In one thread of a send to peers. It comes from host memory, so it is looked at last.
   const u64 clock;
 
   DEVICE Context(const Job& job, Stage stage)
       : job(job),
         layout(job.layout),
-        number(((const Progress*)own(job.progress))->sent + (stage != kReceive)),
-        clock(stage == kSend && blockIdx.x == 0 && threadIdx.x == 0 ? load_relaxed(&job.comm.watch->clock) : 0) {}
+        at_start(progress()),
+        summary_at_start(stage == kRoute ? Summary() : summary()),
+        had_stopped(has_stopped(job.comm)),
+        number(at_start.sent + (stage != kReceive)),
+        clock(stage == kSend && layout.ranks > 1 && blockIdx.x == 0 && threadIdx.x == 0 ? load_relaxed(&job.comm.watch->clock) : 0) {}
 
   DEVICE bool has(u32 bit) const { return job.form & bit; }
   DEVICE u32 first_expert_of(u32 rank) const { return u64(rank) * layout.experts / layout.ranks; }
@@ -133,12 +140,12 @@ struct Context {
 
   // Every thread calls it. `awaited` is the call that must be the last to have been.
   DEVICE bool may_start(u64 awaited) const {
-    if (__syncthreads_or(has_stopped(job.comm))) return false;
-    return progress().awaited == awaited || refuse(kOutOfTurn, job.form);
+    if (__syncthreads_or(had_stopped)) return false;
+    return at_start.awaited == awaited || refuse(kOutOfTurn, job.form);
   }
 
   DEVICE bool has_routing() const {
-    const Summary it = summary();
+    const Summary& it = summary_at_start;
     if (it.mark != layout.mark) return refuse(kNoRouting, job.form);
     if (it.tokens != job.tokens) return refuse(kOtherTokens, job.form, job.tokens, it.tokens);
     return !has(kIsCombine) || it.rows <= job.capacity || refuse(kFewRows, it.rows, job.capacity);
@@ -177,7 +184,7 @@ struct Context {
     if (threadIdx.x == 0) progress().finished_blocks = 0, progress().sent = number;
     NO_UNROLL for (u32 turn = threadIdx.x; turn < layout.ranks; turn += blockDim.x) {
       const u32 rank = (layout.rank + 1 + turn) % layout.ranks;
-      Header header = {0, summary().number, job.form, 0, 0, 0};
+      Header header = {0, summary_at_start.number, job.form, 0, 0, 0};
       Parcel parcels[2] = {};
       describe(rank, header, parcels);
       tell(rank, header, parcels);
@@ -190,6 +197,8 @@ struct Context {
     Header* const to = (Header*)(is_near(rank) ? near(rank, place) : own(staged));
     to->routing = header.routing, to->form = header.form;
     to->entries = header.entries, to->position = header.position, to->tokens = header.tokens;
+    // This rank's own is read by a later kernel.
+    if (rank == layout.rank) return store_relaxed(&to->number, number);
     // Pairs with the acquire in `has_sent`.
     if (is_near(rank)) return store_release(&to->number, number);
 

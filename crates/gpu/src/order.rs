@@ -12,7 +12,7 @@ use crate::driver::table::{Address, MemOp};
 use crate::gate::LEGACY_STREAM;
 use crate::kernels::Kernels;
 use crate::layout::State;
-use crate::{Event, Gpu, Stream};
+use crate::{Event, Gpu};
 
 /// What becomes of work that is put on a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -189,6 +189,7 @@ impl Order {
 /// The same for eager work that leaves no ticket, at the cost of an event.
 #[derive(Debug)]
 pub struct Succession {
+    gpu: Gpu,
     last_stream: Option<u64>,
     end: Event,
 }
@@ -196,16 +197,22 @@ pub struct Succession {
 impl Succession {
     /// One with no work yet.
     pub fn new(gpu: Gpu) -> Result<Self> {
-        Ok(Self { last_stream: None, end: Event::untimed(gpu)? })
+        Ok(Self { gpu, last_stream: None, end: Event::untimed(gpu)? })
     }
 
     /// Has what `work` queues on `stream` follow the work before.
-    pub fn queue(&mut self, stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        // SAFETY: the stream is alive.
-        let Queue::Eager(id) = (unsafe { Queue::of(stream.gpu, stream.as_raw())? }) else { return work() };
-        if self.last_stream.replace(id).is_some_and(|last| last != id) {
-            self.end.precede(stream)?;
+    ///
+    /// # Safety
+    /// `stream` is a live stream of the GPU.
+    pub unsafe fn queue_raw(&mut self, stream: StreamHandle, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let _context = self.gpu.enter()?;
+        // SAFETY: the caller's promise, and the event is alive.
+        unsafe {
+            let Queue::Eager(id) = Queue::of(self.gpu, stream)? else { return work() };
+            if self.last_stream.replace(id).is_some_and(|last| last != id) {
+                self.end.precede_raw(stream)?;
+            }
+            work().and(cuda!(self.gpu.driver, cuEventRecord(self.end.as_raw(), stream)))
         }
-        work().and(self.end.record(stream))
     }
 }

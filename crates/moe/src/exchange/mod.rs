@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fmt, ptr};
 
 use oxccl::{Communicator, Device};
-use oxccl_core::{Result, StreamHandle, ensure, error};
+use oxccl_core::{ErrorKind, Result, StreamHandle, ensure, error};
 use oxccl_gpu::Succession;
 
 use self::call::Pointers;
@@ -51,7 +51,8 @@ pub use self::safe::{ExchangeOnStream, Routing};
 /// ```
 ///
 /// All ranks make the same calls in the same order, and one send at most awaits its receive. On a GPU the calls are
-/// queued, and [`Communicator::synchronize`] waits for them. What they find wrong when they run, such as an expert that
+/// queued, run in that order whatever their streams, and are waited for by [`Communicator::synchronize`].
+/// What they find wrong when they run, such as an expert that
 /// does not exist, fails the communicator and holds the stream until an abort. Dropping a GPU's exchange waits for all
 /// work on that GPU, unless the communicator fails.
 pub struct Exchange<C: Deref<Target = Communicator>> {
@@ -60,7 +61,7 @@ pub struct Exchange<C: Deref<Target = Communicator>> {
     layout: Layout,
     backend: Backend,
     phase: Phase,
-    /// Of the safe calls on a GPU.
+    /// On a GPU.
     order: Option<Succession>,
 }
 
@@ -96,11 +97,14 @@ impl<C: Deref<Target = Communicator>> Exchange<C> {
 
         let mark = comm.fingerprint() ^ (MADE.fetch_add(1, Ordering::Relaxed) << 24 | rank as u64);
         let layout = Layout::new(&config, (rank, size), mark | 1 << 63);
-        let backend = match comm.device() {
-            Device::Gpu(gpu) => Backend::Gpu(OnGpu::open(&comm, (gpu, &gpus), layout, config.dtype)?.into()),
-            _ => Backend::Cpu(OnCpu::open(&comm, layout, config.dtype)?.into()),
+        let (backend, order) = match comm.device() {
+            Device::Gpu(gpu) => {
+                let order = Succession::new(gpu).map_err(|error| comm.fail(error))?;
+                (Backend::Gpu(OnGpu::open(&comm, (gpu, &gpus), layout, config.dtype)?.into()), Some(order))
+            }
+            _ => (Backend::Cpu(OnCpu::open(&comm, layout, config.dtype)?.into()), None),
         };
-        Ok(Self { comm, config, layout, backend, phase: Phase::Idle, order: None })
+        Ok(Self { comm, config, layout, backend, phase: Phase::Idle, order })
     }
 
     /// Its communicator.
@@ -155,20 +159,18 @@ impl<C: Deref<Target = Communicator>> Exchange<C> {
     ///
     /// # Safety
     /// The buffers have the sizes that the call implies. They and the stream stay valid until the receive is done, and
-    /// until then nothing else writes an input or uses an output. Only dispatches write a routing. On a GPU, the
-    /// stream follows the exchange's last call.
+    /// until then nothing else writes an input or uses an output. Only dispatches write a routing. The program orders a
+    /// graph's replay with the exchange's other calls.
     pub unsafe fn send_dispatch(&mut self, call: &Dispatch, stream: StreamHandle) -> Result<()> {
         self.check_idle("dispatch", stream)?;
         call.validate(&self.config, self.comm.device())?;
         // SAFETY: the caller's promise.
         unsafe {
-            match &mut self.backend {
-                Backend::Cpu(cpu) => cpu.send_dispatch(&self.comm, call)?,
-                Backend::Gpu(gpu) => gpu.send_dispatch(call, stream).map_err(|error| self.comm.fail(error))?,
-            }
+            self.step(stream, Phase::Dispatched { call: *call, is_counted: false }, |backend, comm| match backend {
+                Backend::Cpu(cpu) => cpu.send_dispatch(comm, call),
+                Backend::Gpu(gpu) => gpu.send_dispatch(call, stream),
+            })
         }
-        self.phase = Phase::Dispatched { call: *call, is_counted: false };
-        Ok(())
     }
 
     /// Between the halves of a dispatch: waits for the ranks, and writes [`Arrivals::offsets`] alone. The caller can
@@ -180,9 +182,13 @@ impl<C: Deref<Target = Communicator>> Exchange<C> {
         let (call, is_counted) = self.sent_dispatch("count_rows", stream)?;
         ensure!(!is_counted, InvalidArgument, "count_rows: this dispatch's rows have been counted");
         Pointers { call: "count_rows", device: self.comm.device() }.require("offsets", offsets, true)?;
-        self.phase = Phase::Dispatched { call, is_counted: true };
         // SAFETY: the caller's promise.
-        unsafe { self.await_dispatch(&call, offsets, stream) }
+        unsafe {
+            self.step(stream, Phase::Dispatched { call, is_counted: true }, |backend, comm| match backend {
+                Backend::Cpu(cpu) => cpu.await_dispatch(comm, &call, offsets),
+                Backend::Gpu(gpu) => gpu.await_dispatch(comm, &call, offsets, stream),
+            })
+        }
     }
 
     /// Waits for the ranks, and delivers what they have dispatched.
@@ -192,18 +198,20 @@ impl<C: Deref<Target = Communicator>> Exchange<C> {
     pub unsafe fn receive_dispatch(&mut self, arrivals: &Arrivals, stream: StreamHandle) -> Result<()> {
         let (call, is_counted) = self.sent_dispatch("receive_dispatch", stream)?;
         arrivals.validate(&call, self.comm.device())?;
-        self.phase = Phase::Idle;
         // SAFETY: the caller's promise.
-        let outcome = unsafe {
-            if !is_counted {
-                self.await_dispatch(&call, ptr::null_mut(), stream)?;
-            }
-            match &mut self.backend {
-                Backend::Cpu(cpu) => cpu.deliver(&call, arrivals),
-                Backend::Gpu(gpu) => gpu.deliver(&call, arrivals, stream),
-            }
-        };
-        outcome.map_err(|error| self.comm.fail(error))
+        unsafe {
+            self.step(stream, Phase::Idle, |backend, comm| {
+                match backend {
+                    _ if is_counted => {}
+                    Backend::Cpu(cpu) => cpu.await_dispatch(comm, &call, ptr::null_mut())?,
+                    Backend::Gpu(gpu) => gpu.await_dispatch(comm, &call, ptr::null_mut(), stream)?,
+                }
+                match backend {
+                    Backend::Cpu(cpu) => cpu.deliver(&call, arrivals),
+                    Backend::Gpu(gpu) => gpu.deliver(&call, arrivals, stream),
+                }
+            })
+        }
     }
 
     /// Both halves of a combine.
@@ -224,13 +232,11 @@ impl<C: Deref<Target = Communicator>> Exchange<C> {
         call.validate(&self.config, self.comm.device())?;
         // SAFETY: the caller's promise.
         unsafe {
-            match &mut self.backend {
-                Backend::Cpu(cpu) => cpu.send_combine(&self.comm, call)?,
-                Backend::Gpu(gpu) => gpu.send_combine(call, stream).map_err(|error| self.comm.fail(error))?,
-            }
+            self.step(stream, Phase::Combined(*call), |backend, comm| match backend {
+                Backend::Cpu(cpu) => cpu.send_combine(comm, call),
+                Backend::Gpu(gpu) => gpu.send_combine(call, stream),
+            })
         }
-        self.phase = Phase::Combined(*call);
-        Ok(())
     }
 
     /// Waits for the ranks, and adds up each token's results: in `f32`, from 0, in the order of its slots, and with
@@ -243,28 +249,34 @@ impl<C: Deref<Target = Communicator>> Exchange<C> {
         let Phase::Combined(call) = self.phase else {
             return Err(error!(InvalidArgument, "receive_combine: no combine has been sent"));
         };
-        self.phase = Phase::Idle;
         // SAFETY: the caller's promise.
-        let outcome = unsafe {
-            match &mut self.backend {
-                Backend::Cpu(cpu) => cpu.receive_combine(&self.comm, &call),
-                Backend::Gpu(gpu) => gpu.receive_combine(&self.comm, &call, stream),
-            }
-        };
-        outcome.map_err(|error| self.comm.fail(error))
+        unsafe {
+            self.step(stream, Phase::Idle, |backend, comm| match backend {
+                Backend::Cpu(cpu) => cpu.receive_combine(comm, &call),
+                Backend::Gpu(gpu) => gpu.receive_combine(comm, &call, stream),
+            })
+        }
     }
 
+    /// Does `work` in its turn, which leads to the `next` phase. Any error but a refusal fails the communicator.
+    ///
     /// # Safety
-    /// As for [`Self::send_dispatch`]. `offsets` may be null.
-    unsafe fn await_dispatch(&mut self, call: &Dispatch, offsets: *mut i32, stream: StreamHandle) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let outcome = unsafe {
-            match &mut self.backend {
-                Backend::Cpu(cpu) => cpu.await_dispatch(&self.comm, call, offsets),
-                Backend::Gpu(gpu) => gpu.await_dispatch(&self.comm, call, offsets, stream),
-            }
+    /// `stream` is alive.
+    unsafe fn step(
+        &mut self,
+        stream: StreamHandle,
+        next: Phase,
+        work: impl FnOnce(&mut Backend, &Communicator) -> Result<()>,
+    ) -> Result<()> {
+        let outcome = match &mut self.order {
+            // SAFETY: the caller's promise.
+            Some(order) => unsafe { order.queue_raw(stream, || work(&mut self.backend, &self.comm)) },
+            None => work(&mut self.backend, &self.comm),
         };
-        outcome.map_err(|error| self.comm.fail(error))
+        outcome
+            .map_err(|error| if error.kind() == ErrorKind::InvalidArgument { error } else { self.comm.fail(error) })?;
+        self.phase = next;
+        Ok(())
     }
 
     fn sent_dispatch(&self, call: &str, stream: StreamHandle) -> Result<(Dispatch, bool)> {

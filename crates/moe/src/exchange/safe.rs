@@ -6,7 +6,6 @@ use std::ptr;
 use oxccl::gpu::{DeviceBuffer, Stream};
 use oxccl::{Communicator, Device};
 use oxccl_core::{Element, Result, StreamHandle, ensure};
-use oxccl_gpu::Succession;
 
 use super::{Arrivals, Combine, Dispatch, Exchange, ExchangeConfig};
 use crate::buffer::{Arguments, Buffer};
@@ -125,7 +124,7 @@ impl<C: Deref<Target = Communicator>> Exchange<C> {
         Ok(Routing { mark: self.layout.mark, memory })
     }
 
-    /// The same calls for a GPU's memory. They run in the order in which they are made, whatever their streams.
+    /// The same calls for a GPU's memory.
     pub fn on<'a>(&'a mut self, stream: &'a Stream) -> ExchangeOnStream<'a, C> {
         ExchangeOnStream { exchange: self, stream }
     }
@@ -168,12 +167,8 @@ impl<C: Deref<Target = Communicator>> ExchangeOnStream<'_, C> {
     }
 
     fn make(&mut self, call: impl FnOnce(&mut Exchange<C>, StreamHandle) -> Result<()>) -> Result<()> {
-        let Self { exchange, stream } = self;
-        let is_own = exchange.comm.device() == Device::Gpu(stream.gpu());
+        let is_own = self.exchange.comm.device() == Device::Gpu(self.stream.gpu());
         ensure!(is_own, InvalidArgument, "the stream is not on the exchange's device");
-        let mut order = exchange.order.take().map_or_else(|| Succession::new(stream.gpu()), Ok)?;
-        let outcome = order.queue(stream, || call(exchange, stream.as_raw()));
-        exchange.order = Some(order);
-        outcome
+        call(self.exchange, self.stream.as_raw())
     }
 }

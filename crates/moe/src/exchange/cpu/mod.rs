@@ -8,6 +8,7 @@ use std::{ptr, slice};
 
 use oxccl::Communicator;
 use oxccl_core::{DataType, Error, ErrorKind, Result};
+use oxccl_cpu::Copier;
 
 use self::arithmetic::Arithmetic;
 use self::post::Post;
@@ -151,10 +152,10 @@ impl OnCpu {
                 let token = message.add(first_token + entry.place as usize * layout.token_bytes(form));
                 match (call.carries.rows(), form & IS_FP8 != 0, arrivals.scales.is_null()) {
                     (false, ..) => {}
-                    (_, false, _) => ptr::copy_nonoverlapping(token, arrivals.rows.add(2 * row * hidden), 2 * hidden),
+                    (_, false, _) => Copier::Vectors.copy(token, arrivals.rows.add(2 * row * hidden), 2 * hidden),
                     (_, true, true) => self.arithmetic.widen(token, arrivals.rows.add(2 * row * hidden)),
                     (_, true, false) => {
-                        ptr::copy_nonoverlapping(token, arrivals.rows.add(row * hidden), hidden);
+                        Copier::Vectors.copy(token, arrivals.rows.add(row * hidden), hidden);
                         ptr::copy_nonoverlapping(token.add(hidden).cast(), arrivals.scales.add(row * groups), groups);
                     }
                 }
@@ -188,7 +189,7 @@ impl OnCpu {
                     for (nth, origin) in theirs.iter().enumerate() {
                         // SAFETY: the row is one that arrived, and the part has room for all of the peer's.
                         unsafe {
-                            ptr::copy_nonoverlapping(from.add(origin.row as usize * width), to.add(nth * width), width)
+                            Copier::Vectors.copy(from.add(origin.row as usize * width), to.add(nth * width), width)
                         };
                     }
                 };
@@ -274,10 +275,10 @@ unsafe fn pack(arithmetic: Arithmetic, layout: &Layout, (call, token): (&Dispatc
     // SAFETY: the caller's promise.
     unsafe {
         match (call.fp8, call.input_scales.is_null()) {
-            (false, _) => ptr::copy_nonoverlapping(call.input.add(2 * token * hidden), to, 2 * hidden),
+            (false, _) => Copier::Vectors.copy(call.input.add(2 * token * hidden), to, 2 * hidden),
             (true, true) => arithmetic.quantize(call.input.add(2 * token * hidden), to),
             (true, false) => {
-                ptr::copy_nonoverlapping(call.input.add(token * hidden), to, hidden);
+                Copier::Vectors.copy(call.input.add(token * hidden), to, hidden);
                 ptr::copy_nonoverlapping(call.input_scales.add(token * groups), to.add(hidden).cast(), groups);
             }
         }

@@ -27,6 +27,8 @@ macro_rules! platforms {
 
 const WAVE_64: (&str, &str) = ("OXCCL_SIM_WAVE", "64");
 const HIP: (&str, &str) = ("OXCCL_DEVICE", "hip");
+/// Kernels that wait for each other need a hardware queue each. A GPU has room for few such processes at once.
+const MANY_QUEUES: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "32");
 const EIGHT_GPUS: (&str, &str) = ("OXCCL_SIM_GPUS", "8");
 const NO_ACCESS: (&str, &str) = ("OXCCL_SIM_PEER_ACCESS", "no");
 
@@ -39,8 +41,7 @@ const fn sim(ranks: usize, per_process: usize, settings: &'static [(&'static str
 }
 
 const fn gpu(ranks: usize, per_process: usize) -> Platform {
-    // Kernels that wait for each other need a hardware queue each.
-    Platform { backend: Backend::Gpu, settings: &[("CUDA_DEVICE_MAX_CONNECTIONS", "32")], ..cpu(ranks, per_process) }
+    Platform { backend: Backend::Gpu, ..cpu(ranks, per_process) }
 }
 
 platforms! {
@@ -69,14 +70,15 @@ platforms! {
     #[ignore = "it needs a GPU"]
     gpu_alone = gpu(1, 1) => [results::every_form, results::graphs, results::small, failures::replays_out_of_turn];
     #[ignore = "it needs a GPU"]
-    gpu_threads = gpu(4, 4) => [
+    gpu_threads = Platform { settings: &[MANY_QUEUES], ..gpu(4, 4) } => [
         results::every_form, results::halves, results::safe_calls, results::graphs, results::large, results::small,
         results::racing, failures::refusals, failures::faults, failures::abort, failures::a_held_stream
     ];
     #[ignore = "it needs a GPU"]
     gpu_processes = gpu(3, 1) => [results::every_form, results::graphs, failures::abort, failures::killed_rank];
     #[ignore = "it needs a GPU"]
-    gpu_hosts = Platform { hosts: &[0, 0, 1, 1], ..gpu(4, 2) } => [results::every_form, results::graphs, results::large, results::racing];
+    gpu_hosts = Platform { hosts: &[0, 0, 1, 1], settings: &[MANY_QUEUES], ..gpu(4, 2) }
+        => [results::every_form, results::graphs, results::large, results::racing];
     #[ignore = "it needs a GPU"]
     gpu_lone_hosts = Platform { hosts: &[0, 1], ..gpu(2, 1) } => [results::halves, results::small, failures::faults];
 }
