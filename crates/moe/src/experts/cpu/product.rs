@@ -128,8 +128,8 @@ pub unsafe fn widen<L: Lanes, F: Format>(from: *const u16, len: usize, to: *mut 
 #[inline(always)]
 pub unsafe fn multiply<L: Lanes, F: Format, const C: usize>(product: &Product) {
     let Product { count, len, matrix, .. } = *product;
-    // If no part of the matrix is used twice, it is best read from end to end.
-    let panel = if count <= TILE_ROWS { C } else { PANEL };
+    // A lone row stays in the first cache, and the matrix is then best read from end to end.
+    let panel = if count == 1 { C } else { PANEL };
     for first in (0..matrix.rows).step_by(panel) {
         for from in (0..len).step_by(STRETCH) {
             for row in (0..count).step_by(TILE_ROWS) {
