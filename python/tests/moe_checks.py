@@ -1,8 +1,11 @@
 """`oxccl.moe` against plain PyTorch in float64, on any device. `test_moe.py` and `on_gpu.py` run it on each rank."""
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 from torch.nn.functional import silu
+from torch.utils.checkpoint import checkpoint
 
 import oxccl
 from scenarios import raises
@@ -76,6 +79,10 @@ def the_layer_and_its_gradients_match_autograd(device, dtype, experts=5, group=N
     for pair in zip([whole, *of_whole, *of_part], [right, *gradients, *it.own(*gradients)], strict=True):
         assert_close(*pair, most)
     assert torch.equal(part, whole[it.mine])
+    recomputed = partial(checkpoint, layer, use_reentrant=False)
+    assert all(
+        map(torch.equal, of_part, differentiate(recomputed, it.ids[it.mine], [x, *rest], it.gradient[it.mine])[1])
+    )
     assert torch.equal(layer(x, it.ids[it.mine].int(), *rest), part)
 
     rounded, of_rounded = differentiate(layer, it.ids[it.mine], [through_fp8(x), *rest], it.gradient[it.mine])

@@ -1,5 +1,8 @@
 """Dispatch and combine, with DeepEP's names."""
 
+# `Function.apply` has no types.
+# mypy: disable-error-code="no-untyped-call"
+
 from typing import TypeAlias, cast
 
 import torch
@@ -77,9 +80,7 @@ class Buffer:
         row's weight, if `topk_weights` is given; and the handle. To size them, a new routing waits for the GPU. With
         `use_fp8`, or an `x` that is fp8 already, the rows are e4m3 and come with their scales.
         """
-        arrived = self._send(x, topk_idx, topk_weights, handle, "kept" if use_fp8 else "no", is_padded=False)
-        self._exchange.hook()()
-        return arrived
+        return self._dispatch(x, topk_idx, topk_weights, handle, "kept" if use_fp8 else "no")
 
     def combine(self, x: Tensor, handle: Handle, topk_weights: Tensor | None = None) -> Tensor:
         """Brings each row back to its token, and adds them there in float32: in order, each times its slot's weight."""
@@ -94,8 +95,9 @@ class Buffer:
         With `return_recv_hook` it only sends. The results are there once the hook has been called, which must be before
         this buffer's next call. Until then the arguments must not change.
         """
-        rows, _, handle = self._send(x, topk_idx, None, None, "kept" if use_fp8 else "no", is_padded=True)
-        return rows, handle, self._finish(return_recv_hook)
+        fp8: Fp8 = "kept" if use_fp8 else "no"
+        rows, _, handle = self._dispatch(x, topk_idx, None, None, fp8, is_padded=True, has_hook=return_recv_hook)
+        return rows, handle, self._exchange.hook()
 
     def low_latency_combine(
         self, x: Tensor, handle: Handle, topk_weights: Tensor | None = None, *, return_recv_hook: bool = False
@@ -105,22 +107,27 @@ class Buffer:
         x = check.take("x", x, self.dtype, handle._rows, self.hidden)
         if topk_weights is not None:
             topk_weights = check.floats("topk_weights", topk_weights, handle.num_tokens, self.num_topk)
-        return cast(Tensor, Combine.apply(handle, x, topk_weights)), self._finish(return_recv_hook)
+        return cast(Tensor, Combine.apply(handle, x, topk_weights, return_recv_hook)), self._exchange.hook()
 
     def check(self) -> None:
         """Raises the communicator's failure. That is how a GPU reports an id out of range."""
         self._exchange.check()
 
-    def _send(
-        self, x: Tokens, ids: Tensor | None, weights: Tensor | None, handle: Handle | None, fp8: Fp8, *, is_padded: bool
+    def _dispatch(
+        self,
+        x: Tokens,
+        ids: Tensor | None,
+        weights: Tensor | None,
+        handle: Handle | None,
+        fp8: Fp8,
+        *,
+        is_padded: bool = False,
+        has_hook: bool = False,
     ) -> tuple[Tokens, Tensor | None, Handle]:
         if (ids is None) == (handle is None):
             raise InvalidArgumentError("dispatch: give either topk_idx or handle")
-        check, scales = (
-            Arguments("dispatch", self.device) if handle is None else self._arguments("dispatch", handle),
-            None,
-        )
-        count = None if handle is None else handle.num_tokens
+        check = Arguments("dispatch", self.device) if handle is None else self._arguments("dispatch", handle)
+        count, scales = None if handle is None else handle.num_tokens, None
         if isinstance(x, tuple):
             codes, fp8 = check.take("x[0]", x[0], torch.float8_e4m3fn, count, self.hidden), "kept"
             x, scales = codes, check.take("x[1]", x[1], torch.float32, len(codes), -(-self.hidden // SCALE_GROUP))
@@ -130,15 +137,12 @@ class Buffer:
         weights = None if weights is None else check.floats("topk_weights", weights, len(x), self.num_topk)
         handle = handle or self._exchange.new_handle(len(x), is_padded)
         if fp8 != "kept":
-            rows, row_weights = Dispatch.apply(handle, ids, fp8, x, weights)
+            rows, row_weights = Dispatch.apply(handle, ids, fp8, x, weights, has_hook)
             return rows, row_weights, handle
         if needs_gradient(x, scales, weights):
             raise InvalidArgumentError("dispatch: rows of fp8 carry no gradient; detach the arguments, or use a Layer")
-        rows, row_scales, row_weights = self._exchange.dispatch(handle, ids, x, scales, weights, fp8)
+        rows, row_scales, row_weights = self._exchange.dispatch(handle, ids, x, scales, weights, fp8, has_hook)
         return cast(Tokens, (rows, row_scales)), row_weights, handle
-
-    def _finish(self, is_later: bool) -> Hook | None:
-        return self._exchange.hook() if is_later else self._exchange.hook()()
 
     def _arguments(self, call: str, handle: object) -> Arguments:
         if not isinstance(handle, Handle) or handle._exchange is not self._exchange:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from oxccl import _native
-from oxccl._errors import InvalidArgumentError
+from oxccl._errors import Error, InvalidArgumentError
 from oxccl.moe._tensors import addresses, dense, stream_of
 
 SCALE_GROUP = 128
@@ -73,17 +73,15 @@ class Exchange:
         scales: Tensor | None,
         values: Tensor | None,
         fp8: Fp8,
+        has_hook: bool = False,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """The send. With no `ids` it follows the handle. Gives the rows, scales and values that the receive writes."""
-        self.check()
-        sent, form = (
-            (x, scales, ids, values, handle._routing),
-            (x is not None, values is not None, fp8 != "no", ids is None),
-        )
-        self.native.send_dispatch(addresses(*sent), handle.num_tokens, form, self._stream())
+        """Gives the rows, scales and values, which the hook writes if there is one. No `ids` means the handle's way."""
+        sent = x, scales, ids, values, handle._routing
+        form = x is not None, values is not None, fp8 != "no", ids is None
+        self._queue(partial(self.native.send_dispatch, addresses(*sent), handle.num_tokens, form))
         offsets = None if ids is None else handle.offsets
         if handle._rows is None:
-            self.native.count_rows(handle.offsets.data_ptr(), self._stream())
+            self._queue(partial(self.native.count_rows, handle.offsets.data_ptr()))
             handle._rows, offsets = self.read(handle.offsets)[-1], None
         count, is_kept, new = handle._rows, fp8 == "kept", self.like.new_empty
         arrived = (
@@ -92,28 +90,30 @@ class Exchange:
             None if values is None else new(count, dtype=torch.float32),
         )
         receive = partial(self.native.receive_dispatch, addresses(*arrived, offsets), count)
-        self._pending = _Receive(receive, [*sent, *arrived], offsets)
+        self._finish(_Receive(receive, [*sent, *arrived], offsets), has_hook)
         return arrived
 
     def combine(
-        self, handle: Handle, rows: Tensor | None, row_values: Tensor | None, weights: Tensor | None
+        self,
+        handle: Handle,
+        rows: Tensor | None,
+        row_values: Tensor | None,
+        weights: Tensor | None,
+        has_hook: bool = False,
     ) -> tuple[Tensor | None, Tensor | None]:
-        """The send. Gives the sums and the slots' values that the receive writes."""
-        self.check()
+        """Gives the sums and the slots' values, which the hook writes if there is one."""
         tokens, new = handle.num_tokens, self.like.new_empty
         output = None if rows is None else new(tokens, self.hidden)
         values = None if row_values is None else new(tokens, self.topk, dtype=torch.float32)
-        tensors, form = (
-            (handle._routing, rows, row_values, weights, output, values),
-            (rows is not None, values is not None),
-        )
-        self.native.send_combine(addresses(*tensors), (tokens, handle._rows or 0), form, self._stream())
-        self._pending = _Receive(self.native.receive_combine, list(tensors), None)
+        tensors = handle._routing, rows, row_values, weights, output, values
+        form = rows is not None, values is not None
+        self._queue(partial(self.native.send_combine, addresses(*tensors), (tokens, handle._rows or 0), form))
+        self._finish(_Receive(self.native.receive_combine, list(tensors), None), has_hook)
         return output, values
 
-    def hook(self) -> Hook:
-        """The receive of the last send."""
-        return partial(self._receive, self._pending)
+    def hook(self) -> Hook | None:
+        """The receive of the last call, if that has only sent."""
+        return None if self._pending is None else partial(self._receive, self._pending)
 
     def read(self, offsets: Tensor) -> list[int]:
         if self._pending is not None and self._pending.offsets is offsets:
@@ -126,24 +126,37 @@ class Exchange:
             self.check()
         return offsets.tolist()
 
-    def _receive(self, receive: _Receive | None) -> None:
-        if receive is None or receive is not self._pending:
+    def _finish(self, receive: _Receive, has_hook: bool) -> None:
+        # Not after autograd has saved its tensors: there a checkpoint's second run may end.
+        self._pending = receive
+        if not has_hook:
+            self._receive(receive)
+
+    def _receive(self, receive: _Receive) -> None:
+        if receive is not self._pending:
             raise InvalidArgumentError("this hook has been called before")
         self._pending = None
-        receive.call(self._stream())
+        self._queue(receive.call)
         receive.tensors.clear()
 
-    def _stream(self) -> int:
-        return stream_of(self.like.device)
+    def _queue(self, call: Callable[[int], None]) -> None:
+        try:
+            call(stream_of(self.like.device))
+        except Error:
+            # If the communicator has failed, this tells its group that the program knows.
+            self.check()
+            raise
 
 
 class Dispatch(torch.autograd.Function):
-    """A send. The caller makes its receive. The gradient passes through fp8 as if nothing had been rounded."""
+    """The gradient passes through fp8 as if nothing had been rounded."""
 
     @staticmethod
-    def forward(ctx: Any, handle: Handle, ids: Tensor | None, fp8: Fp8, x: Tensor, values: Tensor | None) -> Any:
+    def forward(
+        ctx: Any, handle: Handle, ids: Tensor | None, fp8: Fp8, x: Tensor, values: Tensor | None, has_hook: bool
+    ) -> Any:
         ctx.handle = handle
-        rows, _, row_values = handle._exchange.dispatch(handle, ids, x, None, values, fp8)
+        rows, _, row_values = handle._exchange.dispatch(handle, ids, x, None, values, fp8, has_hook)
         return rows, row_values
 
     @staticmethod
@@ -152,19 +165,15 @@ class Dispatch(torch.autograd.Function):
         exchange: Exchange = ctx.handle._exchange
         rows = dense(of_rows) if ctx.needs_input_grad[3] else None
         values = dense(of_values) if of_values is not None and ctx.needs_input_grad[4] else None
-        gradients = exchange.combine(ctx.handle, rows, values, None)
-        exchange.hook()()
-        return None, None, None, *gradients
+        return None, None, None, *exchange.combine(ctx.handle, rows, values, None), None
 
 
 class Combine(torch.autograd.Function):
-    """A send. The caller makes its receive."""
-
     @staticmethod
-    def forward(ctx: Any, handle: Handle, rows: Tensor, weights: Tensor | None) -> Any:
+    def forward(ctx: Any, handle: Handle, rows: Tensor, weights: Tensor | None, has_hook: bool) -> Any:
         ctx.handle = handle
         ctx.save_for_backward(rows if ctx.needs_input_grad[2] else None, weights)
-        return handle._exchange.combine(handle, rows, None, weights)[0]
+        return handle._exchange.combine(handle, rows, None, weights, has_hook)[0]
 
     @staticmethod
     @once_differentiable
@@ -172,13 +181,11 @@ class Combine(torch.autograd.Function):
         handle, (rows, weights), of_weights = ctx.handle, ctx.saved_tensors, None
         exchange = handle._exchange
         of_rows, _, row_weights = exchange.dispatch(handle, None, dense(gradient), None, weights, "no")
-        exchange.hook()()
         if rows is not None:
             of_weights = exchange.combine(handle, None, torch.linalg.vecdot(of_rows.float(), rows.float()), None)[1]
-            exchange.hook()()
         if row_weights is not None:
             of_rows *= row_weights[:, None]
         if handle._is_padded:
             is_spare = torch.arange(len(of_rows), device=of_rows.device) >= handle.offsets[-1]
             of_rows.masked_fill_(is_spare[:, None], 0)
-        return None, of_rows, of_weights
+        return None, of_rows, of_weights, None

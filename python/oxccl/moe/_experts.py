@@ -1,5 +1,8 @@
 """One rank's experts. The forward pass is oxccl's, and the backward pass is made of PyTorch's products."""
 
+# `Function.apply` has no types.
+# mypy: disable-error-code="no-untyped-call"
+
 # Autograd's contexts have whatever attributes they are given.
 # ruff: noqa: ANN401
 

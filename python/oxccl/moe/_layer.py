@@ -5,6 +5,7 @@ from typing import cast
 from torch import Tensor
 
 from oxccl.moe._buffer import Buffer
+from oxccl.moe._exchange import Fp8
 from oxccl.moe._experts import Experts
 from oxccl.moe._tensors import Arguments, needs_gradient
 
@@ -24,14 +25,12 @@ class Layer:
 
     def __call__(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
         """As `Experts`, with ids among the experts of all ranks, and the weights of ``buffer.local_experts``."""
-        # Once it has dispatched, the other ranks wait for this one.
+        # All is checked first: once it has dispatched, the other ranks wait for this one.
         buffer, check = self.buffer, Arguments("layer", self.buffer.device)
         x, weights = check.take("x", x, buffer.dtype, None, buffer.hidden), self.experts._weights(check, gate_up, down)
         topk_weights = check.floats("topk_weights", topk_weights, len(x), buffer.num_topk)
         # Autograd would keep the rows to spare too.
         is_padded = x.is_cuda and not needs_gradient(x, topk_weights, *weights)
-        rows, _, handle = buffer._send(
-            x, topk_idx, None, None, "widened" if self.use_fp8 else "no", is_padded=is_padded
-        )
-        buffer._finish(is_later=False)
+        fp8: Fp8 = "widened" if self.use_fp8 else "no"
+        rows, _, handle = buffer._dispatch(x, topk_idx, None, None, fp8, is_padded=is_padded)
         return buffer.combine(self.experts.grouped(cast(Tensor, rows), handle.offsets, *weights), handle, topk_weights)
