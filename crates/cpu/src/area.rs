@@ -15,12 +15,16 @@ use oxccl_core::{Exchange, MemoryStats, Result, SIGNALS, Signature};
 use oxccl_node::sync::atomic::AtomicU64;
 use oxccl_node::{Bell, SharedMemory};
 
+use crate::copy::claim_line;
 use crate::ring::Pair;
+use crate::tuning::CACHE_LINE;
 
 /// The most that a rank can share in one step.
 pub const SLOT_BYTES: usize = 2 << 20;
 /// Payloads up to this size arrive in the cache line of their flag.
 const INLINE_BYTES: usize = 40;
+/// Taking more lines than this would outlast a wait.
+const MOST_CLAIMED_BYTES: usize = 2 << 10;
 
 const MAILBOXES: usize = 2;
 const SLOTS: usize = 3;
@@ -133,6 +137,15 @@ impl Area {
         let turn = (step % SLOTS as u64) as usize;
         let index = (rank ^ usize::from(self.traded[turn])) * SLOTS + turn;
         self.memory.as_ptr().wrapping_add(self.slots_offset + index * SLOT_BYTES)
+    }
+
+    /// Gets `rank` ready to share `bytes` in the step after `step` as well, if that is a few lines.
+    #[inline]
+    pub fn claim_next_slot(&self, rank: usize, step: u64, bytes: usize) {
+        if (INLINE_BYTES + 1..=MOST_CLAIMED_BYTES).contains(&bytes) {
+            let slot = self.slot(rank, step + 1);
+            (0..bytes).step_by(CACHE_LINE).for_each(|at| claim_line(slot.wrapping_add(at)));
+        }
     }
 
     /// Says that every rank has shared `bytes` in `step`, and that this one has finished reading them. All ranks must

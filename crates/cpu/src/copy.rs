@@ -84,6 +84,18 @@ unsafe fn by_lines<const STREAMS: bool>(from: *const u8, to: *mut u8, bytes: usi
     }
 }
 
+/// Starts to take the line at `address` from whoever has it, so that a later store need not wait. It is only a hint.
+#[inline(always)]
+pub fn claim_line(address: *const u8) {
+    // SAFETY: a prefetch neither faults nor changes memory.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
 /// Copies over lines that a peer may have read last.
 ///
 /// Taking them back from a core on another die costs twice as much as sending the new bytes through memory, and from a

@@ -76,7 +76,7 @@ impl HostEngine {
     /// # Safety
     /// As for [`Self::direct`].
     async unsafe fn pull_and_share(&mut self, call: &Call, windows: &Windows, pace: Pace<'_>) -> Result<()> {
-        let (rank, piece) = (self.roster.rank(), self.tuning.chunk);
+        let (rank, piece) = (self.roster.rank(), self.tuning.direct_piece());
         let shards = Shards::of(call, self.roster.size(), CACHE_LINE);
         let inputs = self.locate(call, windows, |places| places.send, call.bytes())?;
         let outputs = self.locate(call, windows, |places| places.recv, call.bytes())?;

@@ -121,7 +121,14 @@ impl HostEngine {
             }
             (self.calls, self.is_unnoted) = (self.calls + 1, true);
             match call.collective {
-                Collective::Barrier => block_on(self.finish_step(call, Pace::Block)),
+                Collective::Barrier => {
+                    self.post(call);
+                    if self.posts_come_soon(call, Pace::Block)? {
+                        Ok(())
+                    } else {
+                        block_on(self.await_posts(call, Pace::Block))
+                    }
+                }
                 collective if collective.reduces() => block_on(self.one_shot(call, Pace::Block)),
                 _ => block_on(self.stage_moves(call, Pace::Block)),
             }

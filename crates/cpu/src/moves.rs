@@ -72,7 +72,7 @@ impl HostEngine {
             (peers.such_that(|peer| moves.goes(peer, rank)), peers.such_that(|peer| moves.goes(rank, peer)));
         let is_personal = moves.send_stride > 0;
         let (limit, pieces) = if is_personal { (self.tuning.piece, size - 1) } else { (self.tuning.chunk, 1) };
-        let limit = if call.collective.has_root() { limit.min(self.tuning.relay) } else { limit };
+        let limit = if call.collective.has_root() { limit.min(self.tuning.relay_for(total)) } else { limit };
         let output = self.tuning.output_for(total * if call.collective.has_parts() { size } else { 1 });
         let mut offset = 0;
         while offset < total {
@@ -88,9 +88,14 @@ impl HostEngine {
                 unsafe { self.stager.copy(input, place, bytes) };
             }
             self.post(call);
+            if !targets.is_empty() {
+                self.area.claim_next_slot(rank, step, pieces * bytes);
+            }
             // SAFETY: the caller's promise.
             unsafe { moves.keep_own(call, rank, (offset, bytes), output) };
-            self.await_posts(call, pace).await?;
+            if !self.posts_come_soon(call, pace)? {
+                self.await_posts(call, pace).await?;
+            }
             for source in sources {
                 let place = call.recv.wrapping_add(source * moves.recv_stride + offset);
                 // SAFETY: the source has posted this piece for an equal call, and the output has room for it.

@@ -24,7 +24,7 @@ impl HostEngine {
     /// # Safety
     /// As for [`Self::run`].
     pub(crate) async unsafe fn one_shots(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
-        let (total, limit) = (call.bytes(), self.tuning.relay);
+        let (total, limit) = (call.bytes(), self.tuning.relay_for(call.bytes()));
         for offset in (0..total).step_by(limit) {
             let mut chunk = *call;
             chunk.count = limit.min(total - offset) / call.dtype.size();
@@ -46,11 +46,18 @@ impl HostEngine {
     async unsafe fn one_shot_of(&mut self, call: &Call, part: &Call, pace: Pace<'_>) -> Result<()> {
         let (rank, size, step) = (self.roster.rank(), self.roster.size(), self.step);
         let shared = part.send_bytes(rank, size);
-        if part.collective != Collective::Reduce || rank != part.root {
+        let shares = part.collective != Collective::Reduce || rank != part.root;
+        if shares {
             // SAFETY: the input has `shared` bytes, and the slot is ours this step.
             unsafe { self.stager.copy(part.send, self.area.payload(rank, step, shared), shared) };
         }
-        self.finish_step(call, pace).await?;
+        self.post(call);
+        if shares {
+            self.area.claim_next_slot(rank, step, shared);
+        }
+        if !self.posts_come_soon(call, pace)? {
+            self.await_posts(call, pace).await?;
+        }
 
         let offset = if part.collective == Collective::ReduceScatter { rank * part.bytes() } else { 0 };
         let input = |area: &Area, source| {

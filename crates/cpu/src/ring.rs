@@ -13,7 +13,7 @@ use std::{array, mem};
 use oxccl_core::SMALL_SENDS;
 use oxccl_node::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
-use crate::copy::{AdaptiveCopier, Copier};
+use crate::copy::{AdaptiveCopier, Copier, claim_line};
 use crate::tuning::CACHE_LINE;
 
 pub const CELLS: usize = 16;
@@ -160,6 +160,8 @@ impl Ends {
         output: Copier,
     ) -> usize {
         let (ring, bytes) = (pair.incoming(), pair.fragment.min(total - offset));
+        // An answer may follow.
+        claim_line(std::ptr::from_ref(&pair.outgoing().cells[index(self.filled)]).cast());
         let cell = &ring.cells[index(self.emptied)];
         let buffer = (cell.label.load(Ordering::Relaxed) >> BUFFER_SHIFT) as u8;
         // SAFETY: the sender has handed the cell and the buffer over, and the fragment fits them and the message.

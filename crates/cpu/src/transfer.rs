@@ -83,6 +83,9 @@ impl HostEngine {
             let served = self.send_fragments(transfers, &mut unfinished);
             // Here it is free: the fence at the end of the pass would only wait for those stores.
             self.lookout.transfers(transfers);
+            if !served.is_empty() && !unfinished.recvs.is_empty() {
+                self.tuning.pause_before_polling();
+            }
             self.finish_pass(transfers, &mut unfinished, served, pace)?;
             Transfer::copy_to_self(transfers, rank);
         }

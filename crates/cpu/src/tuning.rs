@@ -35,6 +35,7 @@ pub struct Tuning {
     pub(crate) stream_from: usize,
     pub(crate) copier: Copier,
     pub(crate) far_from: Duration,
+    pub(crate) pauses: usize,
 }
 
 impl Tuning {
@@ -53,6 +54,7 @@ impl Tuning {
             stream_from: values[Key::StreamBytes],
             copier: if values[Key::VectorCopies] == 1 { Copier::Vectors } else { Copier::Library },
             far_from: Duration::from_nanos(values[Key::FarNanoseconds] as u64),
+            pauses: values[Key::PollPauses],
         }
     }
 
@@ -88,10 +90,28 @@ impl Tuning {
         call.collective != Collective::Barrier && call.bytes() * parts > self.staging_limit
     }
 
+    /// [`Self::relay`] for `bytes` in all. In a long call the idle ends matter less, and the flags between them more.
+    #[inline]
+    pub(crate) fn relay_for(&self, bytes: usize) -> usize {
+        (bytes / 16 / CACHE_LINE * CACHE_LINE).min(self.chunk).max(self.relay)
+    }
+
+    /// What a rank combines in one step on windows. Nothing is staged, so it need only stay in the last-level cache.
+    #[inline]
+    pub(crate) fn direct_piece(&self) -> usize {
+        self.chunk * (8 / self.size).max(1)
+    }
+
     /// How to write the output of a call whose larger buffer has `bytes`.
     #[inline]
     pub(crate) fn output_for(&self, bytes: usize) -> Copier {
         if bytes < self.stream_from { self.copier } else { Copier::Streaming }
+    }
+
+    /// A poll that comes just before a peer's store takes the line from it, which then crosses three times and not once.
+    #[inline(always)]
+    pub(crate) fn pause_before_polling(&self) {
+        (0..self.pauses).for_each(|_| std::hint::spin_loop());
     }
 
     pub(crate) fn adaptive_copier(&self) -> AdaptiveCopier {

@@ -101,6 +101,15 @@ impl Roster {
         error
     }
 
+    pub fn meets_soon(&self, bell: &Bell, _: Pace<'_>, arrived: impl Fn(usize) -> bool) -> Result<bool> {
+        // While ranks spin, this look would only be the first of `meet`'s.
+        let have_met = self.waits == Waits::Sleeping && self.peers().all(arrived);
+        if have_met {
+            Bell::ring([bell]);
+        }
+        Ok(have_met)
+    }
+
     pub async fn meet(
         &self,
         mut missing: RankSet,

@@ -13,6 +13,8 @@ use crate::{Bell, RankSet, Roster};
 
 /// Polls before the first system call, when every rank has a core: some tens of microseconds.
 const SPINS: u32 = 1000;
+/// Ranks that keep step meet within this many.
+const FIRST_SPINS: u32 = 100;
 /// A yield is cheaper than a sleep and its wake-up, so waits shorter than this only yield.
 const YIELD_FOR: Duration = Duration::from_micros(500);
 /// The longest that a death or an abort goes unnoticed.
@@ -86,7 +88,7 @@ impl Roster {
         call: impl Fn() -> String,
     ) -> Result<()> {
         self.check()?;
-        let missing = self.spin(Awaited { missing: peers, arrived: &arrived, needs_all: true }, pace);
+        let missing = self.spin(Awaited { missing: peers, arrived: &arrived, needs_all: true }, pace, SPINS);
         if !missing.is_empty() {
             LongWait::new(self, Awaited { missing, arrived: &arrived, needs_all: true }, &call)
                 .finish(bell, pace)
@@ -95,6 +97,19 @@ impl Roster {
         pace.note_progress();
         Bell::ring([bell]);
         Ok(())
+    }
+
+    /// The spinning part of [`Self::meet`]. Returns whether that was enough. If not, `meet` must follow.
+    #[inline(always)]
+    pub fn meets_soon(&self, bell: &Bell, pace: Pace<'_>, arrived: impl Fn(usize) -> bool) -> Result<bool> {
+        self.check()?;
+        let have_met =
+            self.spin(Awaited { missing: self.peers(), arrived, needs_all: true }, pace, FIRST_SPINS).is_empty();
+        if have_met {
+            pace.note_progress();
+            Bell::ring([bell]);
+        }
+        Ok(have_met)
     }
 
     /// Waits until `arrived` holds for one of `peers`, each of which rings `bell` when it may have made that so.
@@ -110,7 +125,7 @@ impl Roster {
         call: impl Fn() -> String,
     ) -> Result<()> {
         self.check()?;
-        let missing = self.spin(Awaited { missing: peers, arrived: &arrived, needs_all: false }, pace);
+        let missing = self.spin(Awaited { missing: peers, arrived: &arrived, needs_all: false }, pace, SPINS);
         if !missing.is_empty() {
             LongWait::new(self, Awaited { missing, arrived: &arrived, needs_all: false }, &call)
                 .finish(bell, pace)
@@ -136,8 +151,8 @@ impl Roster {
     /// The first part of a wait. Returns the ranks that it still needs. It is no future, since most waits end here, and
     /// moving arguments into one costs as much as a short wait does.
     #[inline(always)]
-    fn spin(&self, mut awaited: Awaited<impl Fn(usize) -> bool>, pace: Pace<'_>) -> RankSet {
-        let spins = if self.is_crowded() || matches!(pace, Pace::Poll(_)) { 1 } else { SPINS };
+    fn spin(&self, mut awaited: Awaited<impl Fn(usize) -> bool>, pace: Pace<'_>, spins: u32) -> RankSet {
+        let spins = if self.is_crowded() || matches!(pace, Pace::Poll(_)) { 1 } else { spins };
         for _ in 0..spins {
             if awaited.is_over() {
                 break;

@@ -97,6 +97,7 @@ fn trial_of(key: Key, sharing: Option<Sharing>) -> (&'static [usize], &'static [
         Key::StagedBytes => (&[K, 4 * K, 16 * K, 64 * K, 256 * K], &["all_reduce -b 2K -e 256K -R 2"]),
         Key::StreamBytes => (&[2 * M, 8 * M, 16 * M, 64 * M], &["all_gather -b 2M -e 32M -f 4"]),
         Key::FarNanoseconds => (&[0, 300, 450, 900], &["broadcast -b 8K -e 2M -f 4"]),
+        Key::PollPauses => (&[0, 1, 2, 4], &["all_reduce -b 8 -e 512 -f 4"]),
         // More would always be faster, at the cost of the work that a GPU does meanwhile.
         Key::Blocks if sharing == Some(Sharing::Distinct) => (&[16, 32, 64], LARGE_ON_GPU),
         Key::Blocks => (&[16, 32, 64, 256], LARGE_ON_GPU),

@@ -55,6 +55,8 @@ keys! {
     StreamBytes = "stream_bytes", Cpu, 0..=4 * G;
     /// If taking a page back from a peer's cache takes longer, what is shared is written past the caches.
     FarNanoseconds = "far_nanoseconds", Cpu, 0..=M;
+    /// How often a rank pauses between its post and its first look for its peers'.
+    PollPauses = "poll_pauses", Cpu, 0..=64;
 
     /// The most blocks in a rank's kernel.
     Blocks = "blocks", Gpu, 1..=256;
