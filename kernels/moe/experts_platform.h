@@ -4,13 +4,6 @@
 #include "experts_layout.h"
 #include "platform.h"
 
-// No simulated block has more than two.
-#if defined(OXCCL_TARGET_SIM)
-constexpr u32 kBlockWaves = 2;
-#else
-constexpr u32 kBlockWaves = kProductWaves;
-#endif
-
 DEVICE u32 least(u32 a, u32 b) { return a < b ? a : b; }
 
 // `uniform` tells the compiler that all of a wave's lanes have the same value. `add_in_block` returns what was there.

@@ -72,7 +72,7 @@ DEVICE void sort_slots(const Tiling& tiling) {
   empty_the_rest(tiling, tiles);
 }
 
-// For rows that are grouped already. With any bad offset there are no tiles.
+// For rows that are grouped already. With any bad offset there are no tiles, and all of the output is NaNs.
 DEVICE void tile_groups(const Tiling& tiling) {
   __shared__ u32 tiles;
   const i32* offsets = (const i32*)tiling.routing;
@@ -86,10 +86,13 @@ DEVICE void tile_groups(const Tiling& tiling) {
     for (u32 expert = threadIdx.x; expert < tiling.experts; expert += blockDim.x) {
       add_tiles(tiling, tiles, expert, offsets[expert], offsets[expert + 1] - offsets[expert]);
     }
-  } else if (threadIdx.x == 0) {
+  } else {
     u32 expert = 0;
     while (expert + 1 < tiling.experts && is_range(expert)) ++expert;
-    report(tiling, kBadOffsets, expert, offsets[expert], offsets[expert + 1]);
+    if (threadIdx.x == 0) report(tiling, kBadOffsets, expert, offsets[expert], offsets[expert + 1]);
+    for (u64 nth = threadIdx.x; nth < u64(tiling.rows) * tiling.vectors; nth += blockDim.x) {
+      ((Vector*)tiling.output)[nth] = {{~0u, ~0u, ~0u, ~0u}};
+    }
   }
   __syncthreads();
   empty_the_rest(tiling, tiles);

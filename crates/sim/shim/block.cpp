@@ -23,7 +23,7 @@ struct Block {
 
 namespace {
 
-constexpr unsigned max_threads = 128;
+constexpr unsigned max_threads = 4 * warpSize;
 constexpr size_t max_parameter_bytes = 4096;
 constexpr size_t canary = 0x5afe57ac;
 

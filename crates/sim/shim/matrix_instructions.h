@@ -43,7 +43,7 @@ using Mfma = InParts<64, kDepth, kDepth / 4>;
 template <class Layout, class Element>
 __noinline__ void multiply(float* d, const void* a, const void* b) {
     static_assert(Layout::kLanes == warpSize, "the instruction is for another width of wave");
-    constexpr int kWaves = 2;
+    constexpr int kWaves = 4;
     __shared__ float rows_of_a[kWaves][16][Layout::kDepth], columns_of_b[kWaves][16][Layout::kDepth];
     const int wave = threadIdx.x / warpSize, lane = threadIdx.x % warpSize;
     const auto for_operands = [&](auto visit) {

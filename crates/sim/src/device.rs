@@ -33,7 +33,7 @@ impl Machine {
     }
 
     pub fn max_threads(&self) -> c_int {
-        2 * self.wave
+        4 * self.wave
     }
 
     fn from_environment() -> Result<Self> {
@@ -129,7 +129,8 @@ extern "C" fn cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, ordinal:
     gpu(ordinal)?;
     let machine = Machine::get()?;
     value.set(match attribute {
-        MAX_THREADS_PER_BLOCK => machine.max_threads(),
+        // Kernels that take all that they can get then cost less.
+        MAX_THREADS_PER_BLOCK => machine.max_threads() / 2,
         MULTIPROCESSOR_COUNT => machine.multiprocessors,
         COMPUTE_MODE => 0,
         MULTICAST_SUPPORTED => machine.has_multicast.into(),

@@ -12,7 +12,6 @@ use crate::{module, multicast, stack, stream};
 
 /// As on a real GPU, the rest of a very large grid waits for earlier blocks to return.
 const RESIDENT_BLOCKS: c_uint = 256;
-const MAX_THREADS: usize = 128;
 /// Not a power of two, so that the stacks' tops fall in different cache sets.
 const STACK_BYTES: usize = (128 << 10) + 320;
 
@@ -120,7 +119,8 @@ impl Launch {
 }
 
 fn new_stacks() -> Result<Pages> {
-    let stacks = Pages::reserve((MAX_THREADS * STACK_BYTES).next_multiple_of(page_bytes()), page_bytes())?;
+    let threads = Machine::get()?.max_threads() as usize;
+    let stacks = Pages::reserve((threads * STACK_BYTES).next_multiple_of(page_bytes()), page_bytes())?;
     stacks.open(stacks.start, stacks.bytes)?;
     // SAFETY: advice on our own range. Little of it is touched, and huge pages would make all of it real.
     unsafe { libc::madvise(stacks.start as *mut _, stacks.bytes, libc::MADV_NOHUGEPAGE) };

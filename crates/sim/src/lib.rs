@@ -11,7 +11,7 @@
 //! | Variable | Values | Default |
 //! |---|---|---|
 //! | `OXCCL_SIM_GPUS` | 1 to 8, or 0 for a driver that finds no device | 1 |
-//! | `OXCCL_SIM_WAVE` | 32 or 64; a block has at most two waves | 32 |
+//! | `OXCCL_SIM_WAVE` | 32 or 64; a block has at most four waves, and the GPU reports two | 32 |
 //! | `OXCCL_SIM_SMS` | the multiprocessors that each GPU reports | 4 |
 //! | `OXCCL_SIM_PEER_ACCESS` | `yes`; `no`, which refuses it; `broken`, which grants it to other memory | `yes` |
 //! | `OXCCL_SIM_MULTICAST` | `yes` or `no` | `no` |

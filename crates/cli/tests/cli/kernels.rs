@@ -58,6 +58,19 @@ fn packs_are_built_alike_however_many_at_once() {
 }
 
 #[test]
+fn mixtures_of_experts_have_packs_of_their_own() {
+    let home = Home::new();
+    home.run("build -t gfx942 -o .").expect(0, "");
+    home.run("build -t gfx942 -o . --moe").expect(0, "");
+    let listed = home.run("list .").expect(0, "").stdout;
+    let has = |words: [&str; 3]| listed.lines().any(|line| words.iter().all(|word| line.contains(word)));
+    assert!(has([" ok ", "collectives", "oxccl-gfx942.pack"]), "{listed}");
+    assert!(has([" ok ", "experts", "oxccl-moe-gfx942.pack"]) && listed.matches("experts").count() == 1, "{listed}");
+    fs::write(home.0.path().join("oxccl-gfx942.pack"), home.file("oxccl-moe-gfx942.pack")).unwrap();
+    home.run("verify .").expect(1, "1 pack cannot be loaded");
+}
+
+#[test]
 fn a_target_that_fails_costs_no_other() {
     let home = Home::new();
     home.run("build -t gfx950 gfx942 -o out").expect(1, "crashed with signal 9").expect(1, "1 of 2 targets failed");

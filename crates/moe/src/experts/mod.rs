@@ -72,7 +72,7 @@ impl Experts {
     }
 
     /// Reports, once, an expert id or an offset that a GPU has found to be out of range since the last check. Such a
-    /// call writes nothing outside its output. On the CPU the call itself fails.
+    /// call leaves NaNs in its output, and writes nothing outside it. On the CPU the call itself fails.
     pub fn check(&self) -> Result<()> {
         if let Backend::Gpu(gpu) = &self.backend { gpu.check() } else { Ok(()) }
     }
@@ -81,7 +81,7 @@ impl Experts {
     ///
     /// # Safety
     /// The buffers have the sizes that the call implies. They and the stream stay valid until the call is done, and
-    /// nothing else writes them or reads the output meanwhile.
+    /// nothing else writes them or reads the output meanwhile. A captured call must not run beside another.
     pub unsafe fn routed_raw(&mut self, weights: Weights, call: Routed, stream: StreamHandle) -> Result<()> {
         let Routed { count, topk, .. } = call;
         ensure!(topk > 0, InvalidArgument, "experts: topk is 0");

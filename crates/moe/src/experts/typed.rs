@@ -42,7 +42,7 @@ impl<B: ?Sized> ExpertWeights<'_, B> {
 
 /// The experts' calls on device buffers, from [`Experts::on`]. They return once they are queued.
 ///
-/// Calls share scratch memory, so the program must order those on different streams.
+/// They run in the order in which they are made, whatever their streams, since they share scratch memory.
 #[derive(Debug)]
 pub struct ExpertsOnStream<'a> {
     experts: &'a mut Experts,

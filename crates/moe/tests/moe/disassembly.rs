@@ -8,17 +8,17 @@ use oxccl_core::Settings;
 use oxccl_moe::kernels::SOURCES;
 use oxccl_packs::{Supply, Target, parse_targets};
 
-/// For f16 and for bf16.
-fn instructions(target: &str) -> [&'static str; 2] {
-    match target {
+/// For f16 and for bf16, if it has a matrix unit.
+fn instructions(target: &str) -> Option<[&'static str; 2]> {
+    Some(match target {
         "gfx908" => ["v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x8bf16"],
         "gfx90a" => ["v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x16bf16_1k"],
         "gfx942" | "gfx950" => ["v_mfma_f32_16x16x16_f16", "v_mfma_f32_16x16x16_bf16"],
-        "gfx1030" => ["v_add_f32"; 2],
+        "gfx1030" => return None,
         "gfx1250" => ["v_wmma_f32_16x16x32_f16", "v_wmma_f32_16x16x32_bf16"],
         _ if target.starts_with("gfx") => ["v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16"],
         _ => ["HMMA.16816.F32 ", "HMMA.16816.F32.BF16"],
-    }
+    })
 }
 
 fn disassemble(target: &Target, settings: &Settings, disassembler: &[&str]) -> String {
@@ -36,11 +36,12 @@ fn check(targets: &str, settings: &Settings, disassembler: &[&str], label: &str,
     let mut faults = Vec::new();
     for target in parse_targets(targets, || Ok(Vec::new())).unwrap() {
         let text = disassemble(&target, settings, disassembler);
-        for (dtype, instruction) in ["f16", "bf16"].into_iter().zip(instructions(target.name())) {
+        for (nth, dtype) in ["f16", "bf16"].into_iter().enumerate() {
             let name = format!("oxccl_experts_product_{dtype}");
             let code =
                 text.split(label).find(|function| function.lines().take(1).any(|it| it.contains(&name))).expect(&name);
-            faults.extend((!code.contains(instruction)).then(|| format!("{target}: {name} lacks {instruction}")));
+            let lacking = instructions(target.name()).map(|both| both[nth]).filter(|it| !code.contains(it));
+            faults.extend(lacking.map(|it| format!("{target}: {name} lacks {it}")));
             faults.extend(spills.iter().filter(|it| code.contains(*it)).map(|it| format!("{target}: {name} has {it}")));
         }
     }

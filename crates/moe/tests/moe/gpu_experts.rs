@@ -1,11 +1,15 @@
 //! The experts alone, on the simulated GPU with each matrix unit. The ignored tests need a real one.
 
-use std::ptr;
+use std::path::Path;
+use std::{fs, ptr};
 
 use oxccl::gpu::{DeviceBuffer, Gpu, Stream};
 use oxccl::{Device, Element, bf16, f16};
+use oxccl_core::Settings;
 use oxccl_gpu::Graph;
+use oxccl_moe::kernels::SOURCES;
 use oxccl_moe::{ExpertShape, ExpertWeights, Experts, raw};
+use oxccl_packs::{Image, Pack, Supply, Target};
 
 use crate::support::{Batch, Model, assert_refused, bits, in_child, simulated};
 
@@ -77,8 +81,8 @@ fn matches_f64<T: Element>((count, hidden, inter, experts, topk): Shape, every: 
 
 /// The sizes leave a part of a step, a chunk, a strip and a block, and the first product is split. The experts get tiles
 /// of every width, several tiles, and no rows.
-fn ragged_tiles_are_right_in_any_batch<T: Element>() {
-    let (hidden, counts) = (1096, [1, 0, 20, 107]);
+fn ragged_tiles_are_right_in_any_batch<T: Element>(hidden: usize) {
+    let counts = [1, 0, 20, 107];
     let mut gpu = Loaded::new(Model::<T>::new(hidden, 72, counts.len()), 132);
     let mut batch = gpu.model.batch(1, 132, 1);
     batch.ids = Vec::from_iter((0..).zip(counts).flat_map(|(id, count)| vec![id; count]).chain([-1; 4]));
@@ -94,7 +98,7 @@ fn ragged_tiles_are_right_in_any_batch<T: Element>() {
 fn the_matrix_unit_is_right() {
     matches_f64::<bf16>((64, 256, 128, 4, 2), 1);
     matches_f64::<bf16>((129, 1024, 256, 8, 2), 1);
-    ragged_tiles_are_right_in_any_batch::<f16>();
+    ragged_tiles_are_right_in_any_batch::<f16>(1096);
 }
 
 fn slots_may_be_dropped_or_name_one_expert() {
@@ -131,6 +135,19 @@ fn a_graph_follows_its_routing() {
     }
 }
 
+/// The first call is slow, and the second reads its last row.
+fn calls_on_two_streams_keep_their_order() {
+    let mut gpu = Loaded::new(Model::<bf16>::new(512, 256, 1), 500);
+    let (tokens, both) = (gpu.model.batch(9, 500, 1).tokens, [[0, 500], [499, 500]]);
+    let expected = both.iter().fold(tokens.clone(), |rows, offsets| gpu.grouped(&rows, offsets));
+    let (mut rows, offsets) = (gpu.upload(&tokens), both.map(|offsets| gpu.upload(&offsets)));
+    let (other, [gate_up, down]) = (Stream::new(gpu.stream.gpu()).unwrap(), &gpu.weights);
+    for (stream, offsets) in [&gpu.stream, &other].into_iter().zip(&offsets) {
+        gpu.experts.on(stream).grouped(ExpertWeights { gate_up, down }, &mut rows, offsets).unwrap();
+    }
+    assert!(bits(&rows.to_vec(&other).unwrap()) == bits(&expected));
+}
+
 fn bad_input_is_named_and_harms_nothing_else() {
     let mut gpu = Loaded::new(Model::<f16>::new(16, 8, 4), 6);
     let good = gpu.model.batch(8, 3, 2);
@@ -149,7 +166,7 @@ fn bad_input_is_named_and_harms_nothing_else() {
         ([0, 1, 2, 2, 4], "expert 3 the rows from 2 up to 4, but must ascend within 0 to 3"),
         ([-1, 0, 0, 0, 0], "expert 0 the rows from -1 up to 0,"),
     ] {
-        assert_eq!(gpu.grouped(&good.tokens, &offsets), good.tokens);
+        assert!(gpu.grouped(&good.tokens, &offsets).iter().all(|it| it.is_nan()));
         assert_refused(gpu.experts.check(), words);
     }
 
@@ -165,6 +182,9 @@ fn bad_input_is_named_and_harms_nothing_else() {
 }
 
 fn the_calls_are_right() {
+    // With four splits, where the others have two.
+    ragged_tiles_are_right_in_any_batch::<bf16>(2056);
+    calls_on_two_streams_keep_their_order();
     slots_may_be_dropped_or_name_one_expert();
     a_graph_follows_its_routing();
     bad_input_is_named_and_harms_nothing_else();
@@ -184,21 +204,41 @@ on_simulated!(mma at 32, rdna3 at 32, rdna4 at 32, gfx1250 at 32, cdna at 64, cd
 
 #[test]
 fn calls() {
-    in_child("", &[&simulated()[..], &[("OXCCL_SIM_MATRIX", "mma".into())]].concat(), the_calls_are_right);
+    in_child("", &simulated(), the_calls_are_right);
+}
+
+#[test]
+fn a_pack_of_their_own_needs_no_compiler() {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("moe-packs");
+    let settings = [&simulated()[..], &[("OXCCL_KERNEL_PATH", folder.display().to_string())]].concat();
+    let without_compiler = [&settings[..], &[("OXCCL_NVRTC_LIBRARY", "/absent.so".into())]].concat();
+    in_child("no pack", &without_compiler, || {
+        let _ = fs::remove_dir_all(&folder);
+        let error = Experts::new(Device::Gpu(Gpu::new(0).unwrap()), Model::<f16>::new(8, 8, 1).shape, 1).unwrap_err();
+        assert!(error.message().contains("`oxccl kernels build --targets sm_032 --moe --out DIR`"), "{error}");
+    });
+    in_child("build", &settings, || {
+        let (settings, target) = (Settings::from_env().unwrap(), Target::of_gpu("sm_032").unwrap());
+        let supply = Supply { sources: &SOURCES, settings: &settings, driver_release: None };
+        let code = supply.image(*SOURCES.programs.iter().find(|it| it.0 == "experts.cu").unwrap(), &target).unwrap();
+        let image = Image { program: "experts", compiler: "c++".into(), cuda_release: 0, code };
+        let pack = Pack::new(&target, &SOURCES, &[image]).unwrap();
+        fs::create_dir_all(&folder).and(pack.save(&folder.join("oxccl-moe-sm_032.pack"))).unwrap();
+    });
+    in_child("pack", &without_compiler, || matches_f64::<f16>((2, 64, 32, 2, 1), 1));
 }
 
 #[test]
 #[ignore = "it needs a GPU"]
 fn real_small_layers() {
     the_matrix_unit_is_right();
-    ragged_tiles_are_right_in_any_batch::<bf16>();
     the_calls_are_right();
 }
 
 #[test]
 #[ignore = "it needs a GPU"]
 fn real_large_layer() {
-    matches_f64::<bf16>((333, 4096, 2048, 17, 9), 8);
+    matches_f64::<bf16>((333, 4096, 2048, 17, 9), 1);
     matches_f64::<f16>((333, 4096, 2048, 17, 9), 83);
 }
 

@@ -13,9 +13,10 @@ pub const TILE_ROWS: usize = 96;
 /// The sort has a counter for each in shared memory.
 pub const MAX_EXPERTS: usize = 4096;
 
-/// The largest blocks.
+/// Those of a product's block.
+pub const BLOCK_WAVES: usize = 4;
+/// The largest blocks of the other kernels.
 pub const TILING_THREADS: usize = 512;
-pub const PRODUCT_WAVES: usize = 4;
 pub const MIXTURE_THREADS: usize = 128;
 
 pub const NO_FAULT: u32 = 0;
@@ -47,6 +48,9 @@ shared_structs! {
         slot_of_row: u64,
         token_of_row: u64,
         fault: u64,
+        /// The call's, and the vectors of one of its rows.
+        output: u64,
+        vectors: u32,
         rows: u32,
         topk: u32,
         experts: u32,
@@ -99,7 +103,7 @@ pub fn header() -> String {
         ("TileRows", TILE_ROWS),
         ("MaxExperts", MAX_EXPERTS),
         ("TilingThreads", TILING_THREADS),
-        ("ProductWaves", PRODUCT_WAVES),
+        ("BlockWaves", BLOCK_WAVES),
         ("MixtureThreads", MIXTURE_THREADS),
         ("NoFault", NO_FAULT as usize),
         ("BadId", BAD_ID as usize),

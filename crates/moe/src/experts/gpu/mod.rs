@@ -4,8 +4,8 @@ pub mod layout;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use oxccl_core::{Result, StreamHandle, ensure};
-use oxccl_gpu::{Allocation, Function, Gpu, Pinned, Program};
+use oxccl_core::{Result, StreamHandle, ensure, error, log};
+use oxccl_gpu::{Allocation, Function, Gpu, Pinned, Program, Succession};
 
 use self::layout::*;
 use super::call::{ExpertShape, Grouped, Routed, Weights, bad_id, bad_offsets};
@@ -21,6 +21,8 @@ pub struct GpuExperts {
     shape: ExpertShape,
     program: &'static Program,
     kernels: Kernels,
+    /// Calls share the scratch.
+    order: Succession,
     /// Freeing it waits for the kernels, so it is dropped before the fault that they may write.
     scratch: Scratch,
     fault: Pinned,
@@ -68,7 +70,7 @@ impl GpuExperts {
             mix: find(&format!("mix_{dtype}"))?,
         };
         let (scratch, fault) = (Scratch::new(gpu, shape, max_rows)?, Pinned::new(gpu, size_of::<Fault>())?);
-        Ok(Self { gpu, shape, program, kernels, scratch, fault })
+        Ok(Self { gpu, shape, program, kernels, order: Succession::new(gpu)?, scratch, fault })
     }
 
     /// # Safety
@@ -76,39 +78,47 @@ impl GpuExperts {
     pub unsafe fn routed(&mut self, weights: Weights, call: Routed, stream: StreamHandle) -> Result<()> {
         let (ids, route_weights) = (self.reach("ids", call.ids)?, self.reach("route_weights", call.route_weights)?);
         let (tokens, output) = (self.reach("tokens", call.tokens)?, self.reach("output", call.output)?);
-        let (tiling, Scratch { results, .. }) = (self.tiling(ids, call.count * call.topk, call.topk), &self.scratch);
-        let [gate_up, down] = self.products(weights, &tiling, (tokens, *results))?;
-        let vectors = self.shape.hidden / VECTOR_ELEMENTS;
+        let (tiling, results) = (self.tiling(ids, call.count * call.topk, call.topk, output), self.scratch.results);
+        let [gate_up, down] = self.products(weights, &tiling, (tokens, results))?;
         let mixture = Mixture {
-            results: *results,
+            results,
             ids,
             route_weights,
             output,
             tokens: call.count as u32,
             topk: tiling.topk,
-            vectors: vectors as u32,
+            vectors: tiling.vectors,
             experts: tiling.experts,
         };
-        let threads = self.threads(MIXTURE_THREADS);
+        let gate_up = self.with_grid(Product { input_rows: tiling.token_of_row, ..gate_up });
+        let down = self.with_grid(Product { output_rows: tiling.slot_of_row, ..down });
+        let (kernels, threads) = (&self.kernels, self.threads(MIXTURE_THREADS));
+        let (one_block, blocks) = (self.one_block(), (call.count * tiling.vectors as usize).div_ceil(threads));
         // SAFETY: the caller's promise. Each kernel gets its own struct, and the scratch holds the call's rows.
         unsafe {
-            self.kernels.sort.launch((1, self.threads(TILING_THREADS)), &tiling, stream)?;
-            self.multiply(Product { input_rows: tiling.token_of_row, ..gate_up }, stream)?;
-            self.multiply(Product { output_rows: tiling.slot_of_row, ..down }, stream)?;
-            self.kernels.mix.launch(((call.count * vectors).div_ceil(threads), threads), &mixture, stream)
+            self.order.queue_raw(stream, || {
+                kernels.sort.launch(one_block, &tiling, stream)?;
+                [gate_up, down]
+                    .iter()
+                    .try_for_each(|(grid, product)| kernels.product.launch(*grid, product, stream))?;
+                kernels.mix.launch((blocks, threads), &mixture, stream)
+            })
         }
     }
 
     /// # Safety
     /// As for [`Self::routed`].
     pub unsafe fn grouped(&mut self, weights: Weights, call: Grouped, stream: StreamHandle) -> Result<()> {
-        let tiling = self.tiling(self.reach("offsets", call.offsets)?, call.count, 1);
-        let buffers = (self.reach("rows", call.rows)?, self.reach("output", call.output)?);
-        let products = self.products(weights, &tiling, buffers)?;
+        let (rows, output) = (self.reach("rows", call.rows)?, self.reach("output", call.output)?);
+        let tiling = self.tiling(self.reach("offsets", call.offsets)?, call.count, 1, output);
+        let products = self.products(weights, &tiling, (rows, output))?.map(|product| self.with_grid(product));
+        let (kernels, one_block) = (&self.kernels, self.one_block());
         // SAFETY: as above.
         unsafe {
-            self.kernels.tile.launch((1, self.threads(TILING_THREADS)), &tiling, stream)?;
-            products.into_iter().try_for_each(|product| self.multiply(product, stream))
+            self.order.queue_raw(stream, || {
+                kernels.tile.launch(one_block, &tiling, stream)?;
+                products.iter().try_for_each(|(grid, product)| kernels.product.launch(*grid, product, stream))
+            })
         }
     }
 
@@ -125,10 +135,11 @@ impl GpuExperts {
         let rows = fault.rows.load(Relaxed) as usize;
         // Pairs with the acquire there.
         fault.kind.store(NO_FAULT, Release);
-        Err(match kind {
+        let cause = match kind {
             BAD_ID => bad_id(index, first as usize, second as i64, self.shape.experts),
             _ => bad_offsets(index, first as i32, second as i32, rows),
-        })
+        };
+        Err(error!(InvalidArgument, "an earlier call gave NaNs: {cause}"))
     }
 
     fn reach<T>(&self, name: &str, pointer: *const T) -> Result<u64> {
@@ -141,7 +152,11 @@ impl GpuExperts {
         wanted.min(self.program.threads_per_block)
     }
 
-    fn tiling(&self, routing: u64, rows: usize, topk: usize) -> Tiling {
+    fn one_block(&self) -> (usize, usize) {
+        (1, self.threads(TILING_THREADS))
+    }
+
+    fn tiling(&self, routing: u64, rows: usize, topk: usize, output: u64) -> Tiling {
         let Scratch { tiles, slot_of_row, token_of_row, .. } = self.scratch;
         Tiling {
             routing,
@@ -149,6 +164,8 @@ impl GpuExperts {
             slot_of_row,
             token_of_row,
             fault: self.fault.address(),
+            output,
+            vectors: (self.shape.hidden / VECTOR_ELEMENTS) as u32,
             rows: rows as u32,
             topk: topk as u32,
             experts: self.shape.experts as u32,
@@ -167,15 +184,11 @@ impl GpuExperts {
         ])
     }
 
-    /// Chooses the grid, and queues the product.
-    ///
-    /// # Safety
-    /// As for [`Function::launch`].
-    unsafe fn multiply(&self, product: Product, stream: StreamHandle) -> Result<()> {
-        let threads = self.threads(PRODUCT_WAVES * self.program.wave);
-        let waves = threads / self.program.wave;
-        let splits = 1 << (product.depth as usize / LEAST_SPLIT_DEPTH).clamp(1, waves).ilog2();
-        let blocks_per_tile = (product.width as usize).div_ceil(waves / splits * (STRIP_ROWS >> product.is_gated));
+    /// Its blocks and threads, and the product with its work dealt out to them.
+    fn with_grid(&self, product: Product) -> ((usize, usize), Product) {
+        let splits = 1 << (product.depth as usize / LEAST_SPLIT_DEPTH).clamp(1, BLOCK_WAVES).ilog2();
+        let blocks_per_tile =
+            (product.width as usize).div_ceil(BLOCK_WAVES / splits * (STRIP_ROWS >> product.is_gated));
         let spare_tiles = (SPARE_BLOCKS * self.program.multiprocessors).div_ceil(blocks_per_tile);
         let grid_tiles = (self.shape.experts + spare_tiles).min(product.most_tiles as usize);
         let product = Product {
@@ -184,8 +197,15 @@ impl GpuExperts {
             grid_tiles: grid_tiles as u32,
             ..product
         };
-        // SAFETY: the caller's promise.
-        unsafe { self.kernels.product.launch((grid_tiles * blocks_per_tile, threads), &product, stream) }
+        ((grid_tiles * blocks_per_tile, BLOCK_WAVES * self.program.wave), product)
+    }
+}
+
+impl Drop for GpuExperts {
+    fn drop(&mut self) {
+        if let Err(error) = self.check() {
+            log::warn(format_args!("{error}"));
+        }
     }
 }
 
