@@ -51,7 +51,8 @@ EXCHANGE_KERNEL(send_tokens) {
       if (places[nth]) copy_scales((const char*)job.input_scales + 4 * token * groups, groups, places[nth] + hidden);
     }
   }
-  NO_UNROLL for (u32 expert = blockIdx.x * blockDim.x + threadIdx.x; expert < job.layout.experts; expert += gridDim.x * blockDim.x) {
+  const u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
+  NO_UNROLL for (u32 expert = thread; expert < job.layout.experts; expert += gridDim.x * blockDim.x) {
     const u32 rank = call.owner(expert);
     ((u32*)call.message_to(rank))[expert - call.first_expert_of(rank)] = starts[expert + 1] - starts[expert];
   }
@@ -85,7 +86,8 @@ EXCHANGE_KERNEL(deliver) {
   const Context call(job, kReceive);
   const Layout& layout = job.layout;
   const u32 hidden = layout.hidden, rows = call.runs()[layout.local_experts * layout.ranks];
-  bool is_well = call.may_start(call.number) && (rows <= job.capacity || call.refuse(kOverCapacity, rows, job.capacity));
+  bool is_well = call.may_start(call.number);
+  if (is_well && rows > job.capacity) is_well = call.refuse(kOverCapacity, rows, job.capacity);
   NO_UNROLL for (u32 index = blockIdx.x; is_well && index < rows; index += gridDim.x) {
     const u32 rank = source_of(call, index), nth = index - call.shares()[rank].first;
     const Header header = call.header_from(rank);
@@ -108,7 +110,8 @@ EXCHANGE_KERNEL(deliver) {
       continue;
     }
     copy_row(token, bytes, to);
-    if (job.output_scales) copy_scales(token + hidden, layout.groups, (char*)job.output_scales + 4 * row * layout.groups);
+    const u32 groups = layout.groups;
+    if (job.output_scales) copy_scales(token + hidden, groups, (char*)job.output_scales + 4 * row * groups);
   }
   call.end_receive(is_well);
 }
@@ -132,7 +135,8 @@ EXCHANGE_KERNEL(send_results) {
     if (threadIdx.x == 0 && call.has(kCarriesValues)) {
       *(float*)place(layout.values, job.staged_values, sizeof(float)) = ((const float*)job.input_values)[origin.row];
     }
-    if (call.has(kCarriesRows)) copy_row((const char*)job.input + origin.row * bytes, bytes, place(layout.body, staged_rows, bytes));
+    const char* const from = (const char*)job.input + origin.row * bytes;
+    if (call.has(kCarriesRows)) copy_row(from, bytes, place(layout.body, staged_rows, bytes));
   }
   call.end_send([&](u32 rank, Header&, Parcel* parcels) {
     const Share share = shares[rank];
@@ -180,7 +184,8 @@ EXCHANGE_KERNEL(sum) {
       const Result result = result_of(call, index);
       rows[nth] = result.row;
       weights[nth] = job.weights ? ((const float*)job.weights)[index] : 1;
-      if (stretch == 0 && call.has(kCarriesValues)) ((float*)job.output_values)[index] = result.value ? *result.value : 0;
+      float* const value = (float*)job.output_values + index;
+      if (stretch == 0 && call.has(kCarriesValues)) *value = result.value ? *result.value : 0;
     }
     __syncthreads();
     if (!call.has(kCarriesRows) || vector >= vectors) continue;

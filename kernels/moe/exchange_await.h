@@ -22,11 +22,13 @@ DEVICE bool await_with_gin(const Context& call, u32 ranks) {
     if (++polls % kSpinsPerCheck == 0) ++named;
     while (named > first && named < ranks && has_sent(call, named)) ++named;
     if (named < first || named >= ranks) named = first;
-    awaited.kind = named == ranks ? Awaited::kGinProxy : call.is_near(named) ? Awaited::kPeerStores : Awaited::kPeerPuts;
+    const Awaited::Kind by = call.is_near(named) ? Awaited::kPeerStores : Awaited::kPeerPuts;
+    awaited.kind = named == ranks ? Awaited::kGinProxy : by;
     awaited.peer = named == ranks ? int(Awaited::kAnyRank) : int(named);
     return first == ranks && gin::is_finished(state, posted);
   };
-  return gin::help_until(ncclCoopCta(), comm, {Awaited::kGinProxy, call.job.form, Awaited::kAnyRank}, is_over) == ncclSuccess;
+  const Awaited awaited = {Awaited::kGinProxy, call.job.form, Awaited::kAnyRank};
+  return gin::help_until(ncclCoopCta(), comm, awaited, is_over) == ncclSuccess;
 }
 
 DEVICE bool await_near(const Context& call) {

@@ -60,7 +60,7 @@ enum Stage { kRoute, kSend, kReceive };
 struct Context {
   const Job& job;
   const Layout& layout;
-  // All that a kernel checks first is asked for at once, since each load takes a tenth of a small call's kernel.
+  // All that a kernel checks first is asked for at once, since a small call's time is that of its loads.
   const Progress at_start;
   const Summary summary_at_start;
   const bool had_stopped;
@@ -76,7 +76,9 @@ struct Context {
         summary_at_start(stage == kRoute ? Summary() : summary()),
         had_stopped(has_stopped(job.comm)),
         number(at_start.sent + (stage != kReceive)),
-        clock(stage == kSend && layout.ranks > 1 && blockIdx.x == 0 && threadIdx.x == 0 ? load_relaxed(&job.comm.watch->clock) : 0) {}
+        clock(stage == kSend && layout.ranks > 1 && blockIdx.x == 0 && threadIdx.x == 0
+                  ? load_relaxed(&job.comm.watch->clock)
+                  : 0) {}
 
   DEVICE bool has(u32 bit) const { return job.form & bit; }
   DEVICE u32 first_expert_of(u32 rank) const { return u64(rank) * layout.experts / layout.ranks; }
@@ -154,7 +156,8 @@ struct Context {
   // Every thread of a kernel that gives results calls this last. A failure holds the stream until the host lets go, so
   // that later work cannot consume what is unfinished.
   DEVICE void end_receive(bool is_well) const {
-    NO_UNROLL for (u32 expert = threadIdx.x; blockIdx.x == 0 && job.offsets && expert <= layout.local_experts; expert += blockDim.x) {
+    const u32 offsets = blockIdx.x == 0 && job.offsets ? layout.local_experts + 1 : 0;
+    NO_UNROLL for (u32 expert = threadIdx.x; expert < offsets; expert += blockDim.x) {
       ((u32*)job.offsets)[expert] = is_well ? runs()[expert * layout.ranks] : 0;
     }
     if (is_well || threadIdx.x != 0 || swap(&progress().has_held, 1)) return;
@@ -210,7 +213,8 @@ struct Context {
     }
     // The header's number is the signal. This half's was last that of two calls ago, or 0.
     const ncclGin_StrongVASignalAdd signal = {window, place, number == 1 ? 1u : 2u};
-    gin.put(world, rank, window, place + sizeof(u64), window, staged + sizeof(u64), sizeof(Header) - sizeof(u64), signal);
+    constexpr u64 kRest = sizeof(u64);
+    gin.put(world, rank, window, place + kRest, window, staged + kRest, sizeof(Header) - kRest, signal);
   }
 };
 

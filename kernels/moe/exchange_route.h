@@ -27,7 +27,8 @@ DEVICE void place_slots(const Context& call, u32 expert) {
 
 DEVICE void place_tokens(const Context& call, u32 rank) {
   const u64* const ids = (const u64*)call.job.ids;
-  const u32 topk = call.layout.topk, first = call.first_expert_of(rank), experts = call.first_expert_of(rank + 1) - first;
+  const u32 topk = call.layout.topk, first = call.first_expert_of(rank);
+  const u32 experts = call.first_expert_of(rank + 1) - first;
   const Run run(call.job.tokens);
   u32 needed = 0;
   NO_UNROLL for (u32 token = run.first; token < run.end; ++token) {

@@ -58,7 +58,9 @@ DEVICE void copy_row(const char* from, u32 bytes, char* to) {
 }
 
 DEVICE void copy_scales(const char* from, u32 groups, char* to) {
-  NO_UNROLL for (u32 group = threadIdx.x; group < groups; group += blockDim.x) ((u32*)to)[group] = ((const u32*)from)[group];
+  NO_UNROLL for (u32 group = threadIdx.x; group < groups; group += blockDim.x) {
+    ((u32*)to)[group] = ((const u32*)from)[group];
+  }
 }
 
 // Writes a row as e4m3 and then its scales, to each of the `count` `places` that is not null.
@@ -89,7 +91,8 @@ DEVICE void quantize(const char* from, u32 hidden, char* const* places, u32 coun
       const float largest = bit_cast<float>(bits), factor = kLargestE4m3 / largest, scale = largest / kLargestE4m3;
       Chunk<8> codes = {};
       UNROLL for (u32 j = 0; j < 4; ++j) {
-        codes.words[j / 2] |= narrow_pair<F8E4M3>(values.at[2 * j] * factor, values.at[2 * j + 1] * factor) << j % 2 * 16;
+        const u32 two = narrow_pair<F8E4M3>(values.at[2 * j] * factor, values.at[2 * j + 1] * factor);
+        codes.words[j / 2] |= two << j % 2 * 16;
       }
       NO_UNROLL for (u32 nth = 0; nth < count && vector < end; ++nth) {
         if (!places[nth]) continue;
@@ -107,7 +110,9 @@ DEVICE void dequantize(const char* from, u32 hidden, char* to) {
     const Chunk<8> codes = ((const Chunk<8>*)from)[vector];
     const float scale = ((const float*)(from + hidden))[vector * kPerVector / kGroup];
     Floats values;
-    UNROLL for (u32 i = 0; i < kPerVector; ++i) values.at[i] = F8E4M3::widen(u8(codes.words[i / 4] >> i % 4 * 8)) * scale;
+    UNROLL for (u32 i = 0; i < kPerVector; ++i) {
+      values.at[i] = F8E4M3::widen(u8(codes.words[i / 4] >> i % 4 * 8)) * scale;
+    }
     ((Vector*)to)[vector] = narrow<Element>(values);
   }
 }

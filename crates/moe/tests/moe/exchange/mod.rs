@@ -15,7 +15,9 @@ macro_rules! platforms {
             platforms!(@tests [$($attribute)?] $scenarios);
         }
     )*};
-    (@tests $attribute:tt [$($module:ident::$scenario:ident),*]) => { $(platforms!(@test $attribute $module $scenario);)* };
+    (@tests $attribute:tt [$($module:ident::$scenario:ident),*]) => {
+        $(platforms!(@test $attribute $module $scenario);)*
+    };
     (@test [$($attribute:meta)?] $module:ident $scenario:ident) => {
         #[test]
         $(#[$attribute])?
@@ -46,15 +48,17 @@ const fn gpu(ranks: usize, per_process: usize) -> Platform {
 
 platforms! {
     cpu_alone = cpu(1, 1) => [results::every_form, results::safe_calls];
-    cpu_threads = cpu(5, 5) => [results::every_form, results::halves, results::safe_calls, failures::refusals, failures::faults];
+    cpu_threads = cpu(5, 5)
+        => [results::every_form, results::halves, results::safe_calls, failures::refusals, failures::faults];
     cpu_processes = cpu(3, 1) => [results::halves, failures::abort, failures::late_rank, failures::killed_rank];
     cpu_hosts = Platform { hosts: &[0, 1, 0, 2], ..cpu(4, 1) }
         => [results::every_form, results::halves, failures::faults, failures::abort, failures::killed_rank];
 
     sim_alone = sim(1, 1, &[]) => [results::every_form, results::graphs, failures::replays_out_of_turn];
-    sim_threads = sim(3, 3, &[])
-        => [results::every_form, results::halves, results::safe_calls, results::graphs, failures::refusals, failures::faults,
-            failures::a_held_stream];
+    sim_threads = sim(3, 3, &[]) => [
+        results::every_form, results::halves, results::safe_calls, results::graphs, failures::refusals,
+        failures::faults, failures::a_held_stream
+    ];
     sim_processes = sim(3, 1, &[WAVE_64]) => [results::every_form, failures::abort, failures::killed_rank];
     sim_gpus = sim(3, 1, &[EIGHT_GPUS]) => [
         results::halves, results::graphs, results::racing, failures::faults, failures::abort, failures::late_rank,
@@ -62,7 +66,8 @@ platforms! {
     ];
     sim_hip = sim(3, 3, &[HIP, WAVE_64]) => [results::halves, results::graphs];
     sim_no_access = sim(2, 2, &[EIGHT_GPUS, NO_ACCESS]) => [results::halves];
-    sim_hosts = Platform { hosts: &[0, 0, 1, 1], ..sim(4, 2, &[EIGHT_GPUS, WAVE_64]) } => [results::every_form, results::graphs];
+    sim_hosts = Platform { hosts: &[0, 0, 1, 1], ..sim(4, 2, &[EIGHT_GPUS, WAVE_64]) }
+        => [results::every_form, results::graphs];
     sim_lone_hosts = Platform { hosts: &[0, 1, 2], ..sim(3, 1, &[EIGHT_GPUS]) }
         => [failures::faults, failures::abort, failures::late_rank, failures::killed_rank];
     sim_hosts_on_one_gpu = Platform { hosts: &[0, 0, 1], ..sim(3, 2, &[]) } => [results::halves];
