@@ -1,7 +1,6 @@
-"""What the drivers share: sizes, the harnesses' output, and summaries."""
+"""What the drivers share: places, sizes, and the harnesses' output."""
 
 import json
-import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +15,7 @@ UNITS = {"G": 1 << 30, "M": 1 << 20, "K": 1 << 10}
 
 @dataclass
 class Figures:
-    """One run of a harness, which prints lines of name=number. Those of one size start with bytes=."""
+    """One run of a harness, which prints lines of name=number. Those of a size start with bytes=."""
 
     overall: dict[str, float] = field(default_factory=dict)
     by_size: dict[int, dict[str, float]] = field(default_factory=dict)
@@ -30,8 +29,7 @@ class Figures:
             except ValueError:
                 continue  # A library's own logging.
             if "bytes" in values:
-                size = int(values.pop("bytes"))
-                figures.by_size[size] = values
+                figures.by_size.setdefault(int(values.pop("bytes")), {}).update(values)
             else:
                 figures.overall.update(values)
         return figures
@@ -44,15 +42,6 @@ def numbers(text: str) -> list[int]:
 
 def size_name(size: int) -> str:
     return next((f"{size // unit}{suffix}" for suffix, unit in UNITS.items() if size % unit == 0), str(size))
-
-
-def summary(ratios: Mapping[int, float]) -> str:
-    """The geometric mean and the worst of ratios by size."""
-    if not ratios:
-        return "not measured"
-    worst = min(ratios, key=lambda size: ratios[size])
-    mean = statistics.geometric_mean(ratios.values())
-    return f"geometric mean {mean:.2f}x, worst {ratios[worst]:.2f}x at {size_name(worst)}"
 
 
 def write_json(path: Path, document: Mapping[str, object]) -> None:

@@ -1,4 +1,4 @@
-// Times one library's ncclAllReduce (f32 sum, in place, cudaMalloc memory) among ranks that share one GPU.
+// Times one library's ncclAllReduce (f32 sum, in place) among ranks that share one GPU.
 //
 // A sample is a batch of calls, each on its own freshly written buffer, timed by the host's clock from a barrier until
 // the slowest rank's stream is idle. A kernel that spins deadlocks with a peer that allocates, frees or loads code, so
@@ -30,6 +30,7 @@ namespace {
 const char USAGE[] = R"(usage: gpu_all_reduce LIBNCCL [options]
   -n RANKS    (2)
   -p          ranks are processes, not threads
+  -w          buffers are in a symmetric window, not from cudaMalloc
   -s SIZES    such as 8,4K,16M (8 bytes to 256M)
   -m MODE     eager, graph or both (both)
   -r ROUNDS   batches whose median is taken (9)
@@ -39,6 +40,7 @@ const char USAGE[] = R"(usage: gpu_all_reduce LIBNCCL [options]
 // Threads that queue more than this can block each other's launches, which hangs NCCL.
 constexpr int MAX_BATCH_CALLS = 20;
 constexpr size_t BATCH_BYTES = size_t{256} << 20;
+constexpr size_t POOL_UNIT = 2 << 20;
 // Set-up may compile kernels.
 constexpr int SETUP_PATIENCE_S = 60;
 constexpr int BLOCKS = 1024, THREADS = 256;
@@ -46,7 +48,7 @@ constexpr int BLOCKS = 1024, THREADS = 256;
 struct Options {
     const char* library = nullptr;
     int ranks = 2, rounds = 9, batch_calls = MAX_BATCH_CALLS, patience_s = 5;
-    bool processes = false, eager = true, graph = true;
+    bool processes = false, windows = false, eager = true, graph = true;
     Sizes sizes = parse_sizes("8,64,256,1K,4K,16K,64K,256K,1M,4M,16M,64M,256M");
 };
 
@@ -127,6 +129,10 @@ class Rank {
         }
         double free_before = free_mib();
         record(shared.setup_ms, timed_join(&library, &seat, &shared.id, &comm));
+        void* window;
+        if (options.windows)
+            NCCL(library, ncclCommWindowRegister, comm, pool, pool_bytes, &window, NCCL_WIN_COLL_SYMMETRIC);
+        meet(&seat);
         __atomic_store_n(&shared.is_set_up, 1, __ATOMIC_RELEASE);
 
         // All eager calls come first, because a communicator that has been captured takes a slower eager path.
@@ -142,7 +148,9 @@ class Rank {
         for (int size = 0; size < options.sizes.count; size++) extent = std::max(extent, batch_of(size).extent());
         CUDA(cudaSetDevice(0));
         CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-        CUDA(cudaMalloc(&pool, extent * sizeof(float)));
+        pool_bytes = (extent * sizeof(float) + POOL_UNIT - 1) / POOL_UNIT * POOL_UNIT;
+        if (options.windows) NCCL(library, ncclMemAlloc, (void**)&pool, pool_bytes);
+        else CUDA(cudaMalloc(&pool, pool_bytes));
         CUDA(cudaHostAlloc(&is_wrong, sizeof *is_wrong, cudaHostAllocMapped));
         // Loads both kernels, and proves that the check notices data that has not been summed.
         *is_wrong = 0;
@@ -257,6 +265,7 @@ class Rank {
     void* comm = nullptr;
     cudaStream_t stream = nullptr;
     float* pool = nullptr;
+    size_t pool_bytes = 0;
     unsigned* is_wrong = nullptr;
     unsigned salt = 0;
 };
@@ -318,10 +327,11 @@ void report(const Options& options, const Shared& shared) {
 Options parse_options(int argc, char** argv) {
     Options options;
     std::string mode = "both";
-    for (int flag; (flag = getopt(argc, argv, "n:ps:m:r:b:t:")) != -1;) {
+    for (int flag; (flag = getopt(argc, argv, "n:pws:m:r:b:t:")) != -1;) {
         switch (flag) {
         case 'n': options.ranks = parse_count("ranks", optarg, MAX_RANKS); break;
         case 'p': options.processes = true; break;
+        case 'w': options.windows = true; break;
         case 's': options.sizes = parse_sizes(optarg); break;
         case 'm': mode = optarg; break;
         case 'r': options.rounds = parse_count("rounds", optarg, MAX_ROUNDS); break;

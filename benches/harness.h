@@ -16,7 +16,7 @@ enum { MAX_RANKS = 64, MAX_SIZES = 64, MAX_ROUNDS = 255 };
 #define FAIL(...) (fprintf(stderr, __VA_ARGS__), fputc('\n', stderr), _exit(1))
 
 // The few calls of NCCL's C ABI that are timed, loaded by path so that one binary serves any library.
-enum { NCCL_SUM = 0, NCCL_FLOAT32 = 7, NCCL_BFLOAT16 = 9 };
+enum { NCCL_SUM = 0, NCCL_FLOAT32 = 7, NCCL_BFLOAT16 = 9, NCCL_WIN_COLL_SYMMETRIC = 1 };
 
 typedef struct {
     char bytes[128];
@@ -27,6 +27,9 @@ typedef struct {
     int (*ncclCommInitRank)(void** comm, int ranks, UniqueId id, int rank);
     int (*ncclAllReduce)(const void* send, void* recv, size_t count, int type, int op, void* comm, void* stream);
     int (*ncclCommDestroy)(void* comm);
+    int (*ncclMemAlloc)(void** memory, size_t bytes);
+    int (*ncclMemFree)(void* memory);
+    int (*ncclCommWindowRegister)(void* comm, void* memory, size_t bytes, void** window, int flags);
     const char* (*ncclGetLastError)(void* comm);
 } Library;
 
@@ -46,6 +49,9 @@ static inline Library load_library(const char* path) {
     LOAD(ncclCommInitRank);
     LOAD(ncclAllReduce);
     LOAD(ncclCommDestroy);
+    LOAD(ncclMemAlloc);
+    LOAD(ncclMemFree);
+    LOAD(ncclCommWindowRegister);
     LOAD(ncclGetLastError);
 #undef LOAD
     return library;

@@ -15,7 +15,7 @@ enum {
     ROUND_BYTES = 16 << 20,
     // Prime, so that a chunk that lands in the wrong place shows.
     PERIOD = 4099,
-    MAX_CONTENDERS = 4,
+    MAX_CONTENDERS = 5,
 };
 
 // Each rank's input, and at SUM_OF_ALL their sum. Data repeats after PERIOD elements. Two periods are kept, so that a
@@ -25,14 +25,16 @@ typedef struct {
     char (*of)[2 * PERIOD * sizeof(float)];
 } Pattern;
 
+// What a yardstick leaves where a collective would leave its result.
+typedef enum { THE_RESULT, THE_PREVIOUS_RANKS_INPUT, ITS_OWN_INPUT } Outcome;
+
 typedef struct {
     const char* name;
     void (*call)(const Plan* plan, char* slot, void* context);
     void* context;
     char* slots;
     const Pattern* pattern;
-    // Where an all-reduce leaves the sum, it leaves the previous rank's input.
-    int only_moves;
+    Outcome leaves;
 } Contender;
 
 static Seat seat;
@@ -94,7 +96,8 @@ static double time_batch(Collective collective, const Contender* contender, size
     const Pattern* pattern = contender->pattern;
     int count = calls_of(bytes), type = pattern->width == sizeof(float) ? NCCL_FLOAT32 : NCCL_BFLOAT16;
     Plan plan = plan_call(collective, bytes, type, pattern->width, seat.rank, seat.ranks);
-    if (contender->only_moves) plan.span[0].source = plan.previous;
+    if (contender->leaves != THE_RESULT)
+        plan.span[0].source = contender->leaves == ITS_OWN_INPUT ? seat.rank : plan.previous;
     char* slots = contender->slots;
 
     phase += count;
@@ -122,7 +125,7 @@ static double time_round(Collective collective, const Contender* contender, size
     return median(samples, batches);
 }
 
-// Rank 0 starts a line with the medians, which the caller ends.
+// Rank 0 starts a line with the medians in microseconds, which the caller ends.
 static void compare(Collective collective, const Contender* contenders, int count, size_t bytes, int rounds) {
     double times[MAX_CONTENDERS][MAX_ROUNDS];
     for (int which = 0; which < count; which++) time_batch(collective, &contenders[which], bytes);
@@ -135,7 +138,7 @@ static void compare(Collective collective, const Contender* contenders, int coun
     if (seat.rank != 0) return;
     printf("bytes=%zu", bytes);
     for (int which = 0; which < count; which++)
-        printf(" %s_us=%.4f", contenders[which].name, median(times[which], rounds));
+        printf(" %s.%s=%.4f", COLLECTIVE_NAMES[collective], contenders[which].name, median(times[which], rounds));
 }
 
 static UniqueId shared_id(void) {

@@ -28,7 +28,7 @@ static const char* const COLLECTIVE_NAMES[COLLECTIVES] = {"all_reduce", "reduce_
                                                           "reduce",     "barrier",        "all_to_all", "all_to_all_v",
                                                           "gather",     "scatter",        "sendrecv"};
 
-enum { ROOT = 0, SUM_OF_ALL = MAX_RANKS, NCCL_WIN_COLL_SYMMETRIC = 1 };
+enum { ROOT = 0, SUM_OF_ALL = MAX_RANKS };
 
 // What the host harness needs of the C ABI beyond `Library`.
 typedef struct {
@@ -46,9 +46,6 @@ typedef struct {
     int (*ncclRecv)(void* recv, size_t count, int type, int peer, void* comm, void* stream);
     int (*ncclGroupStart)(void);
     int (*ncclGroupEnd)(void);
-    int (*ncclMemAlloc)(void** memory, size_t bytes);
-    int (*ncclMemFree)(void* memory);
-    int (*ncclCommWindowRegister)(void* comm, void* memory, size_t bytes, void** window, int flags);
     const char* (*ncclGetLastError)(void* comm);
 } Calls;
 
@@ -73,9 +70,6 @@ static void load_calls(const char* path) {
     LOAD(ncclRecv);
     LOAD(ncclGroupStart);
     LOAD(ncclGroupEnd);
-    LOAD(ncclMemAlloc);
-    LOAD(ncclMemFree);
-    LOAD(ncclCommWindowRegister);
     LOAD(ncclGetLastError);
 #undef LOAD
 }

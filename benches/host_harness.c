@@ -1,6 +1,6 @@
-// Times one collective in Open MPI and in oxccl, in turn, on malloc memory. host.py builds and starts it.
+// Times collectives in an MPI and in oxccl, in turn, on malloc memory. `run` builds and starts it.
 //
-//     OXCCL_DEVICE=cpu mpirun -n RANKS host_harness LIBNCCL COLLECTIVE SIZES ROUNDS spin|yield
+//     OXCCL_DEVICE=cpu mpirun -n RANKS host_harness LIBNCCL COLLECTIVES SIZES ROUNDS spin|yield
 #define _GNU_SOURCE
 #include "host_batches.h"
 
@@ -40,7 +40,7 @@ static void measure_setup(void) {
     meet(&seat);
     double lone_kib = largest(&seat, lone_rank_kib()), before = resident_kib();
     double first_ms = timed_join(&library, &seat, &id, &comm);
-    Contender ours = {"f32", call_oxccl, comm, pool, &f32, 0};
+    Contender ours = {"f32", call_oxccl, comm, pool, &f32, THE_RESULT};
     for (size_t bytes = 4; bytes <= LARGE_CALL_BYTES; bytes *= 4) time_batch(ALL_REDUCE, &ours, bytes);
     double rank_kib = largest(&seat, resident_kib() - before);
 
@@ -59,14 +59,32 @@ static void open_window(size_t bytes) {
     UniqueId id = shared_id();
     void* window;
     NCCL(library, ncclCommInitRank, &window_comm, seat.ranks, id, seat.rank);
-    NCCL(calls, ncclMemAlloc, (void**)&window_pool, bytes);
-    NCCL(calls, ncclCommWindowRegister, window_comm, window_pool, bytes, &window, NCCL_WIN_COLL_SYMMETRIC);
+    NCCL(library, ncclMemAlloc, (void**)&window_pool, bytes);
+    NCCL(library, ncclCommWindowRegister, window_comm, window_pool, bytes, &window, NCCL_WIN_COLL_SYMMETRIC);
+}
+
+// The least that an all-reduce can do to memory: every rank reads its input once, and writes an output once.
+static void copy_locally(const Plan* plan, char* slot, void* unused) {
+    (void)unused;
+    memcpy(window_pool + (slot - pool), slot, plan->count * sizeof(float));
+}
+
+static void sweep(Collective collective, const Sizes* sizes, int rounds) {
+    // The last three run only in all-reduce.
+    Contender contenders[] = {{"mpi", call_mpi, NULL, pool, &f32, THE_RESULT},
+                              {"oxccl", call_oxccl, comm, pool, &f32, THE_RESULT},
+                              {"bf16", call_oxccl, comm, pool, &bf16, THE_RESULT},
+                              {"window", call_oxccl, window_comm, window_pool, &f32, THE_RESULT},
+                              {"copy", copy_locally, NULL, pool, &f32, ITS_OWN_INPUT}};
+    for (int size = 0; size < (collective == BARRIER ? 1 : sizes->count); size++) {
+        compare(collective, contenders, collective == ALL_REDUCE ? 5 : 2, sizes->bytes[size], rounds);
+        if (seat.rank == 0) printf("\n");
+    }
 }
 
 int main(int argc, char** argv) {
-    if (argc != 6) FAIL("usage: host_harness LIBNCCL COLLECTIVE SIZES ROUNDS spin|yield");
+    if (argc != 6) FAIL("usage: host_harness LIBNCCL COLLECTIVES SIZES ROUNDS spin|yield");
     load_calls(argv[1]);
-    Collective collective = parse_collective(argv[2]);
     Sizes sizes = parse_sizes(argv[3]);
     int rounds = parse_count("rounds", argv[4], MAX_ROUNDS);
     seat.yields = strcmp(argv[5], "yield") == 0;
@@ -80,31 +98,17 @@ int main(int argc, char** argv) {
 
     // A batch of small calls needs far less than the least that this gives.
     size_t largest_bytes = sizes.largest > LARGE_CALL_BYTES ? sizes.largest : LARGE_CALL_BYTES;
-    size_t pool_bytes = plan_call(collective, largest_bytes, NCCL_FLOAT32, sizeof(float), 0, seat.ranks).slot_bytes;
-    pool = allocate(pool_bytes);
+    pool = allocate(plan_call(ALL_TO_ALL, largest_bytes, NCCL_FLOAT32, sizeof(float), 0, seat.ranks).slot_bytes);
     f32 = draw(sizeof(float));
     bf16 = draw(sizeof(uint16_t));
 
-    if (collective == ALL_REDUCE) {
-        measure_setup();
-        open_window(pool_bytes);
-    } else {
-        NCCL(library, ncclCommInitRank, &comm, seat.ranks, shared_id(), seat.rank);
-    }
-    // The last two run only in all-reduce.
-    Contender contenders[] = {{"mpi", call_mpi, NULL, pool, &f32, 0},
-                              {"f32", call_oxccl, comm, pool, &f32, 0},
-                              {"bf16", call_oxccl, comm, pool, &bf16, 0},
-                              {"window", call_oxccl, window_comm, window_pool, &f32, 0}};
-    for (int size = 0; size < sizes.count; size++) {
-        compare(collective, contenders, collective == ALL_REDUCE ? 4 : 2, sizes.bytes[size], rounds);
-        if (seat.rank == 0) printf("\n");
-    }
+    measure_setup();
+    open_window(largest_bytes + 64);
+    for (char* name = strtok(argv[2], ","); name; name = strtok(NULL, ","))
+        sweep(parse_collective(name), &sizes, rounds);
 
-    if (window_comm) {
-        NCCL(library, ncclCommDestroy, window_comm);
-        NCCL(calls, ncclMemFree, window_pool);
-    }
+    NCCL(library, ncclCommDestroy, window_comm);
+    NCCL(library, ncclMemFree, window_pool);
     NCCL(library, ncclCommDestroy, comm);
     free(pool);
     MPI_Win_free(&window);

@@ -1,5 +1,5 @@
 // Times an all-reduce of two ranks over loopback TCP in Open MPI and in oxccl, in turn, and plain sockets that move the
-// same bytes. tcp.py builds and starts it.
+// same bytes. `run` builds and starts it.
 //
 //     OXCCL_DEVICE=cpu mpirun -n 2 --mca btl tcp,self tcp_harness LIBNCCL SIZES ROUNDS [sockets]
 #define _GNU_SOURCE
@@ -123,9 +123,9 @@ int main(int argc, char** argv) {
 
     char* pool = allocate(sizes.largest > PROBE_BYTES ? sizes.largest : PROBE_BYTES);
     Pattern f32 = draw(sizeof(float));
-    Contender contenders[] = {{"mpi", call_mpi, NULL, pool, &f32, 0},
-                              {"oxccl", call_oxccl, comm, pool, &f32, 0},
-                              {"sockets", swap_buffers, &wires, pool, &f32, 1}};
+    Contender contenders[] = {{"mpi", call_mpi, NULL, pool, &f32, THE_RESULT},
+                              {"oxccl", call_oxccl, comm, pool, &f32, THE_RESULT},
+                              {"sockets", swap_buffers, &wires, pool, &f32, THE_PREVIOUS_RANKS_INPUT}};
     int count = has_sockets ? 3 : 2;
     for (int which = 0; which < count; which++) check_route(&contenders[which]);
     for (int size = 0; size < sizes.count; size++) {
