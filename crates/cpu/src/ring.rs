@@ -101,6 +101,8 @@ pub struct Ends {
     /// The buffers of those cells.
     free: [u8; CELLS],
     spare: u8,
+    /// The spare has just come from the peer, so its lines are in this rank's cache.
+    pub has_warm_spare: bool,
     copier: AdaptiveCopier,
 }
 
@@ -108,7 +110,7 @@ impl Ends {
     pub fn new(is_higher: bool, copier: AdaptiveCopier) -> Self {
         let spare = if is_higher { BUFFERS as u8 / 2 } else { 0 };
         let free = array::from_fn(|cell| spare + 1 + cell as u8);
-        Self { filled: 0, emptied: 0, free_until: CELLS as u64, free, spare, copier }
+        Self { filled: 0, emptied: 0, free_until: CELLS as u64, free, spare, has_warm_spare: false, copier }
     }
 
     #[inline]
@@ -132,7 +134,7 @@ impl Ends {
         // SAFETY: the cell is empty, the spare was ours alone, and the fragment fits both its place and the message.
         unsafe { self.copier.copy(message.wrapping_add(offset), pair.payload(cell, buffer, bytes), bytes) };
         cell.label.store(total as u64 | u64::from(buffer) << BUFFER_SHIFT, Ordering::Relaxed);
-        self.filled += 1;
+        (self.filled, self.has_warm_spare) = (self.filled + 1, false);
         // Release: pairs with the acquire load in `peek`.
         cell.filled.store(self.filled, Ordering::Release);
         Some(bytes)
@@ -167,7 +169,7 @@ impl Ends {
         // SAFETY: the sender has handed the cell and the buffer over, and the fragment fits them and the message.
         unsafe { output.copy(pair.payload(cell, buffer, bytes), message.wrapping_add(offset), bytes) };
         ring.returned[index(self.emptied)].store(mem::replace(&mut self.spare, buffer), Ordering::Relaxed);
-        self.emptied += 1;
+        (self.emptied, self.has_warm_spare) = (self.emptied + 1, true);
         // Release: pairs with the acquire load in `limit`.
         ring.emptied.store(self.emptied, Ordering::Release);
         bytes

@@ -89,10 +89,22 @@ impl HostEngine {
             self.finish_pass(transfers, &mut unfinished, served, pace)?;
             Transfer::copy_to_self(transfers, rank);
         }
+        // Ranks that exchange data are faster in turns, each sending in the buffer that has just come. A rank stops
+        // waiting for its turn once that has been in vain.
+        let mut takes_turns = true;
         while !unfinished.peers().is_empty() {
             let Self { area, links, roster, .. } = &*self;
+            let has_come = |peer: usize| links[peer].ends.peek(area.pair(rank, peer)).is_some();
+            let ahead =
+                unfinished.sends.such_that(|peer| unfinished.recvs.contains(peer) && !links[peer].ends.has_warm_spare);
+            if takes_turns && ahead == unfinished.peers() {
+                takes_turns = roster.any_comes_soon(ahead, pace, has_come);
+                // SAFETY: the caller's promise.
+                unsafe { self.finish_pass(transfers, &mut unfinished, RankSet::default(), pace)? };
+                continue;
+            }
             let can_move = |peer: usize| {
-                unfinished.recvs.contains(peer) && links[peer].ends.peek(area.pair(rank, peer)).is_some()
+                unfinished.recvs.contains(peer) && has_come(peer)
                     || unfinished.sends.contains(peer) && links[peer].ends.has_room(area.pair(rank, peer))
             };
             roster.wait_for_any(unfinished.peers(), area.own_bell(rank), pace, can_move, || unfinished.name()).await?;

@@ -128,6 +128,10 @@ impl Roster {
         Ok(())
     }
 
+    pub fn any_comes_soon(&self, peers: RankSet, _: Pace<'_>, arrived: impl Fn(usize) -> bool) -> bool {
+        peers.into_iter().any(arrived)
+    }
+
     pub async fn wait_for_any(
         &self,
         peers: RankSet,

@@ -112,6 +112,12 @@ impl Roster {
         Ok(have_met)
     }
 
+    /// Whether `arrived` comes to hold for one of `peers` within the spinning part of a wait.
+    #[inline]
+    pub fn any_comes_soon(&self, peers: RankSet, pace: Pace<'_>, arrived: impl Fn(usize) -> bool) -> bool {
+        self.spin(Awaited { missing: peers, arrived, needs_all: false }, pace, SPINS).is_empty()
+    }
+
     /// Waits until `arrived` holds for one of `peers`, each of which rings `bell` when it may have made that so.
     ///
     /// All of them are needed in the end, so the loss of any is an error. Otherwise it is as [`Self::meet`].

@@ -121,6 +121,26 @@ impl Engine {
         self.conclude(outcome)
     }
 
+    /// [`Self::transfer`], for a rank that has the thread to itself. That future has room for every back end's.
+    ///
+    /// # Safety
+    /// As for [`Self::transfer`].
+    #[inline(always)]
+    pub unsafe fn transfer_now(&mut self, transfers: &[Transfer]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let Backend::Host(host) = &mut self.backend else { return self.transfer_elsewhere(transfers) };
+            let outcome = block_on(host.transfer(transfers, Pace::Block));
+            self.conclude(outcome)
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn transfer_elsewhere(&mut self, transfers: &[Transfer]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        block_on(unsafe { self.transfer(transfers, false, Pace::Block) }).map(drop)
+    }
+
     /// Makes all of `transfers` together. If `aside`, their streams go on without them until the result is finished.
     ///
     /// # Safety

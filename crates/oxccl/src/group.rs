@@ -83,6 +83,13 @@ impl<'a> Group<'a> {
     pub unsafe fn submit(mut self) -> Result<()> {
         // SAFETY: the caller's promise.
         self.lanes.iter().try_for_each(|lane| unsafe { lane.comm.check_together(&lane.transfers) })?;
+        if let [lane] = &self.lanes[..]
+            && lane.comm.device() == Device::Cpu
+            && lane.has_only_transfers()
+        {
+            // SAFETY: the caller's promise.
+            return unsafe { lane.comm.engine()?.transfer_now(&lane.transfers) };
+        }
         self.align_turns();
         let mut outcome = Ok(());
         // SAFETY: the caller's promise, and every call was checked by its own communicator.
@@ -209,6 +216,10 @@ impl Lane<'_> {
     /// The calls not yet made, with their turns.
     fn remaining(&self) -> impl Iterator<Item = (&Checked, usize)> {
         self.calls.iter().zip(self.turns.iter().copied()).skip(self.calls_made.get())
+    }
+
+    fn has_only_transfers(&self) -> bool {
+        self.puts.is_empty() && self.calls.is_empty() && self.waits.is_empty() && !self.transfers.is_empty()
     }
 
     fn uses(&self, device: Device, stream: StreamHandle) -> bool {

@@ -52,7 +52,7 @@ impl Communicator {
             return self.check();
         }
         // SAFETY: the caller's promise.
-        unsafe { block_on(self.engine()?.transfer(&checked, false, Pace::Block)).map(drop) }
+        unsafe { self.engine()?.transfer_now(&checked) }
     }
 
     /// Writes to a peer's window and signals it, without waiting for the peer. On a GPU it is queued on its stream.
