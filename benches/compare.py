@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Collection
@@ -120,6 +121,8 @@ def measure(arguments: argparse.Namespace) -> tuple[dict[str, Result], bool]:
 
 def main() -> None:
     arguments = parse_arguments()
+    # So that a launcher is told to end its ranks.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     BUILD.mkdir(parents=True, exist_ok=True)
     try:
         if arguments.action == "fetch":
