@@ -124,7 +124,7 @@ def over_tcp(plan: Plan, result: Result) -> None:
     announce("TCP", mpi.version, "plain sockets")
     defaults = Figures.parse(mpi.run(2, [*program, "sockets"], only_tcp))
     runs = {mpi.version: defaults}
-    for label, variables in {} if plan.is_quick else mpi.algorithms().items():
+    for label, variables in mpi.algorithms().items():
         announce("TCP", mpi.version, label)
         runs[f"{mpi.version}, {label}"] = Figures.parse(mpi.run(2, program, {**only_tcp, **variables}))
     add(result, "Open MPI's defaults", {mpi.version: defaults})

@@ -32,7 +32,7 @@ impl Bench<'_> {
         let others = candidates.iter().copied().filter(|&candidate| candidate != values[key]);
         let candidates = Vec::from_iter([values[key]].into_iter().chain(others));
         let mut times = vec![Vec::new(); candidates.len()];
-        for round in 0..self.args.rounds {
+        for round in (0..self.args.rounds).filter(|_| candidates.len() > 1) {
             for index in (0..candidates.len()).map(|turn| (round + turn) % candidates.len()) {
                 let mut values = values;
                 values.apply(&Assignments([(key, candidates[index])].into()));
@@ -73,7 +73,8 @@ impl Verdict {
             ratios.sort_by(f64::total_cmp);
             ratios[ratios.len() / 4]
         };
-        let speedups = Vec::from_iter(candidates.iter().copied().zip(times.iter().map(speedup)).skip(1));
+        let speedups =
+            Vec::from_iter(candidates.iter().copied().zip(times).skip(1).map(|(it, times)| (it, speedup(times))));
         let best = speedups.iter().filter(|it| it.1 >= LEAST_GAIN).max_by(|a, b| a.1.total_cmp(&b.1));
         Self { best: best.map_or(candidates[0], |it| it.0), speedups }
     }
@@ -87,7 +88,8 @@ fn geometric_mean(values: &[f64]) -> f64 {
 fn trial_of(key: Key, sharing: Option<Sharing>) -> (&'static [usize], &'static [&'static str]) {
     const LARGE_ON_GPU: &[&str] = &["all_reduce -b 1M -e 64M -f 8 -G 1"];
     match key {
-        Key::VectorCopies => (&[0, 1], &["all_reduce -b 8K -e 2M -f 4", "all_gather -b 8K -e 2M -f 4"]),
+        // Never the other way: the benchmark's buffers are aligned, which hides the library's worst case.
+        Key::VectorCopies => (&[1], &["all_reduce -b 8K -e 2M -f 4", "all_gather -b 8K -e 2M -f 4"]),
         Key::OneShotBytes => (&[K, 4 * K, 16 * K, 64 * K, 256 * K], &["all_reduce -b 512 -e 256K"]),
         Key::StepBytes => (
             &[64 * K, 128 * K, 256 * K, 512 * K, M],
