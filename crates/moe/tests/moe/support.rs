@@ -81,11 +81,20 @@ impl<T: Element> Model<T> {
         let (gate_up, down) = (bytemuck::cast_slice(&self.gate_up), bytemuck::cast_slice(&self.down));
         let layer = Layer { dtype, experts, hidden, inter, gate_up, down };
         assert_eq!(output.len(), batch.tokens.len());
-        for token in (0..output.len() / hidden).step_by(every) {
+        let error_of = |token: usize| {
             let (row, slots) = (token * hidden..(token + 1) * hidden, token * batch.topk..(token + 1) * batch.topk);
             let input = bytemuck::cast_slice(&batch.tokens[row.clone()]);
             let right = layer.token(input, &batch.ids[slots.clone()], &batch.route_weights[slots]);
-            let error = relative_error(dtype, bytemuck::cast_slice(&output[row]), &right);
+            (token, relative_error(dtype, bytemuck::cast_slice(&output[row]), &right))
+        };
+        let tokens = Vec::from_iter((0..output.len() / hidden).step_by(every));
+        let share = tokens.len().div_ceil(thread::available_parallelism().unwrap().get()).max(1);
+        let errors = thread::scope(|scope| {
+            let parts =
+                tokens.chunks(share).map(|part| scope.spawn(|| Vec::from_iter(part.iter().copied().map(error_of))));
+            Vec::from_iter(Vec::from_iter(parts).into_iter().flat_map(|part| part.join().unwrap()))
+        });
+        for (token, error) in errors {
             assert!(error < if dtype == oxccl::DataType::F16 { 2e-3 } else { 1e-2 }, "token {token}: {error:e}");
         }
     }
