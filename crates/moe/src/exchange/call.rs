@@ -7,6 +7,7 @@ use oxccl_core::{Result, ensure};
 
 use super::ExchangeConfig;
 use super::layout::{CARRIES_ROWS, CARRIES_VALUES, IS_COMBINE, IS_FP8, IS_ROUTED_AFRESH};
+use crate::buffer::Arguments;
 
 /// What travels in a call. All ranks must give the same, also those whose buffers are empty.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -124,39 +125,14 @@ impl Default for Combine {
     }
 }
 
-/// Checks the pointers of one call.
-#[derive(Clone, Copy)]
-pub struct Pointers {
-    pub call: &'static str,
-    pub device: Device,
-}
-
-impl Pointers {
-    pub fn require<T>(self, name: &str, pointer: *const T, is_used: bool) -> Result<()> {
-        self.require_aligned(name, pointer.addr(), is_used, align_of::<T>())
+/// An empty buffer is not used, and may be anywhere.
+impl Arguments {
+    fn require<T>(self, name: &str, pointer: *const T, is_used: bool) -> Result<()> {
+        if is_used { self.pointer(name, pointer) } else { Ok(()) }
     }
 
-    /// Kernels move rows 16 bytes at a time.
     fn require_rows(self, name: &str, pointer: *const u8, is_used: bool) -> Result<()> {
-        self.require_aligned(name, pointer.addr(), is_used, if self.device == Device::Cpu { 2 } else { 16 })
-    }
-
-    fn require_aligned(self, name: &str, address: usize, is_used: bool, alignment: usize) -> Result<()> {
-        if !is_used {
-            return Ok(());
-        }
-        let call = self.call;
-        ensure!(address != 0, InvalidArgument, "{call}: {name} is null");
-        ensure!(
-            address.is_multiple_of(alignment),
-            InvalidArgument,
-            "{call}: {name} is not aligned to {alignment} bytes"
-        );
-        if let Device::Gpu(gpu) = self.device {
-            let is_known = gpu.knows_or_knew(address as u64)?;
-            ensure!(is_known, InvalidArgument, "{call}: {name} is not memory that the GPU can reach");
-        }
-        Ok(())
+        if is_used { self.elements(name, pointer) } else { Ok(()) }
     }
 
     fn require_basics(self, tokens: usize, routing: *const u8, config: &ExchangeConfig) -> Result<()> {
@@ -166,7 +142,7 @@ impl Pointers {
             InvalidArgument,
             "{call}: {tokens} tokens are more than the exchange's max_tokens {most}"
         );
-        self.require_aligned("routing", routing.addr(), true, if self.device == Device::Cpu { 8 } else { 16 })
+        self.pointer("routing", routing.cast::<u64>()).and_then(|()| self.elements("routing", routing))
     }
 }
 
@@ -178,7 +154,7 @@ impl Dispatch {
     }
 
     pub(super) fn validate(&self, config: &ExchangeConfig, device: Device) -> Result<()> {
-        let (check, any, hidden) = (Pointers { call: "dispatch", device }, self.tokens > 0, config.hidden);
+        let (check, any, hidden) = (Arguments { call: "dispatch", device }, self.tokens > 0, config.hidden);
         check.require_basics(self.tokens, self.routing, config)?;
         ensure!(
             !self.fp8 || hidden % 16 == 0,
@@ -199,7 +175,7 @@ impl Dispatch {
 
 impl Arrivals {
     pub(super) fn validate(&self, sent: &Dispatch, device: Device) -> Result<()> {
-        let (check, any) = (Pointers { call: "dispatch", device }, self.capacity > 0);
+        let (check, any) = (Arguments { call: "dispatch", device }, self.capacity > 0);
         ensure!(sent.fp8 || self.scales.is_null(), InvalidArgument, "dispatch: scales are asked for without fp8");
         check.require_rows("rows", self.rows, any && sent.carries.rows())?;
         check.require("scales", self.scales, any && !self.scales.is_null())?;
@@ -221,7 +197,7 @@ impl Combine {
     }
 
     pub(super) fn validate(&self, config: &ExchangeConfig, device: Device) -> Result<()> {
-        let (check, any, has_rows) = (Pointers { call: "combine", device }, self.tokens > 0, self.rows_held() > 0);
+        let (check, any, has_rows) = (Arguments { call: "combine", device }, self.tokens > 0, self.rows_held() > 0);
         check.require_basics(self.tokens, self.routing, config)?;
         check.require_rows("rows", self.rows, has_rows && self.carries.rows())?;
         check.require("weights", self.weights, any && !self.weights.is_null())?;

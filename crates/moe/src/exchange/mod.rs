@@ -23,13 +23,13 @@ use oxccl::{Communicator, Device};
 use oxccl_core::{ErrorKind, Result, StreamHandle, ensure, error};
 use oxccl_gpu::Succession;
 
-use self::call::Pointers;
 pub use self::call::{Arrivals, Carries, Combine, Dispatch};
 pub use self::config::ExchangeConfig;
 use self::cpu::OnCpu;
 use self::gpu::OnGpu;
 use self::layout::Layout;
 pub use self::safe::{ExchangeOnStream, Routing};
+use crate::buffer::Arguments;
 
 /// Moves tokens to the ranks that hold their experts, and the results back. `C` is any pointer to a communicator.
 ///
@@ -181,7 +181,7 @@ impl<C: Deref<Target = Communicator>> Exchange<C> {
     pub unsafe fn count_rows(&mut self, offsets: *mut i32, stream: StreamHandle) -> Result<()> {
         let (call, is_counted) = self.sent_dispatch("count_rows", stream)?;
         ensure!(!is_counted, InvalidArgument, "count_rows: this dispatch's rows have been counted");
-        Pointers { call: "count_rows", device: self.comm.device() }.require("offsets", offsets, true)?;
+        Arguments { call: "count_rows", device: self.comm.device() }.pointer("offsets", offsets)?;
         // SAFETY: the caller's promise.
         unsafe {
             self.step(stream, Phase::Dispatched { call, is_counted: true }, |backend, comm| match backend {

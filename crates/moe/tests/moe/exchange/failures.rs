@@ -86,7 +86,7 @@ pub fn refusals(rank: &Rank) {
             }
             _ => assert_refused(
                 exchange.send_dispatch(&Dispatch { ids: &0, ..dispatch }, stream),
-                "ids is not memory that",
+                "ids is pageable host memory",
             ),
         }
         exchange.send_dispatch(&dispatch, stream).unwrap();
