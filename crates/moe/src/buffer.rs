@@ -4,6 +4,8 @@ use oxccl::Device;
 use oxccl::gpu::DeviceBuffer;
 use oxccl_core::{DataType, Element, Result, ensure};
 
+use crate::raw::Routed;
+
 pub trait Buffer<T> {
     fn device(&self) -> Device;
 
@@ -83,6 +85,24 @@ impl Arguments {
         Ok(len / width)
     }
 
+    /// The call on `count` tokens, each of which has `topk` slots.
+    pub fn routed<T, B: Buffer<T> + ?Sized>(
+        self,
+        (count, topk): (usize, usize),
+        tokens: &B,
+        (ids, route_weights): (&(impl Buffer<i64> + ?Sized), &(impl Buffer<f32> + ?Sized)),
+        output: &mut B,
+    ) -> Result<Routed> {
+        Ok(Routed {
+            tokens: self.input("tokens", tokens, tokens.len())?.cast(),
+            count,
+            topk,
+            ids: self.input("ids", ids, count * topk)?,
+            route_weights: self.input("route_weights", route_weights, count * topk)?,
+            output: self.output("output", output, tokens.len())?.cast(),
+        })
+    }
+
     pub fn pointer<T>(self, name: &str, pointer: *const T) -> Result<()> {
         self.address(name, pointer.addr(), align_of::<T>())
     }
@@ -92,7 +112,7 @@ impl Arguments {
         self.address(name, pointer.addr(), if self.device == Device::Cpu { 2 } else { GPU_ALIGNMENT })
     }
 
-    fn address(self, name: &str, address: usize, alignment: usize) -> Result<()> {
+    pub fn address(self, name: &str, address: usize, alignment: usize) -> Result<()> {
         let call = self.call;
         ensure!(address != 0, InvalidArgument, "{call}: {name} is null");
         ensure!(

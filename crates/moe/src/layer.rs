@@ -1,7 +1,8 @@
 //! The whole layer: dispatch, the experts, and combine.
 
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::{fmt, ptr};
+use std::{fmt, ptr, thread};
 
 use oxccl::gpu::{DeviceBuffer, Stream};
 use oxccl::raw::Memory;
@@ -20,18 +21,27 @@ use crate::{Exchange, ExchangeConfig, ExpertShape, ExpertWeights, Experts};
 /// captured in a graph.
 pub struct Layer<C: Deref<Target = Communicator>> {
     exchange: Exchange<C>,
-    own: Own,
+    own: ManuallyDrop<Own>,
     fp8: bool,
 }
 
 /// What a rank makes by itself.
 struct Own {
+    /// All that its sizes follow from.
+    made_for: Terms,
     shape: ExpertShape,
     /// With fewer experts than ranks, some have none.
     experts: Option<Experts>,
     rows: Memory,
     offsets: Memory,
     routing: Memory,
+}
+
+type Terms = (ExchangeConfig, Device, usize, usize);
+
+fn terms(exchange: &Exchange<impl Deref<Target = Communicator>>) -> Terms {
+    let comm = exchange.comm();
+    (*exchange.config(), comm.device(), comm.rank(), comm.size())
 }
 
 /// A layer's call on device buffers, from [`Layer::on`]. It returns once it is queued.
@@ -56,14 +66,7 @@ macro_rules! forward {
             let (shape, topk) = (layer.own.shape, layer.exchange.config().topk);
             let arguments = layer.arguments().of_type::<T>(shape.dtype)?;
             let count = arguments.rows("tokens", tokens.len(), shape.hidden)?;
-            let call = Routed {
-                tokens: arguments.input("tokens", tokens, tokens.len())?.cast(),
-                count,
-                topk,
-                ids: arguments.input("ids", ids, count * topk)?,
-                route_weights: arguments.input("route_weights", route_weights, count * topk)?,
-                output: arguments.output("output", output, tokens.len())?.cast(),
-            };
+            let call = arguments.routed((count, topk), tokens, (ids, route_weights), output)?;
             // SAFETY: the sizes are checked. Slices are done with on return, and dropping a device buffer waits.
             unsafe { layer.forward_raw(weights.raw(arguments, shape)?, call, stream) }
         }
@@ -83,7 +86,7 @@ impl<C: Deref<Target = Communicator>> Layer<C> {
         if let Some((rank, cause)) = failures.iter().enumerate().find_map(|(rank, it)| Some((rank, it.as_ref()?))) {
             return Err(error!(Remote, "the layer needs rank {rank}, {}", quote_failure(cause.message())));
         }
-        Ok(Self { exchange, own, fp8: false })
+        Ok(Self { exchange, own: ManuallyDrop::new(own), fp8: false })
     }
 
     /// Its exchange, which says who holds which experts, and can make calls of its own between the layer's.
@@ -135,6 +138,7 @@ impl<C: Deref<Target = Communicator>> Layer<C> {
     /// What the later parts would refuse, when that can still leave the communicator usable.
     fn check(&self, weights: Weights, call: Routed) -> Result<()> {
         let (arguments, topk) = (self.arguments(), self.exchange.config().topk);
+        ensure!(terms(&self.exchange) == self.own.made_for, InvalidUsage, "layer: its exchange has been replaced");
         ensure!(call.topk == topk, InvalidArgument, "layer: topk is {}, but the layer's is {topk}", call.topk);
         if self.own.experts.is_some() {
             arguments.elements("gate_up", weights.gate_up)?;
@@ -172,12 +176,24 @@ impl Own {
         let (shape, rows) =
             (ExpertShape { experts: exchange.local_experts(), hidden, inter, dtype }, exchange.max_rows());
         Ok(Self {
+            made_for: terms(exchange),
             shape,
             experts: (shape.experts > 0).then(|| Experts::new(device, shape, rows)).transpose()?,
             rows: Memory::new(device, dtype.bytes_of(rows * hidden)?)?,
             offsets: Memory::new(device, (shape.experts + 1) * size_of::<i32>())?,
             routing: Memory::new(device, exchange.routing_bytes())?,
         })
+    }
+}
+
+impl<C: Deref<Target = Communicator>> Drop for Layer<C> {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses the field again.
+        let (own, comm) = (unsafe { ManuallyDrop::take(&mut self.own) }, self.exchange.comm());
+        // A free would wait for the stream that a failure holds, which may end only when the communicator does.
+        if comm.device() != Device::Cpu && comm.check().is_err() {
+            drop(thread::Builder::new().spawn(|| drop(own)));
+        }
     }
 }
 

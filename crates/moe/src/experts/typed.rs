@@ -7,7 +7,7 @@ use oxccl::gpu::{DeviceBuffer, Stream};
 use oxccl_core::{Element, Result, StreamHandle, ensure};
 
 use super::Experts;
-use super::call::{ExpertShape, Grouped, Routed, Weights};
+use super::call::{ExpertShape, Grouped, Weights};
 use crate::buffer::{Arguments, Buffer};
 
 /// The weights of one rank's experts, as PyTorch holds them, in slices or in device buffers.
@@ -64,14 +64,7 @@ macro_rules! calls {
             let arguments = experts.arguments().of_type::<T>(experts.shape.dtype)?;
             let count = arguments.rows("tokens", tokens.len(), experts.shape.hidden)?;
             let topk = if count == 0 { 1 } else { arguments.rows("ids", ids.len(), count)? };
-            let call = Routed {
-                tokens: arguments.input("tokens", tokens, tokens.len())?.cast(),
-                count,
-                topk,
-                ids: arguments.input("ids", ids, count * topk)?,
-                route_weights: arguments.input("route_weights", route_weights, count * topk)?,
-                output: arguments.output("output", output, tokens.len())?.cast(),
-            };
+            let call = arguments.routed((count, topk), tokens, (ids, route_weights), output)?;
             // SAFETY: the sizes are checked. Slices are done with on return, and dropping a device buffer waits.
             unsafe { experts.routed_raw(weights.raw(arguments, experts.shape)?, call, stream) }
         }

@@ -4,7 +4,7 @@ use std::thread;
 
 use oxccl::gpu::{DeviceBuffer, Gpu, Stream};
 use oxccl::{Communicator, Config, Device, Element, ErrorKind, Result, bf16, f16};
-use oxccl_moe::{ExchangeConfig, ExpertWeights, Layer};
+use oxccl_moe::{Exchange, ExchangeConfig, ExpertWeights, Layer};
 
 use crate::cpu_experts::routed;
 use crate::support::{Batch, Model, assert_refused, bits, in_child, simulated};
@@ -174,6 +174,16 @@ fn bad_input_leaves_the_layer_usable() {
             );
         }
         model.assert_close(&batch, &forward(&mut layer, &model, &batch).unwrap(), 1);
+    });
+}
+
+#[test]
+fn a_larger_exchange_in_its_place_is_refused() {
+    let model = Model::<bf16>::new(16, 8, 4);
+    on_ranks(Device::Cpu, 1, |comm| {
+        let mut layer = layer_for(comm, &model, 2, 1);
+        *layer.exchange() = Exchange::new(comm, ExchangeConfig::new(model.shape.dtype, 16, 4, 2, 9)).unwrap();
+        assert_eq!(forward(&mut layer, &model, &model.batch(0, 9, 2)).unwrap_err().kind(), ErrorKind::InvalidUsage);
     });
 }
 
