@@ -3,8 +3,8 @@
  * Tokens, results and weights have one type, ncclHalf or ncclBfloat16, and are dense. A token has `topk` slots, each with
  * an expert's id and a route weight; an id of -1 drops the slot. On the CPU a call takes a NULL stream, and has finished
  * when it returns. On a GPU it is queued, needs no host synchronisation and can be captured; all its buffers are in the
- * GPU's reach, those of the element type are aligned to 16 bytes, and the program orders one object's calls if they are
- * on different streams. A buffer of no elements may be NULL. ncclGroupStart has no effect on these calls. */
+ * GPU's reach, those of the element type are aligned to 16 bytes, and the program orders the replays of
+ * graphs with an object's other calls. A buffer of no elements may be NULL. ncclGroupStart has no effect on these calls. */
 
 #ifndef OXCCL_MOE_H_
 #define OXCCL_MOE_H_
@@ -17,6 +17,16 @@
 extern "C" {
 #endif
 
+/* Start from OXCCL_MOE_CONFIG_INITIALIZER. */
+typedef struct {
+  size_t size; /* of this struct */
+  ncclDataType_t datatype;
+  int threads; /* the most that the experts use on the CPU */
+  size_t experts, hidden, inter, topk, maxTokens, maxRows;
+} oxcclMoeConfig_t;
+
+#define OXCCL_MOE_CONFIG_INITIALIZER {sizeof(oxcclMoeConfig_t), ncclBfloat16, 1, 0, 0, 0, 0, 0, 0}
+
 /* ---- The experts alone ----
  *
  * An expert gives down(silu(gate(x)) * up(x)). `gateUp` is [experts, 2 * inter, hidden], with each expert's gate rows
@@ -26,10 +36,9 @@ typedef struct oxcclExperts* oxcclExperts_t;
 
 #define OXCCL_CPU (-1)
 
-/* On GPU number `device`, or OXCCL_CPU, where it uses up to `threads`. A call may have `maxRows` rows, or as many tokens
- * times their slots. */
-ncclResult_t oxcclExpertsCreate(oxcclExperts_t* experts, int device, ncclDataType_t datatype, size_t count,
-                                size_t hidden, size_t inter, size_t maxRows, int threads);
+/* On GPU number `device`, or OXCCL_CPU. A call may have `maxRows` rows, or as many tokens times their slots. `topk` and
+ * `maxTokens` are not read. */
+ncclResult_t oxcclExpertsCreate(oxcclExperts_t* experts, int device, const oxcclMoeConfig_t* config);
 
 /* On a GPU it waits for all work there. NULL is ignored. */
 ncclResult_t oxcclExpertsDestroy(oxcclExperts_t experts);
@@ -64,14 +73,13 @@ typedef struct oxcclMoe* oxcclMoe_t;
 /* The dispatch reads `routing` in the place of `ids`, and so goes the way of an earlier one. */
 #define OXCCL_MOE_REUSE_ROUTING 8
 
-/* A collective, which returns when all ranks have come. `experts` are those of all ranks, and a rank may dispatch
+/* A collective, for which all ranks give the same sizes. `experts` are those of all ranks, and a rank may dispatch
  * `maxTokens` at once. At most `maxRows` may arrive at one rank; 0 stands for all slots of all ranks. With an `inter` of
- * 0 it has no experts of its own, and so no oxcclMoeForward. `threads` is for those. */
-ncclResult_t oxcclMoeCreate(oxcclMoe_t* moe, ncclComm_t comm, ncclDataType_t datatype, size_t experts, size_t hidden,
-                            size_t inter, size_t topk, size_t maxTokens, size_t maxRows, int threads);
+ * 0 there is only the exchange, and no oxcclMoeForward. */
+ncclResult_t oxcclMoeCreate(oxcclMoe_t* moe, ncclComm_t comm, const oxcclMoeConfig_t* config);
 
-/* It is local, and the communicator's memory is not freed before it. On a GPU it waits for all work there. NULL is
- * ignored. */
+/* It is local. Call it before ncclCommDestroy: until then the communicator is not freed, and its peers take the rank
+ * for late. On a GPU it waits for all work there, unless the communicator has failed. NULL is ignored. */
 ncclResult_t oxcclMoeDestroy(oxcclMoe_t moe);
 
 /* The experts that `rank` holds, which may be none. */

@@ -1,6 +1,7 @@
 //! Pausing and ending a communicator.
 
 use std::ffi::c_int;
+use std::sync::atomic::Ordering;
 
 use oxccl::{Communicator, Device, Result};
 use oxccl_core::ensure;
@@ -41,7 +42,10 @@ export! {
             // The drop would wait for queued calls too, but with the handle gone no watchdog could abort that wait.
             // A failure has been reported by other means, and does not stop the communicator from being freed.
             if let Some(comm) = entry.communicator().ok().filter(|comm| comm.device() != Device::Cpu) {
-                let _ = comm.flush();
+                // If the drop comes later, a failure must let go of its stream now.
+                if comm.flush().is_err() && entry.outlives_handle.load(Ordering::Relaxed) {
+                    comm.abort();
+                }
             }
         })
     }

@@ -19,6 +19,8 @@ pub struct Entry {
     recovery: Mutex<Recovery>,
     has_fnuz: OnceLock<bool>,
     pub busy: Busy,
+    /// Whether a mixture of experts may keep it after its destroy.
+    pub outlives_handle: AtomicBool,
     pub options: Options,
     pub operators: Registry<PreMulSum>,
     pub buffers: Registry<oxccl::raw::Registration>,
@@ -39,9 +41,9 @@ pub struct Recovery {
 
 impl Entry {
     pub fn new(options: Options) -> Self {
-        let (comm, abort_flag, recovery, has_fnuz, busy) = Default::default();
+        let (comm, abort_flag, recovery, has_fnuz, busy, outlives_handle) = Default::default();
         let (operators, buffers, windows) = (Registry::new(), Registry::new(), Registry::new());
-        Self { comm, abort_flag, recovery, has_fnuz, busy, options, operators, buffers, windows }
+        Self { comm, abort_flag, recovery, has_fnuz, busy, outlives_handle, options, operators, buffers, windows }
     }
 
     /// The config for its set-up, which [`Self::abort`] can end.

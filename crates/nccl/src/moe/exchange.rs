@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::ops::Deref;
+use std::sync::atomic::Ordering;
 
 use oxccl::raw::StreamHandle;
 use oxccl::{Communicator, Result};
@@ -9,7 +10,7 @@ use oxccl_core::{ensure, error};
 use oxccl_moe::raw::{Arrivals, Carries, Combine, Dispatch, Routed, Weights};
 use oxccl_moe::{Exchange, ExchangeConfig, Layer};
 
-use super::Objects;
+use super::{Config, Objects};
 use crate::argument::{self, index, put};
 use crate::export::export;
 use crate::handle::{Handle, Held};
@@ -61,14 +62,20 @@ fn carries(flags: c_int, allowed: c_int) -> Result<Carries> {
 }
 
 export! {
-    fn oxcclMoeCreate(
-        moe: *mut Token, comm: Handle, datatype: c_int, experts: usize, hidden: usize, inter: usize, topk: usize,
-        maxTokens: usize, maxRows: usize, threads: c_int,
-    ) -> Result<()> {
-        let make = |_: &Communicator| {
-            let mut config = ExchangeConfig::new(argument::datatype(datatype)?, hidden, experts, topk, maxTokens);
-            config.max_rows = (maxRows > 0).then_some(maxRows);
+    fn oxcclMoeCreate(moe: *mut Token, comm: Handle, config: *const Config) -> Result<()> {
+        let make = |ranks: &Communicator| {
+            // SAFETY: the caller's promise.
+            let given = unsafe { Config::read(config)? };
+            let Config { datatype, threads, experts, hidden, inter, topk, max_tokens, max_rows, .. } = given;
+            let mut config = ExchangeConfig::new(argument::datatype(datatype)?, hidden, experts, topk, max_tokens);
+            config.max_rows = (max_rows > 0).then_some(max_rows);
             let (threads, ready) = (index("threads", threads)?, Ready(comm.hold()?));
+            ready.0.outlives_handle.store(true, Ordering::Relaxed);
+            let all = ranks.confer("create_moe", &inter)?;
+            if let Some(rank) = all.iter().position(|&other| other != all[0]) {
+                let (first, other) = (all[0], all[rank]);
+                return Err(error!(InvalidUsage, "ranks disagree: rank 0 has inter {first}, but rank {rank} {other}"));
+            }
             if inter == 0 {
                 return Ok((comm, Moe::Exchange(Exchange::new(ready, config)?.into())));
             }

@@ -8,7 +8,7 @@ use oxccl::raw::StreamHandle;
 use oxccl_moe::raw::{Grouped, Routed, Weights};
 use oxccl_moe::{ExpertShape, Experts};
 
-use super::Objects;
+use super::{Config, Objects};
 use crate::argument::{self, index};
 use crate::export::export;
 use crate::registry::Token;
@@ -18,14 +18,13 @@ const CPU: c_int = -1;
 static EXPERTS: Objects<Experts> = Objects::new("experts");
 
 export! {
-    fn oxcclExpertsCreate(
-        experts: *mut Token, device: c_int, datatype: c_int, count: usize, hidden: usize, inter: usize, maxRows: usize,
-        threads: c_int,
-    ) -> Result<()> {
+    fn oxcclExpertsCreate(experts: *mut Token, device: c_int, config: *const Config) -> Result<()> {
         let make = || {
+            // SAFETY: the caller's promise.
+            let Config { datatype, threads, experts, hidden, inter, max_rows, .. } = unsafe { Config::read(config)? };
             let device = if device == CPU { Device::Cpu } else { Device::Gpu(Gpu::new(index("device", device)?)?) };
-            let shape = ExpertShape { experts: count, hidden, inter, dtype: argument::datatype(datatype)? };
-            let mut experts = Experts::new(device, shape, maxRows)?;
+            let shape = ExpertShape { experts, hidden, inter, dtype: argument::datatype(datatype)? };
+            let mut experts = Experts::new(device, shape, max_rows)?;
             experts.set_threads(index("threads", threads)?);
             Ok(experts)
         };

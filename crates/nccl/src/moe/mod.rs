@@ -3,13 +3,46 @@
 mod exchange;
 mod experts;
 
+use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
 use oxccl::Result;
-use oxccl_core::error;
+use oxccl_core::{ensure, error};
 
 use crate::argument::non_null;
 use crate::registry::{Registry, Token};
+
+/// `oxcclMoeConfig_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Config {
+    size: usize,
+    datatype: c_int,
+    threads: c_int,
+    experts: usize,
+    hidden: usize,
+    inter: usize,
+    topk: usize,
+    max_tokens: usize,
+    max_rows: usize,
+}
+
+impl Config {
+    /// # Safety
+    /// `config` is null, or begins with its size.
+    unsafe fn read(config: *const Self) -> Result<Self> {
+        let config = non_null("config", config.cast_mut())?;
+        // SAFETY: the caller's promise.
+        let size = unsafe { config.cast::<usize>().read() };
+        ensure!(
+            size == size_of::<Self>(),
+            InvalidArgument,
+            "config has the size {size}: it is from a later oxccl, or was not set up with OXCCL_MOE_CONFIG_INITIALIZER"
+        );
+        // SAFETY: it has that size.
+        Ok(unsafe { config.read() })
+    }
+}
 
 /// The objects of one kind. Calls on one take turns.
 struct Objects<T> {

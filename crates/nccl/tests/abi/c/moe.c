@@ -36,6 +36,12 @@ static void make_weights(void) {
   }
 }
 
+static oxcclMoeConfig_t config_with(size_t inter) {
+  oxcclMoeConfig_t config = OXCCL_MOE_CONFIG_INITIALIZER;
+  config.experts = EXPERTS, config.hidden = HIDDEN, config.inter = inter, config.topk = 2, config.maxTokens = 2;
+  return config;
+}
+
 static const int64_t ids[2][2] = {{2, 0}, {-1, 1}};
 static const float route_weights[2][2] = {{0.5f, 2}, {9, 0.25f}};
 
@@ -43,7 +49,9 @@ static void experts_alone(void) {
   oxcclExperts_t experts;
   Row rows[3];
   make_weights();
-  OK(oxcclExpertsCreate(&experts, OXCCL_CPU, ncclBfloat16, EXPERTS, HIDDEN, INTER, 4, 2));
+  oxcclMoeConfig_t config = config_with(INTER);
+  config.maxRows = 4;
+  OK(oxcclExpertsCreate(&experts, OXCCL_CPU, &config));
   fill(rows[0], 1), fill(rows[1], 2), fill(rows[2], 7);
   OK(oxcclExpertsRouted(experts, gate_up, down, rows, ids[0], route_weights[0], rows, 2, 2, NULL));
   CHECK(is_all(rows[0], 3.5f) && is_all(rows[1], 2));
@@ -55,7 +63,10 @@ static void experts_alone(void) {
   REFUSED(oxcclExpertsGrouped(experts, gate_up, NULL, rows, NULL, rows, 3, NULL), "down is null");
   OK(oxcclExpertsDestroy(experts));
   REFUSED(oxcclExpertsCheck(experts), "has been destroyed");
-  REFUSED(oxcclExpertsCreate(&experts, OXCCL_CPU, ncclFloat, 1, 1, 1, 1, 1), "f16 or bf16");
+  config.datatype = ncclFloat;
+  REFUSED(oxcclExpertsCreate(&experts, OXCCL_CPU, &config), "f16 or bf16");
+  config.size = 0;
+  REFUSED(oxcclExpertsCreate(&experts, OXCCL_CPU, &config), "OXCCL_MOE_CONFIG_INITIALIZER");
   CHECK(experts == NULL);
   OK(oxcclExpertsDestroy(NULL));
 }
@@ -64,7 +75,9 @@ static void run_layer(ncclComm_t comm, int rank, int size) {
   oxcclMoe_t moe;
   size_t first, count;
   Row tokens[2], output[2];
-  OK(oxcclMoeCreate(&moe, comm, ncclBfloat16, EXPERTS, HIDDEN, INTER, 2, 2, 0, 1));
+  oxcclMoeConfig_t config = config_with(INTER), differing = config_with(rank * INTER);
+  FAILS(oxcclMoeCreate(&moe, comm, &differing), ncclInvalidUsage, "rank 0 has inter 0, but rank 1 8");
+  OK(oxcclMoeCreate(&moe, comm, &config));
   OK(oxcclMoeExpertsOf(moe, rank, &first, &count));
   CHECK(first == (size_t)rank && count == (size_t)rank + 1);
   fill(tokens[0], rank + 1), fill(tokens[1], 4);
@@ -91,7 +104,8 @@ static void run_exchange(ncclComm_t comm, int rank, int size) {
   Row tokens[2], rows[8], output[2];
   int32_t offsets[3];
   float row_values[8], values[2][2];
-  OK(oxcclMoeCreate(&moe, comm, ncclBfloat16, EXPERTS, HIDDEN, 0, 2, 2, 0, 0));
+  oxcclMoeConfig_t config = config_with(0);
+  OK(oxcclMoeCreate(&moe, comm, &config));
   OK(oxcclMoeSizes(moe, &capacity, &routing_bytes));
   CHECK(capacity == (size_t)size * 4);
   void* routing = malloc(routing_bytes);
@@ -127,7 +141,8 @@ static void outlasts_its_communicator(void) {
   oxcclMoe_t moe;
   size_t sizes[2];
   OK(ncclCommInitAll(&comm, 1, NULL));
-  OK(oxcclMoeCreate(&moe, comm, ncclHalf, EXPERTS, HIDDEN, INTER, 2, 2, 0, 1));
+  oxcclMoeConfig_t config = config_with(INTER);
+  OK(oxcclMoeCreate(&moe, comm, &config));
   OK(ncclCommDestroy(comm));
   REFUSED(oxcclMoeSizes(moe, &sizes[0], &sizes[1]), "has been destroyed");
   OK(oxcclMoeDestroy(moe));
