@@ -191,3 +191,5 @@ class Exchange:
         """Routing, rows, their values, weights, output and values; tokens and capacity; whether it has rows, values."""
 
     def receive_combine(self, stream: int) -> None: ...
+    def fail(self, message: str) -> None:
+        """Fails the communicator, so that no peer waits for this rank."""

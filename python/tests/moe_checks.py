@@ -79,6 +79,10 @@ def the_layer_and_its_gradients_match_autograd(device, dtype, experts=5, group=N
     for pair in zip([whole, *of_whole, *of_part], [right, *gradients, *it.own(*gradients)], strict=True):
         assert_close(*pair, most)
     assert torch.equal(part, whole[it.mine])
+    with torch.autocast(device, torch.bfloat16):
+        assert all(
+            map(torch.equal, of_part, differentiate(layer, it.ids[it.mine], [x, *rest], it.gradient[it.mine])[1])
+        )
     recomputed = partial(checkpoint, layer, use_reentrant=False)
     assert all(
         map(torch.equal, of_part, differentiate(recomputed, it.ids[it.mine], [x, *rest], it.gradient[it.mine])[1])
@@ -141,7 +145,8 @@ def the_halves_are_apart_and_carry_gradients(device):
         return output
 
     arguments = it.ids[it.mine], it.own(*it.inputs()), it.gradient[it.mine]
-    (output, gradients), (expected, others) = (differentiate(way, *arguments) for way in (in_halves, layer))
+    ways = partial(checkpoint, in_halves, use_reentrant=False), layer
+    (output, gradients), (expected, others) = (differentiate(way, *arguments) for way in ways)
     assert torch.equal(output, expected)
     for pair in zip(gradients, others, strict=True):
         assert_close(*pair, 1e-3)

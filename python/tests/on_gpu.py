@@ -261,6 +261,25 @@ def a_mixture_of_experts_names_a_bad_id():
     torch.cuda.synchronize()
 
 
+def a_mixture_of_experts_between_threads():
+    def run(comm):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            buffer = oxccl.moe.Buffer(comm, num_max_tokens_per_rank=1, hidden=8, num_experts=2, num_topk=1)
+            x = torch.ones(1, 8, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+            rows, _, handle = buffer.dispatch(x, torch.tensor([[1 - comm.rank]], device="cuda"))
+            output = buffer.combine(rows, handle)
+            with raises(oxccl.InvalidUsageError, "set_multithreading_enabled"):
+                output.backward(x, retain_graph=True)
+            with torch.autograd.set_multithreading_enabled(False):
+                output.backward(x)
+            assert torch.equal(x.grad, x)
+            comm.barrier()
+
+    if RANK == 0:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(run, oxccl.Communicator.local(2, device="cuda", timeout=20)))
+
+
 def a_mixture_of_experts_replaces_mixtrals():
     moe_checks.the_layer_replaces_a_mixtral_blocks_experts("cuda")
 
@@ -288,6 +307,7 @@ def main():
         a_mixture_of_experts_replays,
         a_mixture_of_experts_names_a_bad_id,
         a_mixture_of_experts_replaces_mixtrals,
+        a_mixture_of_experts_between_threads,
         a_mismatch_is_raised,
     ):
         if not all(word in check.__name__ for word in sys.argv[1:]):

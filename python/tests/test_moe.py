@@ -58,6 +58,21 @@ def test_a_communicator_serves_and_its_end_is_noticed():
     on_all(local(2), run)
 
 
+def test_an_exception_within_the_layer_reaches_the_peers():
+    def out_of_memory(*_):
+        raise MemoryError
+
+    def run(comm):
+        buffer = oxccl.moe.Buffer(comm, num_max_tokens_per_rank=1, hidden=8, num_experts=2, num_topk=1)
+        layer, ones = oxccl.moe.Layer(buffer, 8), torch.ones(1, 16, 8).bfloat16()
+        if comm.rank == 1:
+            layer.experts.grouped = out_of_memory
+        with pytest.raises(MemoryError) if comm.rank else pytest.raises(oxccl.RemoteError, match="rank 1 raised Mem"):
+            layer(ones[:, 0], torch.tensor([[1]]), torch.ones(1, 1), ones, ones[:, :8])
+
+    on_all(local(2), run)
+
+
 def test_bad_arguments_are_named(worlds):
     worlds[1].run(with_bad_arguments)
 
@@ -92,11 +107,13 @@ def with_bad_arguments(world):
         (lambda: buffer.dispatch(it.x.clone().requires_grad_(), it.ids, use_fp8=True), "no gradient"),
         (lambda: buffer.combine(rows[1:], handle), "x has the shape"),
         (lambda: other.buffer.combine(rows, handle), "not from a dispatch of this buffer"),
-        (lambda: it.alone.grouped(rows, handle.offsets + 1, it.gate_up, it.down), "must ascend within"),
+        (lambda: it.alone.grouped(rows, handle.offsets.long() + (1 << 32), it.gate_up, it.down), "must ascend within"),
         (lambda: oxccl.moe.Buffer(**sizes, dtype=torch.float32), "dtype is torch.float32"),
         (lambda: oxccl.moe.Buffer(**sizes | {"hidden": -8}), "hidden is -8"),
         (lambda: oxccl.moe.Layer(buffer, 0), "inter is 0"),
     ]:
         with pytest.raises(oxccl.InvalidArgumentError, match=text):
             call()
+    with pytest.raises(AttributeError, match="cannot be changed"):
+        it.alone.num_experts = 2
     assert torch.equal(layer(**good), it.alone(**good))

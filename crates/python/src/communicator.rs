@@ -42,6 +42,8 @@ struct State {
     rank: Option<Arc<Background>>,
     /// By address.
     windows: BTreeMap<usize, (Window, Arc<Pages>)>,
+    /// Whether an exchange may keep the rank after it has been closed.
+    is_lent: bool,
 }
 
 #[pymethods]
@@ -250,6 +252,11 @@ impl Communicator {
         waiting(py, move || rank.in_turn(calls))
     }
 
+    pub fn lend(&self, name: &str) -> PyResult<Arc<Background>> {
+        self.state().is_lent = true;
+        self.open(name)
+    }
+
     fn post(this: &Bound<'_, Self>, to: Address, (address, bytes): (usize, usize), keep: Py<PyAny>) -> PyResult<Work> {
         let rank = this.get().open(to.direction.name())?;
         // SAFETY: the module is private, and `keep` holds host memory of this size.
@@ -258,14 +265,19 @@ impl Communicator {
     }
 
     #[inline]
-    pub fn open(&self, name: &str) -> PyResult<Arc<Background>> {
+    fn open(&self, name: &str) -> PyResult<Arc<Background>> {
         let rank = self.state().rank.clone();
         rank.ok_or_else(|| InvalidUsageError::new_err(format!("{name}: the communicator has been destroyed")))
     }
 
     fn leave(&self, py: Python<'_>) {
         let state = std::mem::take(&mut *self.state());
-        py.detach(|| drop(state));
+        py.detach(|| {
+            // If the drop comes later, a failure must let go of its stream now.
+            let lent = state.rank.iter().filter(|rank| state.is_lent && rank.comm().check().is_err());
+            lent.for_each(|rank| rank.comm().abort());
+            drop(state);
+        });
     }
 
     #[inline]
@@ -280,7 +292,7 @@ impl From<oxccl::Communicator> for Communicator {
         let (rank, size, background) = (comm.rank(), comm.size(), Arc::new(Background::new(comm, is_interrupted)));
         exit::enrol(&background);
         Python::attach(neglect::watch_sigint);
-        Self { rank, size, gpu, state: Mutex::new(State { rank: Some(background), windows: BTreeMap::new() }) }
+        Self { rank, size, gpu, state: Mutex::new(State { rank: Some(background), ..State::default() }) }
     }
 }
 

@@ -4,9 +4,9 @@ use std::mem;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use oxccl::Device;
 use oxccl::background::{Background, Birthplace};
 use oxccl::gpu::Gpu;
+use oxccl::{Device, Error, ErrorKind};
 use oxccl_moe::raw::{Arrivals, Carries, Combine, Dispatch, Grouped, Routed, Weights};
 use oxccl_moe::{ExchangeConfig, ExpertShape};
 use pyo3::prelude::*;
@@ -146,7 +146,7 @@ impl Exchange {
         sizes: [usize; 4],
         max_rows: Option<usize>,
     ) -> PyResult<Self> {
-        let ([hidden, experts, topk, max_tokens], rank) = (sizes, Rank(comm.get().open("create_exchange")?));
+        let ([hidden, experts, topk, max_tokens], rank) = (sizes, Rank(comm.get().lend("create_exchange")?));
         let exchange = comm.get().in_turn(py, "create_exchange", |_| {
             let mut config = ExchangeConfig::new(data_type(dtype)?, hidden, experts, topk, max_tokens);
             config.max_rows = max_rows;
@@ -207,6 +207,10 @@ impl Exchange {
             // SAFETY: as above.
             unsafe { exchange.send_combine(&call, pointer(stream)) }
         })
+    }
+
+    fn fail(&self, py: Python<'_>, message: &str) {
+        py.detach(|| self.exchange.with(|exchange| exchange.comm().fail(Error::new(ErrorKind::InvalidUsage, message))));
     }
 
     fn receive_combine(&self, py: Python<'_>, stream: usize) -> PyResult<()> {

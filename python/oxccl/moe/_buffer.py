@@ -15,13 +15,13 @@ from oxccl._errors import InvalidArgumentError
 from oxccl._torch.gpu import Gpu
 from oxccl._torch.group import OxcclGroup
 from oxccl.moe._exchange import SCALE_GROUP, Combine, Dispatch, Exchange, Fp8, Handle, Hook
-from oxccl.moe._tensors import Arguments, needs_gradient, one_device, sizes, type_name
+from oxccl.moe._tensors import Arguments, Fixed, needs_gradient, one_device, sizes, type_name
 
 # A tensor, or one of e4m3 with a float32 scale for each 128 elements.
 Tokens: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
 
-class Buffer:
+class Buffer(Fixed):
     """Moves tokens to the ranks that hold their experts, and the results back.
 
     All ranks make it together, and make the same calls in the same order, with the same arguments needing gradients.
@@ -58,7 +58,7 @@ class Buffer:
         native = _native.Exchange(comm, name, shape, rows)
         self.rank, self.group_size, self.max_rows = comm.rank, comm.size, native.max_rows
         self._first_experts, like = native.first_experts, torch.empty(0, dtype=dtype, device=self.device)
-        self._exchange = Exchange(native, check, like, (self.hidden, self.num_topk, len(self.local_experts)))
+        self._exchange = Exchange(native, check, like, (self.rank, self.hidden, self.num_topk, len(self.local_experts)))
 
     @property
     def local_experts(self) -> range:

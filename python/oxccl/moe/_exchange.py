@@ -5,7 +5,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -13,11 +16,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from oxccl import _native
-from oxccl._errors import Error, InvalidArgumentError
-from oxccl.moe._tensors import addresses, dense, stream_of
+from oxccl._errors import Error, InvalidArgumentError, InvalidUsageError
+from oxccl.moe._tensors import Gradients, addresses, backward_pass, dense, stream_of
 
 SCALE_GROUP = 128
 Hook = Callable[[], None]
@@ -53,11 +55,15 @@ class _Receive:
     offsets: Tensor | None
 
 
+_live: weakref.WeakValueDictionary[int, Exchange] = weakref.WeakValueDictionary()
+
+
 class Exchange:
-    def __init__(self, native: _native.Exchange, check: Hook, like: Tensor, sizes: tuple[int, int, int]) -> None:
-        """`like` has the tokens' type and device, and `sizes` are hidden, top-k and the local experts."""
+    def __init__(self, native: _native.Exchange, check: Hook, like: Tensor, sizes: tuple[int, int, int, int]) -> None:
+        """`like` has the tokens' type and device, and `sizes` are the rank, hidden, top-k and the local experts."""
         self.native, self.check, self.like = native, check, like
-        self.hidden, self.topk, self.local_experts = sizes
+        self.rank, self.hidden, self.topk, self.local_experts = sizes
+        self._thread, _live[id(self)] = threading.get_ident(), self
         self._pending: _Receive | None = None
 
     def new_handle(self, tokens: int, is_padded: bool) -> Handle:
@@ -79,16 +85,17 @@ class Exchange:
         sent = x, scales, ids, values, handle._routing
         form = x is not None, values is not None, fp8 != "no", ids is None
         self._queue(partial(self.native.send_dispatch, addresses(*sent), handle.num_tokens, form))
-        offsets = None if ids is None else handle.offsets
-        if handle._rows is None:
-            self._queue(partial(self.native.count_rows, handle.offsets.data_ptr()))
-            handle._rows, offsets = self.read(handle.offsets)[-1], None
-        count, is_kept, new = handle._rows, fp8 == "kept", self.like.new_empty
-        arrived = (
-            None if x is None else new(count, self.hidden, dtype=torch.float8_e4m3fn if is_kept else None),
-            new(count, -(-self.hidden // SCALE_GROUP), dtype=torch.float32) if is_kept else None,
-            None if values is None else new(count, dtype=torch.float32),
-        )
+        with self.awaited():
+            offsets = None if ids is None else handle.offsets
+            if handle._rows is None:
+                self._queue(partial(self.native.count_rows, handle.offsets.data_ptr()))
+                handle._rows, offsets = self.read(handle.offsets)[-1], None
+            count, is_kept, new = handle._rows, fp8 == "kept", self.like.new_empty
+            arrived = (
+                None if x is None else new(count, self.hidden, dtype=torch.float8_e4m3fn if is_kept else None),
+                new(count, -(-self.hidden // SCALE_GROUP), dtype=torch.float32) if is_kept else None,
+                None if values is None else new(count, dtype=torch.float32),
+            )
         receive = partial(self.native.receive_dispatch, addresses(*arrived, offsets), count)
         self._finish(_Receive(receive, [*sent, *arrived], offsets), has_hook)
         return arrived
@@ -103,8 +110,9 @@ class Exchange:
     ) -> tuple[Tensor | None, Tensor | None]:
         """Gives the sums and the slots' values, which the hook writes if there is one."""
         tokens, new = handle.num_tokens, self.like.new_empty
-        output = None if rows is None else new(tokens, self.hidden)
-        values = None if row_values is None else new(tokens, self.topk, dtype=torch.float32)
+        with self.awaited():
+            output = None if rows is None else new(tokens, self.hidden)
+            values = None if row_values is None else new(tokens, self.topk, dtype=torch.float32)
         tensors = handle._routing, rows, row_values, weights, output, values
         form = rows is not None, values is not None
         self._queue(partial(self.native.send_combine, addresses(*tensors), (tokens, handle._rows or 0), form))
@@ -118,13 +126,35 @@ class Exchange:
     def read(self, offsets: Tensor) -> list[int]:
         if self._pending is not None and self._pending.offsets is offsets:
             raise InvalidArgumentError("dispatch: the counts are not known before the hook has been called")
-        if offsets.is_cuda:
-            # A failed call holds its stream, so a plain wait would never end.
-            reached = torch.cuda.current_stream(offsets.device).record_event()
+        self.wait()
+        return offsets.tolist()
+
+    def wait(self) -> None:
+        """For the current stream. A failed call holds that, so a plain wait would never end."""
+        if self.like.is_cuda:
+            reached = torch.cuda.current_stream(self.like.device).record_event()
             while not reached.query():
                 self.check()
             self.check()
-        return offsets.tolist()
+
+    @contextmanager
+    def awaited(self) -> Iterator[None]:
+        """For work after which the other ranks wait for this one. An exception in it fails the communicator."""
+        try:
+            yield
+        except BaseException as error:
+            self.native.fail(f"rank {self.rank} raised {type(error).__name__} in a mixture of experts")
+            with suppress(Error):
+                self.check()
+            raise
+
+    def refuse_autograds_thread(self) -> None:
+        """It has one for each GPU, on which a rank would wait for a sibling that is queued behind it."""
+        others = (it for it in list(_live.values()) if it.rank != self.rank and it._thread != self._thread)
+        is_shared = self.like.is_cuda and any(it.like.device == self.like.device for it in others)
+        if is_shared and torch.autograd.is_multithreading_enabled():
+            advice = "each must call torch.autograd.set_multithreading_enabled(False)"
+            raise InvalidUsageError(f"ranks are threads on one GPU, so for a backward pass {advice}")
 
     def _finish(self, receive: _Receive, has_hook: bool) -> None:
         # Not after autograd has saved its tensors: there a checkpoint's second run may end.
@@ -137,6 +167,11 @@ class Exchange:
             raise InvalidArgumentError("this hook has been called before")
         self._pending = None
         self._queue(receive.call)
+        if self.like.is_cuda:
+            # They may be from another stream, which would else get their memory back too early.
+            stream = torch.cuda.current_stream(self.like.device)
+            for tensor in (it for it in [*receive.tensors, receive.offsets] if it is not None):
+                tensor.record_stream(stream)
         receive.tensors.clear()
 
     def _queue(self, call: Callable[[int], None]) -> None:
@@ -160,9 +195,10 @@ class Dispatch(torch.autograd.Function):
         return rows, row_values
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, of_rows: Tensor, of_values: Tensor | None) -> tuple[Tensor | None, ...]:
+    @backward_pass
+    def backward(ctx: Any, of_rows: Tensor, of_values: Tensor | None) -> Gradients:
         exchange: Exchange = ctx.handle._exchange
+        exchange.refuse_autograds_thread()
         rows = dense(of_rows) if ctx.needs_input_grad[3] else None
         values = dense(of_values) if of_values is not None and ctx.needs_input_grad[4] else None
         return None, None, None, *exchange.combine(ctx.handle, rows, values, None), None
@@ -176,10 +212,14 @@ class Combine(torch.autograd.Function):
         return handle._exchange.combine(handle, rows, None, weights, has_hook)[0]
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        handle, (rows, weights), of_weights = ctx.handle, ctx.saved_tensors, None
-        exchange = handle._exchange
+    @backward_pass
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        handle, exchange, of_weights = ctx.handle, ctx.handle._exchange, None
+        exchange.refuse_autograds_thread()
+        earlier, (rows, weights) = exchange.hook(), ctx.saved_tensors
+        # For those a checkpoint runs the forward pass again, and stops it short of the hook.
+        if earlier is None and (hook := exchange.hook()) is not None:
+            hook()
         of_rows, _, row_weights = exchange.dispatch(handle, None, dense(gradient), None, weights, "no")
         if rows is not None:
             of_weights = exchange.combine(handle, None, torch.linalg.vecdot(of_rows.float(), rows.float()), None)[1]

@@ -6,24 +6,32 @@
 # Autograd's contexts have whatever attributes they are given.
 # ruff: noqa: ANN401
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from oxccl import _native
 from oxccl._errors import InvalidArgumentError
-from oxccl.moe._tensors import Arguments, addresses, one_device, sizes, stream_of, type_name
+from oxccl.moe._tensors import (
+    Arguments,
+    Fixed,
+    Gradients,
+    addresses,
+    backward_pass,
+    one_device,
+    sizes,
+    stream_of,
+    type_name,
+)
 
-_Gradients = tuple[Tensor | None, ...]
 
-
-class Experts:
+class Experts(Fixed):
     """Computes ``down(silu(gate(x)) * up(x))`` for each of `num_experts`, and needs no process group.
 
-    It holds kernels and scratch memory but no weights, so the layers of a model can share it, on one stream at a time.
+    It holds kernels and scratch memory but no weights, so the layers of a model can share it.
     `gate_up` is ``[num_experts, 2 * inter, hidden]`` with the gate's rows first, and `down` is
     ``[num_experts, hidden, inter]``. A call may have `max_rows` rows, or as many tokens times their slots.
     """
@@ -43,6 +51,8 @@ class Experts:
         self.dtype, self.device, name = dtype, one_device("experts", device), type_name("experts", dtype)
         # With fewer experts than ranks some have none, and must still take part in the backward pass.
         self._native = _native.Experts(self.device.index, name, shape) if num_experts else None
+        # In a layer, a wait for the stream that ends if the exchange fails.
+        self._wait: Callable[[], None] = lambda: None
 
     def __call__(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
         """Gives each token the weighted sum of its experts' results. An id of -1 drops its slot."""
@@ -84,8 +94,8 @@ class _Routed(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> _Gradients:
+    @backward_pass
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
         ids, x, weights, gate_up, down = ctx.saved_tensors
         in_order, slots = ids.flatten().sort(stable=True)
         # Dropped slots come first, and belong to no expert.
@@ -105,13 +115,15 @@ class _Grouped(torch.autograd.Function):
         buffers = addresses(gate_up, down, rows, offsets, output := torch.empty_like(rows))
         if experts._native is not None:
             experts._native.grouped(buffers, len(rows), torch.get_num_threads(), stream_of(rows.device))
+        ctx.wait = experts._wait
         ctx.save_for_backward(*tensors)
         return output
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> _Gradients:
+    @backward_pass
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
         offsets, rows, gate_up, down = ctx.saved_tensors
+        ctx.wait()
         of_rows, _, *of_weights = _backward(offsets, rows, None, gate_up, down, gradient, ctx.needs_input_grad[3:])
         return None, None, of_rows, *of_weights
 

@@ -22,6 +22,7 @@ class Layer:
         self.experts = Experts(
             count, buffer.hidden, inter, max_rows=buffer.max_rows, dtype=buffer.dtype, device=buffer.device
         )
+        self.experts._wait = buffer._exchange.wait
 
     def __call__(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
         """As `Experts`, with ids among the experts of all ranks, and the weights of ``buffer.local_experts``."""
@@ -33,4 +34,6 @@ class Layer:
         is_padded = x.is_cuda and not needs_gradient(x, topk_weights, *weights)
         fp8: Fp8 = "widened" if self.use_fp8 else "no"
         rows, _, handle = buffer._dispatch(x, topk_idx, None, None, fp8, is_padded=is_padded)
-        return buffer.combine(self.experts.grouped(cast(Tensor, rows), handle.offsets, *weights), handle, topk_weights)
+        with buffer._exchange.awaited():
+            results = self.experts.grouped(cast(Tensor, rows), handle.offsets, *weights)
+        return buffer.combine(results, handle, topk_weights)

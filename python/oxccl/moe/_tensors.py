@@ -1,13 +1,17 @@
 """From tensors to the addresses that the extension trusts."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from oxccl._errors import InvalidArgumentError, UnsupportedError
 from oxccl._torch.tensors import is_dense, plain
+
+Gradients = tuple[Tensor | None, ...]
 
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _ALIGNMENT = 16
@@ -54,6 +58,25 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
+def backward_pass(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
+    """It runs outside any autocast, which would change the types of what the library reads."""
+
+    def in_own_types(*arguments: object) -> Gradients:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            return backward(*arguments)
+
+    return once_differentiable(in_own_types)
+
+
+class Fixed:
+    """Its public attributes are set once, since tensors are checked against them."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self) and not name.startswith("_"):
+            raise AttributeError(f"{name} cannot be changed")
+        super().__setattr__(name, value)
+
+
 @dataclass(frozen=True)
 class Arguments:
     """Checks the tensors of one call. In a shape, None stands for any size."""
@@ -71,6 +94,8 @@ class Arguments:
         tensor = self._checked(name, tensor, shape)
         if tensor.dtype not in (torch.int64, torch.int32):
             raise InvalidArgumentError(f"{self.call}: {name} has type {tensor.dtype}, but needs {dtype}")
+        if tensor.dtype.itemsize > dtype.itemsize:
+            tensor = tensor.clamp(-1, torch.iinfo(dtype).max)
         return dense(tensor.to(dtype))
 
     def floats(self, name: str, tensor: Tensor, *shape: int | None) -> Tensor:
