@@ -4,10 +4,14 @@ its indexing and an all-to-all, which is Gloo's on the CPU and NCCL's on a GPU."
 
 import argparse
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from figures import BUILD, ROOT, numbers, write_json
@@ -15,6 +19,7 @@ from gpu import NCCL_SETTINGS, unpack
 from moe_exchange import with_gloo, with_nccl
 from moe_experts import Shape, read_bandwidth, with_grouped_mm
 
+T = TypeVar("T")
 Row = dict[str, float]
 GPU_SHAPES = [Shape(7168, 256, 257, 9), Shape(7168, 2048, 32, 8), Shape(2880, 2880, 128, 4)]
 CPU_SHAPES = [Shape(2048, 768, 32, 4)]
@@ -24,8 +29,14 @@ def ours(command: Path, device: str, ranks: int, shape: Shape, tokens: list[int]
     flags = {"ranks": ranks, "device": device, "tokens": ",".join(map(str, tokens)), **shape._asdict()}
     flags |= {"cudagraph": 1} if device == "cuda" else {"iters": 9}
     words = [f"--{name}={value}" for name, value in flags.items()]
-    record = json.loads(subprocess.check_output([command, "bench", "moe", "--json", *words]))
+    record = json.loads(subprocess.check_output([command.resolve(), "bench", "moe", "--json", *words]))
     return [{**row, "bandwidth_gbps": record["bandwidth_gbps"]} for row in record["results"]]
+
+
+def apart(peer: Callable[..., T], *arguments: object) -> T:
+    """In a process of its own, since NCCL reads its settings once, and oxccl must not inherit them."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(peer, *arguments).result()
 
 
 def show(cells: list[str] | list[float]) -> None:
@@ -62,7 +73,9 @@ def compare_exchanges(arguments: argparse.Namespace) -> list[Row]:
     nccl = unpack(arguments.nccl) if arguments.device == "cuda" else None
     for ranks in arguments.ranks or ([2, 4, 8] if nccl else [2]):
         own = ours(arguments.oxccl, arguments.device, ranks, shape, [tokens])[0]["exchange_us"]
-        ways, copies = with_nccl(nccl, ranks, shape, tokens) if nccl else (with_gloo(ranks, shape, tokens), None)
+        ways, copies = (
+            apart(with_nccl, nccl, ranks, shape, tokens) if nccl else (apart(with_gloo, ranks, shape, tokens), None)
+        )
         row = {"ranks": ranks, "oxccl": own, **ways, "speedup": min(ways.values()) / own}
         row |= {} if copies is None else {"copies": copies, "over copies": copies / own}
         if not rows:

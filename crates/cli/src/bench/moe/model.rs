@@ -135,7 +135,8 @@ impl<'a> Data<'a> {
         Routing { ids, weights }
     }
 
-    /// Compares a sample of the `output` of `tokens` with `f64`. Only the slots that name one of `experts` count.
+    /// Compares a sample of the `output` of `tokens` with `f64`, and looks for poison in all of it. Only the slots that
+    /// name one of `experts` count.
     pub fn check(
         &self,
         routing: &Routing,
@@ -177,7 +178,8 @@ impl<'a> Data<'a> {
             }
             Verdict::of(relative_error(dtype, &output[nth * 2 * hidden..][..2 * hidden], &right))
         };
-        jobs.iter().map(verdict).fold(Verdict::default(), Verdict::and)
+        let unwritten = output.chunks(2 * hidden).filter(|row| effort > 0 && row.as_chunks().0.contains(&[u8::MAX; 2]));
+        jobs.iter().map(verdict).fold(Verdict { wrong: unwritten.count() as u64, error: 0.0 }, Verdict::and)
     }
 
     /// Of an exchange with no experts in it: the `rows` that arrived for `experts` must be their tokens, in order, and
