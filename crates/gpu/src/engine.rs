@@ -206,7 +206,7 @@ impl Drop for GpuEngine {
         let _ = self.flush().map_err(|error| self.roster.fail(error));
         let (resources, (report, progress)) = (self.resources.take(), mpsc::channel());
         // Its frees may outlast this drop, and must not come between the launches of siblings that wait for each other.
-        let mut closer = self.gate.as_ref().map(|_| Sharer::new(&self.kernels.sharers));
+        let mut closer = self.gate.as_ref().map(|_| Sharer::closing(&self.kernels.sharers));
         let close = move || {
             closer.as_mut().map(Sharer::claim);
             resources.into_iter().for_each(|resources| resources.close(|| _ = report.send(())));

@@ -173,8 +173,7 @@ impl<C: Deref<Target = Communicator>> LayerOnStream<'_, C> {
 impl Own {
     fn new(exchange: &Exchange<impl Deref<Target = Communicator>>, inter: usize) -> Result<Self> {
         let (&ExchangeConfig { dtype, hidden, .. }, device) = (exchange.config(), exchange.comm().device());
-        let (shape, rows) =
-            (ExpertShape { experts: exchange.local_experts(), hidden, inter, dtype }, exchange.max_rows());
+        let (shape, rows) = (ExpertShape::new(dtype, exchange.local_experts(), hidden, inter), exchange.max_rows());
         Ok(Self {
             made_for: terms(exchange),
             shape,

@@ -50,7 +50,7 @@ impl Experts {
         let [experts, hidden, inter, max_rows] = sizes;
         let make = || {
             let device = gpu.map(Gpu::new).transpose()?.map_or(Device::Cpu, Device::Gpu);
-            oxccl_moe::Experts::new(device, ExpertShape { experts, hidden, inter, dtype: data_type(dtype)? }, max_rows)
+            oxccl_moe::Experts::new(device, ExpertShape::new(data_type(dtype)?, experts, hidden, inter), max_rows)
         };
         waiting(py, make).map(|experts| Self(Guarded::new(experts)))
     }

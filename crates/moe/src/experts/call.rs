@@ -4,6 +4,7 @@ use oxccl_core::{DataType, Error, Result, ensure, error};
 
 /// The sizes of one rank's experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ExpertShape {
     /// How many there are.
     pub experts: usize,
@@ -58,6 +59,11 @@ pub struct Grouped {
 const MOST: usize = i32::MAX as usize;
 
 impl ExpertShape {
+    /// `experts` of that type and those sizes.
+    pub fn new(dtype: DataType, experts: usize, hidden: usize, inter: usize) -> Self {
+        Self { experts, hidden, inter, dtype }
+    }
+
     pub(crate) fn check(&self, max_rows: usize) -> Result<()> {
         let Self { experts, hidden, inter, dtype } = *self;
         ensure!(

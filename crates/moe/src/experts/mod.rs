@@ -27,7 +27,7 @@ use crate::buffer::Arguments;
 /// use oxccl::{DataType, Device, bf16};
 /// use oxccl_moe::{ExpertShape, ExpertWeights, Experts};
 ///
-/// let shape = ExpertShape { experts: 4, hidden: 64, inter: 32, dtype: DataType::Bf16 };
+/// let shape = ExpertShape::new(DataType::Bf16, 4, 64, 32);
 /// let (gate_up, down) = (vec![bf16::ONE; 4 * 2 * 32 * 64], vec![bf16::ONE; 4 * 64 * 32]);
 /// let weights = ExpertWeights { gate_up: &gate_up[..], down: &down[..] };
 /// let mut output = [bf16::ZERO; 64];

@@ -46,7 +46,7 @@ fn every_instruction_set_takes_any_sizes() {
                 matches_f64::<f16>(shape, 1);
             }
             // Subnormal and infinite weights: silu(32) is 32.
-            let shape = ExpertShape { experts: 1, hidden: 3, inter: 1, dtype: DataType::F16 };
+            let shape = ExpertShape::new(DataType::F16, 1, 3, 1);
             let [token, gate_up, down] =
                 [&[1.0, 0.0, 0.0][..], &[32.0, 0.0, 0.0, 1.0, 0.0, 0.0], &[-(0.5f32.powi(24)), f32::INFINITY, 3.0]]
                     .map(|values| Vec::from_iter(values.iter().copied().map(f16::from_f32)));
@@ -99,9 +99,12 @@ fn bad_input_is_named_and_writes_nothing() {
     let model = Model::<bf16>::new(16, 8, 4);
     let (shape, weights, Batch { tokens, route_weights, .. }) = (model.shape, model.weights(), model.batch(5, 2, 2));
     let new = |shape, max_rows| Experts::new(Device::Cpu, shape, max_rows);
-    assert_refused(new(ExpertShape { dtype: DataType::F32, ..shape }, 1), "the type is f32");
-    assert_refused(new(ExpertShape { inter: 0, ..shape }, 1), "inter is 0");
-    assert_refused(new(ExpertShape { experts: 1 << 30, hidden: 1 << 30, ..shape }, 1), "no memory holds");
+    assert_refused(
+        new(ExpertShape::new(DataType::F32, shape.experts, shape.hidden, shape.inter), 1),
+        "the type is f32",
+    );
+    assert_refused(new(ExpertShape::new(shape.dtype, shape.experts, shape.hidden, 0), 1), "inter is 0");
+    assert_refused(new(ExpertShape::new(shape.dtype, 1 << 30, 1 << 30, shape.inter), 1), "no memory holds");
 
     let (mut experts, mut output) = (new(shape, 4).unwrap(), tokens.clone());
     let mut with_ids = |ids: &[i64]| experts.routed(weights, &tokens, (ids, &vec![1.0; ids.len()]), &mut output);

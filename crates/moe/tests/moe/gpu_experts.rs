@@ -172,9 +172,12 @@ fn bad_input_is_named_and_harms_nothing_else() {
 
     let (shape, rows) = (gpu.model.shape, gpu.upload(&good.tokens));
     let new = |shape| Experts::new(Device::Gpu(gpu.stream.gpu()), shape, 1);
-    assert_refused(new(ExpertShape { hidden: 12, ..shape }), "hidden is 12, but on a GPU must be a multiple of 8");
-    assert_refused(new(ExpertShape { inter: 1, ..shape }), "inter is 1, but on a GPU");
-    assert_refused(new(ExpertShape { experts: 4097, ..shape }), "at most 4096");
+    assert_refused(
+        new(ExpertShape::new(shape.dtype, shape.experts, 12, shape.inter)),
+        "hidden is 12, but on a GPU must be a multiple of 8",
+    );
+    assert_refused(new(ExpertShape::new(shape.dtype, shape.experts, shape.hidden, 1)), "inter is 1, but on a GPU");
+    assert_refused(new(ExpertShape::new(shape.dtype, 4097, shape.hidden, shape.inter)), "at most 4096");
     let (output, offsets) = (rows.as_ptr().cast(), [0; 5]);
     let call = raw::Grouped { rows: output, count: 1, offsets: offsets.as_ptr(), output };
     // SAFETY: it is refused.

@@ -61,7 +61,7 @@ fn draw<T: Element>(seed: u64, len: usize, columns: usize) -> Vec<T> {
 
 impl<T: Element> Model<T> {
     pub fn new(hidden: usize, inter: usize, experts: usize) -> Self {
-        let (shape, len) = (ExpertShape { experts, hidden, inter, dtype: T::TYPE }, experts * hidden * inter);
+        let (shape, len) = (ExpertShape::new(T::TYPE, experts, hidden, inter), experts * hidden * inter);
         Self { shape, gate_up: draw(1, 2 * len, hidden), down: draw(2, len, inter) }
     }
 
@@ -77,7 +77,7 @@ impl<T: Element> Model<T> {
     /// Compares one token in `every` with `f64`. The bounds are a few roundings of the type.
     #[track_caller]
     pub fn assert_close(&self, batch: &Batch<T>, output: &[T], every: usize) {
-        let ExpertShape { experts, hidden, inter, dtype } = self.shape;
+        let ExpertShape { experts, hidden, inter, dtype, .. } = self.shape;
         let (gate_up, down) = (bytemuck::cast_slice(&self.gate_up), bytemuck::cast_slice(&self.down));
         let layer = Layer { dtype, experts, hidden, inter, gate_up, down };
         assert_eq!(output.len(), batch.tokens.len());

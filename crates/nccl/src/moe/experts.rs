@@ -23,7 +23,7 @@ export! {
             // SAFETY: the caller's promise.
             let Config { datatype, threads, experts, hidden, inter, max_rows, .. } = unsafe { Config::read(config)? };
             let device = if device == CPU { Device::Cpu } else { Device::Gpu(Gpu::new(index("device", device)?)?) };
-            let shape = ExpertShape { experts, hidden, inter, dtype: argument::datatype(datatype)? };
+            let shape = ExpertShape::new(argument::datatype(datatype)?, experts, hidden, inter);
             let mut experts = Experts::new(device, shape, max_rows)?;
             experts.set_threads(index("threads", threads)?);
             Ok(experts)

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use crate::support::{Printed, Program, succeed};
 
 const VERSION: &str = concat!("NCCL version 2.32.7+oxccl-", env!("CARGO_PKG_VERSION"));
-const SET_UP: &str = "NCCL INFO rank 0 of 2";
+const SET_UP: &str = "NCCL INFO rank 0 of 2 is on";
 const ERROR: &str = "NCCL WARN ncclGetVersion: version is null";
 
 /// `settings.c`, in a home of its own.

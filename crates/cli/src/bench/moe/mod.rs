@@ -59,7 +59,7 @@ impl<'a> Bench<'a> {
             weights.write((2 * own.len() + nth) * matrix, down)?;
         }
         tokens.write(0, &data.tokens)?;
-        let shape = ExpertShape { experts: own.len(), hidden, inter, dtype };
+        let shape = ExpertShape::new(dtype, own.len(), hidden, inter);
         Ok(Self {
             experts: (!own.is_empty()).then(|| Experts::new(comm.device(), shape, slots)).transpose()?,
             sweeper: Sweeper::new(stream)?,

@@ -44,7 +44,7 @@ impl<'a> Sweeper<'a> {
         // Pages of zeros would all be one.
         let Some(stream) = stream else { return Ok(Self::Host(vec![1; host_sweep_bytes()])) };
         let inter = (Abilities::of(stream.gpu())?.multiprocessors * GPU_BYTES / (6 * HIDDEN)).next_multiple_of(64);
-        let shape = ExpertShape { experts: 1, hidden: HIDDEN, inter, dtype: DataType::Bf16 };
+        let shape = ExpertShape::new(DataType::Bf16, 1, HIDDEN, inter);
         Ok(Self::Gpu(Box::new(Decoy {
             experts: Experts::new(Device::Gpu(stream.gpu()), shape, 1)?,
             weights: Buffer::new(Some(stream), 6 * HIDDEN * inter)?,
