@@ -70,7 +70,10 @@ macro_rules! gpu_scenarios {
     };
 }
 
-gpu_scenarios! { one_thread events transfers scalars windows segmented_windows policies split_and_suspend non_blocking recovery }
+gpu_scenarios! {
+    one_thread events transfers scalars windows segmented_windows policies split_and_suspend non_blocking recovery
+    destroy_frees_a_failed_exchanges_stream
+}
 
 fn on_simulated_gpus(scenario: &str) {
     let (program, simulator) = (Program::build("gpu.c"), oxccl_sim::library());

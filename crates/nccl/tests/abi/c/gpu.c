@@ -1,5 +1,7 @@
 /* One thread drives ranks on simulated GPUs. */
 
+#include <oxccl_moe.h>
+
 #include "gpu.h"
 
 /* In rccl.h, whose streams are HIP's. */
@@ -257,6 +259,31 @@ static void recovery(void) {
   exercise(grown);
 }
 
+/* The exchange keeps the communicator alive, so its end cannot be what lets the stream go. */
+static void destroy_frees_a_failed_exchanges_stream(void) {
+  open_gpus();
+  Gpu gpu = gpus[0];
+  enter(&gpu);
+  OK(ncclCommInitAll(comms, 1, ordinals));
+  oxcclMoe_t moe;
+  oxcclMoeConfig_t config = OXCCL_MOE_CONFIG_INITIALIZER;
+  config.experts = 2, config.hidden = 16, config.topk = 1, config.maxTokens = 1;
+  OK(oxcclMoeCreate(&moe, comms[0], &config));
+
+  float *id = gpu.values + 64, *rows = gpu.values + 128, *offsets = gpu.values + 256;
+  copy(&gpu, id, (const float*)(int64_t[]){7}, 2);
+  OK(oxcclMoeDispatchSend(moe, gpu.values, NULL, (int64_t*)id, NULL, gpu.gathered, 1, 0, gpu.stream));
+  /* It fails too if the bad id has been seen by then. */
+  oxcclMoeDispatchRecv(moe, rows, NULL, NULL, (int32_t*)offsets, 1, gpu.stream);
+  for (ncclResult_t state = ncclSuccess; !state; usleep(1000)) OK(ncclCommGetAsyncError(comms[0], &state));
+  usleep(100000);
+  CHECK(((int (*)(cudaStream_t))dlsym(driver, "cuStreamQuery"))(gpu.stream) != 0);
+
+  OK(ncclCommDestroy(comms[0]));
+  CUDA(cuStreamSynchronize, (cudaStream_t), gpu.stream);
+  OK(oxcclMoeDestroy(moe));
+}
+
 MAIN(SCENARIO(one_thread), SCENARIO(events), SCENARIO(transfers), SCENARIO(scalars), SCENARIO(windows),
      SCENARIO(segmented_windows), SCENARIO(policies), SCENARIO(split_and_suspend), SCENARIO(non_blocking),
-     SCENARIO(recovery))
+     SCENARIO(recovery), SCENARIO(destroy_frees_a_failed_exchanges_stream))
