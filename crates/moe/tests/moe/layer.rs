@@ -58,10 +58,11 @@ fn forward<T: Element>(layer: &mut Layer<&Communicator>, model: &Model<T>, batch
         [gate_up, down, &batch.tokens, &output].map(|values| DeviceBuffer::from_slice(&stream, values).unwrap());
     let routing =
         (&DeviceBuffer::from_slice(&stream, &batch.ids)?, &DeviceBuffer::from_slice(&stream, &batch.route_weights)?);
-    layer.on(&stream).forward(ExpertWeights { gate_up: &gate_up, down: &down }, &tokens, routing, &mut output)?;
+    let weights = ExpertWeights { gate_up: &gate_up, down: &down };
+    let queued = layer.on(&stream).forward(weights, &tokens, routing, &mut output);
     let comm = layer.exchange().comm();
     // Nothing may be freed while a peer has yet to launch, or a failure holds the stream.
-    comm.synchronize(&stream).and_then(|()| comm.barrier()).inspect_err(|_| comm.abort())?;
+    queued.and_then(|()| comm.synchronize(&stream)).and_then(|()| comm.barrier()).inspect_err(|_| comm.abort())?;
     output.to_vec(&stream)
 }
 

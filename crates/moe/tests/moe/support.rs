@@ -9,17 +9,20 @@ use oxccl_moe::{ExpertShape, ExpertWeights};
 use oxccl_reference::moe::{Layer, relative_error, routing, values};
 
 const LABEL: &str = "MOE_TEST_CHILD";
+const HANG_SECONDS: u32 = 300;
 
 /// Reruns the calling test in a process that has `settings`. There only the `body` of this `label` runs.
 pub fn in_child(label: &str, settings: &[(&str, String)], body: impl FnOnce()) {
     if let Ok(wanted) = env::var(LABEL) {
+        // Even a hang in the driver becomes a failure.
+        // SAFETY: it takes no pointers.
+        unsafe { libc::alarm(HANG_SECONDS) };
         return if wanted == label {
             body()
         };
     }
     let mut command = Command::new(env::current_exe().unwrap());
     command.args([thread::current().name().unwrap(), "--exact", "--include-ignored", "--nocapture"]);
-    // A hang becomes a failure.
     command.env(LABEL, label).env("OXCCL_TIMEOUT", "120").env("NCCL_SOCKET_IFNAME", "=lo");
     let output = command.envs(settings.iter().cloned()).output().unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
