@@ -86,10 +86,13 @@ static void run_layer(ncclComm_t comm, int rank, int size) {
     OK(oxcclMoeForward(moe, gate_up[first], down[first], tokens, ids[0], route_weights[0], output, 2, flags, NULL));
     CHECK(is_all(output[0], rank ? 14 : 3.5f) && is_all(output[1], 8));
   }
-  REFUSED(oxcclMoeForward(moe, gate_up, down, tokens, ids[0], route_weights[0], output, 3, 0, NULL), "max_tokens 2");
-  REFUSED(oxcclMoeForward(moe, gate_up, down, tokens, ids[0], route_weights[0], output, 2, 2, NULL), "flags has 0x2");
-  REFUSED(oxcclMoeExpertsOf(moe, size, &first, &count), "rank 2 is out of range");
-  REFUSED(oxcclExpertsCheck((oxcclExperts_t)moe), "never created");
+  /* The last error is the process's, so only one thread can read its own. */
+  if (rank == 0) {
+    REFUSED(oxcclMoeForward(moe, gate_up, down, tokens, ids[0], route_weights[0], output, 3, 0, NULL), "max_tokens 2");
+    REFUSED(oxcclMoeForward(moe, gate_up, down, tokens, ids[0], route_weights[0], output, 2, 2, NULL), "flags has 0x2");
+    REFUSED(oxcclMoeExpertsOf(moe, size, &first, &count), "rank 2 is out of range");
+    REFUSED(oxcclExpertsCheck((oxcclExperts_t)moe), "never created");
+  }
   OK(oxcclMoeDestroy(moe));
 }
 
@@ -128,8 +131,10 @@ static void run_exchange(ncclComm_t comm, int rank, int size) {
   OK(oxcclMoeDispatchRecv(moe, NULL, NULL, row_values, NULL, capacity, NULL));
   CHECK(row_values[0] == (rank ? 8 : 6));
 
-  REFUSED(oxcclMoeCombineRecv(moe, NULL), "no combine has been sent");
-  REFUSED(oxcclMoeForward(moe, gate_up, down, tokens, ids[0], route_weights[0], output, 2, 0, NULL), "inter of 0");
+  if (rank == 0) {
+    REFUSED(oxcclMoeCombineRecv(moe, NULL), "no combine has been sent");
+    REFUSED(oxcclMoeForward(moe, gate_up, down, tokens, ids[0], route_weights[0], output, 2, 0, NULL), "inter of 0");
+  }
   OK(oxcclMoeDestroy(moe));
   free(routing);
 }
