@@ -5,10 +5,15 @@ use std::sync::Arc;
 
 use oxccl_core::{Element, Result, ensure};
 
+use crate::held_stream::await_stream;
 use crate::memory::Allocation;
 use crate::{Gpu, Stream};
 
 /// Elements in a GPU's memory. Dropping it waits for all work on that GPU.
+///
+/// A failed call holds its stream until its communicator is aborted, revoked or dropped. Meanwhile a buffer's drop does
+/// not wait, and its memory is freed afterwards. A method that waits for a stream of that GPU returns the failure if
+/// the stream stays busy for a second.
 #[derive(Debug)]
 pub struct DeviceBuffer<T> {
     allocation: Arc<Allocation>,
@@ -28,6 +33,7 @@ impl<T: Element> DeviceBuffer<T> {
     }
 
     fn cleared(allocation: Allocation, stream: &Stream, len: usize) -> Result<Self> {
+        await_stream(stream)?;
         // SAFETY: the allocation has that many bytes, rounded up to a word.
         unsafe { stream.fill(allocation.address, len * size_of::<T>(), 0)? };
         Ok(Self { allocation: Arc::new(allocation), len, element: PhantomData })
@@ -68,6 +74,7 @@ impl<T: Element> DeviceBuffer<T> {
     /// Overwrites elements from index `start`, after the work on `stream`, and waits until that is done.
     pub fn write(&mut self, stream: &Stream, start: usize, values: &[T]) -> Result<()> {
         let to = self.address_of(start, values.len())?;
+        await_stream(stream)?;
         // SAFETY: both ranges have that many bytes, and stay borrowed until the copy is done.
         unsafe { stream.gpu.copy(to, values.as_ptr() as u64, size_of_val(values), stream.as_raw())? };
         stream.synchronize()
@@ -76,6 +83,7 @@ impl<T: Element> DeviceBuffer<T> {
     /// Reads elements from index `start`, after the work on `stream`, and waits until that is done.
     pub fn read(&self, stream: &Stream, start: usize, values: &mut [T]) -> Result<()> {
         let from = self.address_of(start, values.len())?;
+        await_stream(stream)?;
         // SAFETY: both ranges have that many bytes and stay borrowed until the copy is done. Any bits are an element.
         unsafe { stream.gpu.copy(values.as_mut_ptr() as u64, from, size_of_val(values), stream.as_raw())? };
         stream.synchronize()
@@ -91,7 +99,7 @@ impl<T: Element> DeviceBuffer<T> {
     /// Queues a copy of the first `len` elements of `source` over those of this buffer.
     pub fn copy_from(&mut self, stream: &Stream, source: &Self, len: usize) -> Result<()> {
         let (to, from) = (self.address_of(0, len)?, source.address_of(0, len)?);
-        // SAFETY: both ranges have that many bytes, and dropping either buffer waits for the copy.
+        // SAFETY: both ranges have that many bytes, and neither buffer is freed before the copy is done.
         unsafe { stream.gpu.copy(to, from, len * size_of::<T>(), stream.as_raw()) }
     }
 

@@ -9,6 +9,7 @@ use crate::Gpu;
 use crate::driver::hip::{self, hip};
 use crate::driver::table::{self, Address};
 use crate::driver::{Vendor, cuda};
+use crate::held_stream::free;
 use crate::shareable::AddressRange;
 
 /// Device memory.
@@ -54,9 +55,15 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        let (address, range) = (self.address, self.shareable.take());
         // SAFETY: the memory is ours. A free first waits for the work that may use it, but an unmapping does not.
-        self.gpu.clean_up(|driver| unsafe {
-            if self.shareable.is_some() { (driver.cuCtxSynchronize)() } else { (driver.cuMemFree_v2)(self.address) }
+        free(self.gpu, move |driver| unsafe {
+            if range.is_some() {
+                (driver.cuCtxSynchronize)()
+            } else {
+                (driver.cuMemFree_v2)(address)
+            };
+            drop(range);
         });
     }
 }
@@ -106,7 +113,8 @@ impl Registered {
 
 impl Drop for Registered {
     fn drop(&mut self) {
+        let memory = self.memory.clone();
         // SAFETY: `new` registered this range.
-        self.gpu.clean_up(|driver| unsafe { (driver.cuMemHostUnregister)(self.memory.as_ptr().cast()) });
+        free(self.gpu, move |driver| _ = unsafe { (driver.cuMemHostUnregister)(memory.as_ptr().cast()) });
     }
 }

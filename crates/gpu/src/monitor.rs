@@ -9,6 +9,7 @@ use oxccl_node::{RankSet, Roster, SharedMemory};
 use oxccl_watch::{Medium, Position, Stall, Waiter};
 
 use crate::device_api::{GinLosses, Watcher};
+use crate::held_stream::Holder;
 use crate::layout::{self, Board, DOORBELL_OPEN, Watch};
 use crate::rendezvous::{self, Standstill};
 
@@ -97,13 +98,18 @@ pub struct Monitor {
     waiting: Option<Waiting>,
     /// What seemed to be wrong at the last looks, with which call, and at how many in a row.
     suspicion: Option<(Error, u64, u32)>,
-    printed: bool,
+    /// When the failure was first seen.
+    failed_at: Option<Instant>,
+    has_reminded: bool,
     watcher: Watcher,
+    _holder: Option<Arc<Holder>>,
 }
 
 impl Monitor {
+    /// The context must be current.
     pub fn new(boards: Boards, roster: Arc<Roster>) -> Self {
-        Self { watcher: Watcher::new(&roster), boards, roster, waiting: None, suspicion: None, printed: false }
+        let (watcher, _holder) = (Watcher::new(&roster), Holder::enrol(&roster).ok());
+        Self { boards, roster, waiting: None, suspicion: None, failed_at: None, has_reminded: false, watcher, _holder }
     }
 
     pub fn tick(&mut self) {
@@ -111,16 +117,27 @@ impl Monitor {
             self.boards.release(true);
         }
         let outcome = self.roster.check().and_then(|()| self.look().map_err(|error| self.roster.fail(error)));
-        let has_failed = outcome.is_err();
-        // Some clients never ask for asynchronous errors, and would seem to hang.
-        let is_news = |error: &Error| !matches!(error.kind(), ErrorKind::Aborted | ErrorKind::Revoked);
-        if let Some(error) = outcome.err().filter(|error| is_news(error) && !self.printed) {
-            self.printed = true;
+        if let Err(error) = outcome {
+            self.announce(&error);
+            // An application's kernel cannot hold its stream, as ours do: its waits end as soon as there is a cause.
+            self.boards.watch().stop();
+        }
+    }
+
+    /// Some clients never ask for asynchronous errors, and would seem to hang.
+    fn announce(&mut self, error: &Error) {
+        if self.failed_at.is_none() && !matches!(error.kind(), ErrorKind::Aborted | ErrorKind::Revoked) {
             log::warn(format_args!("{error}"));
         }
-        // An application's kernel cannot hold its stream, as ours do: its waits end as soon as there is a cause.
-        if has_failed {
-            self.boards.watch().stop();
+        let age = self.failed_at.get_or_insert_with(Instant::now).elapsed();
+        if age >= self.roster.settings().warn_after && !self.roster.is_aborted() && !self.has_reminded {
+            self.has_reminded = true;
+            log::warn(format_args!(
+                "rank {} failed {:.1} s ago, and its unfinished calls hold their streams until its communicator is \
+                 aborted, revoked or destroyed",
+                self.roster.number(),
+                age.as_secs_f64()
+            ));
         }
     }
 

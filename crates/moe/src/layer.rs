@@ -1,8 +1,7 @@
 //! The whole layer: dispatch, the experts, and combine.
 
-use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::{fmt, ptr, thread};
+use std::{fmt, ptr};
 
 use oxccl::gpu::{DeviceBuffer, Stream};
 use oxccl::raw::Memory;
@@ -21,7 +20,7 @@ use crate::{Exchange, ExchangeConfig, ExpertShape, ExpertWeights, Experts};
 /// captured in a graph.
 pub struct Layer<C: Deref<Target = Communicator>> {
     exchange: Exchange<C>,
-    own: ManuallyDrop<Own>,
+    own: Own,
     fp8: bool,
 }
 
@@ -67,7 +66,7 @@ macro_rules! forward {
             let arguments = layer.arguments().of_type::<T>(shape.dtype)?;
             let count = arguments.rows("tokens", tokens.len(), shape.hidden)?;
             let call = arguments.routed((count, topk), tokens, (ids, route_weights), output)?;
-            // SAFETY: the sizes are checked. Slices are done with on return, and dropping a device buffer waits.
+            // SAFETY: the sizes are checked. Slices are done with on return, and device memory outlasts queued work.
             unsafe { layer.forward_raw(weights.raw(arguments, shape)?, call, stream) }
         }
     };
@@ -86,7 +85,7 @@ impl<C: Deref<Target = Communicator>> Layer<C> {
         if let Some((rank, cause)) = failures.iter().enumerate().find_map(|(rank, it)| Some((rank, it.as_ref()?))) {
             return Err(error!(Remote, "the layer needs rank {rank}, {}", quote_failure(cause.message())));
         }
-        Ok(Self { exchange, own: ManuallyDrop::new(own), fp8: false })
+        Ok(Self { exchange, own, fp8: false })
     }
 
     /// Its exchange, which says who holds which experts, and can make calls of its own between the layer's.
@@ -182,17 +181,6 @@ impl Own {
             offsets: Memory::new(device, (shape.experts + 1) * size_of::<i32>())?,
             routing: Memory::new(device, exchange.routing_bytes())?,
         })
-    }
-}
-
-impl<C: Deref<Target = Communicator>> Drop for Layer<C> {
-    fn drop(&mut self) {
-        // SAFETY: nothing uses the field again.
-        let (own, comm) = (unsafe { ManuallyDrop::take(&mut self.own) }, self.exchange.comm());
-        // A free would wait for the stream that a failure holds, which may end only when the communicator does.
-        if comm.device() != Device::Cpu && comm.check().is_err() {
-            drop(thread::Builder::new().spawn(|| drop(own)));
-        }
     }
 }
 

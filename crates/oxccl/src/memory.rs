@@ -43,7 +43,7 @@ impl<T: Element> DerefMut for HostBuffer<T> {
 }
 
 /// Untyped memory on either kind of device that can be a window. Its contents start undefined. Dropping GPU memory
-/// waits for all work on that GPU.
+/// waits as dropping a [`DeviceBuffer`](crate::gpu::DeviceBuffer) does.
 #[derive(Debug)]
 pub struct Memory(Kind);
 

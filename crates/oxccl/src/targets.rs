@@ -102,8 +102,8 @@ pub struct Span<T> {
 /// Takes calls whose buffers have their own lengths, and are borrowed for as long as the target needs.
 ///
 /// A slice may be pinned memory, which would be queued on and outlive its borrow, so calls on slices are made to block.
-/// Device buffers may be dropped at any time, since that waits for the GPU. Other streams may race on them, but the
-/// host only ever sees copies, in which any bits are valid elements.
+/// Device buffers may be dropped at any time, since their memory outlasts the GPU's work. Other streams may race on
+/// them, but the host only ever sees copies, in which any bits are valid elements.
 pub trait Target {
     fn comm(&self) -> &Communicator;
 

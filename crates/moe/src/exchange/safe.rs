@@ -65,7 +65,7 @@ macro_rules! calls {
             (call.ids, call.routing) =
                 (check.input("ids", ids, call.tokens * exchange.config.topk)?, routing.as_mut_ptr());
             arrivals.offsets = check.output("offsets", offsets, exchange.local_experts() + 1)?;
-            // SAFETY: the buffers stay borrowed until a host's call is done, and dropping a GPU's waits for it.
+            // SAFETY: the buffers stay borrowed until a host's call is done, and a GPU's memory outlasts its work.
             self.make(|exchange, stream| unsafe { exchange.dispatch_raw(&call, &arrivals, stream) })
         }
 

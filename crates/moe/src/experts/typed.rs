@@ -65,7 +65,7 @@ macro_rules! calls {
             let count = arguments.rows("tokens", tokens.len(), experts.shape.hidden)?;
             let topk = if count == 0 { 1 } else { arguments.rows("ids", ids.len(), count)? };
             let call = arguments.routed((count, topk), tokens, (ids, route_weights), output)?;
-            // SAFETY: the sizes are checked. Slices are done with on return, and dropping a device buffer waits.
+            // SAFETY: the sizes are checked. Slices are done with on return, and device memory outlasts queued work.
             unsafe { experts.routed_raw(weights.raw(arguments, experts.shape)?, call, stream) }
         }
 

@@ -59,10 +59,10 @@ fn forward<T: Element>(layer: &mut Layer<&Communicator>, model: &Model<T>, batch
     let routing =
         (&DeviceBuffer::from_slice(&stream, &batch.ids)?, &DeviceBuffer::from_slice(&stream, &batch.route_weights)?);
     let weights = ExpertWeights { gate_up: &gate_up, down: &down };
-    let queued = layer.on(&stream).forward(weights, &tokens, routing, &mut output);
+    layer.on(&stream).forward(weights, &tokens, routing, &mut output)?;
     let comm = layer.exchange().comm();
-    // Nothing may be freed while a peer has yet to launch, or a failure holds the stream.
-    queued.and_then(|()| comm.synchronize(&stream)).and_then(|()| comm.barrier()).inspect_err(|_| comm.abort())?;
+    // Nothing may be freed while a peer has yet to launch.
+    comm.synchronize(&stream).and_then(|()| comm.barrier())?;
     output.to_vec(&stream)
 }
 

@@ -1,13 +1,14 @@
 //! What a GPU rank's stream does after an abort, and what its peers make of that.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::time::Duration;
 use std::{env, ptr, thread};
 
-use oxccl::gpu::Stream;
+use oxccl::gpu::{DeviceBuffer, Stream};
 use oxccl::raw::Collective::AllReduce;
 use oxccl::raw::{Call, Put, Wait};
-use oxccl::{Config, DataType, ErrorKind};
-use oxccl_gpu::Graph;
+use oxccl::{Config, DataType, ErrorKind, ReduceOp};
+use oxccl_gpu::{Graph, Pinned};
 
 use crate::buffer::Buffer;
 use crate::case::Case;
@@ -32,7 +33,54 @@ pub fn all() -> Vec<Scenario> {
         scenario!(puts_behind_an_aborted_wait_write_nothing, [2], cluster_sizes: &[], applies: apart),
         scenario!(a_late_rank_leaves_an_aborted_ranks_window_alone, [2], cluster_sizes: &[], applies: reach),
         scenario!(what_an_aborted_call_left_is_not_received, [2], applies: |it| it.has_gpu() && it.has_threads()),
+        scenario!(
+            buffers_do_not_wait_for_a_held_stream, [2],
+            applies: |it| it.has_gpu() && it.is_first_of_its_kind(),
+            env: &[("OXCCL_WARN_AFTER", "0.3")],
+            prints: &[("its unfinished calls hold their streams", 2)]
+        ),
+        scenario!(
+            a_free_that_has_begun_returns_at_a_failure, [2],
+            applies: |it| matches!(it.name, "sim_processes" | "cuda_processes")
+        ),
     ]
+}
+
+fn buffers_do_not_wait_for_a_held_stream(rank: &Rank) {
+    const BYTES: usize = 8 << 20;
+    let (comm, stream) = (rank.join(), rank.gpu_stream());
+    let mut data = DeviceBuffer::<f32>::zeroed(stream, SMALL + rank.rank).unwrap();
+    let large = [DeviceBuffer::<u8>::zeroed, DeviceBuffer::shareable].map(|make| make(stream, BYTES).unwrap());
+    let pinned = Pinned::new(stream.gpu(), 4096).unwrap();
+    rank.meet();
+    comm.on(stream).all_reduce_in_place(&mut data, ReduceOp::Sum).unwrap();
+    let error = data.to_vec(stream).unwrap_err();
+    assert_eq!(comm.check(), Err(error));
+
+    let before = rank.free_gpu_memory();
+    drop((data, large, pinned));
+    assert_eq!(stream.is_idle(), Ok(false));
+    rank.meet();
+    comm.abort();
+    while stream.gpu().free_memory().unwrap() < before + 2 * BYTES {
+        thread::sleep(Duration::from_millis(10));
+    }
+    rank.meet();
+}
+
+fn a_free_that_has_begun_returns_at_a_failure(rank: &Rank) {
+    let (comm, stream) = (rank.join(), rank.gpu_stream());
+    let mut data = DeviceBuffer::<f32>::zeroed(stream, SMALL).unwrap();
+    rank.meet();
+    if rank.rank == 0 {
+        comm.on(stream).all_reduce_in_place(&mut data, ReduceOp::Sum).unwrap();
+        drop(data);
+        assert_says(&comm.check().unwrap_err(), ErrorKind::Remote, &["rank 1, which aborted"]);
+    } else {
+        thread::sleep(A_WHILE);
+        comm.abort();
+    }
+    rank.meet();
 }
 
 /// The put is a copy, which runs whatever has happened, behind another communicator's wait.

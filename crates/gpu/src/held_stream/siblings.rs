@@ -1,5 +1,5 @@
-//! A collective that fails holds its stream. If siblings share that stream, their kernels for the same call are behind
-//! it, and would not start and see the failure until it is aborted. So their hosts look for it.
+//! If siblings share a held stream, their kernels for the same call are behind the one that has failed, and would not
+//! start and see the failure until it is aborted. So their hosts look for it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};

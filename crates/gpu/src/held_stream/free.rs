@@ -1,0 +1,67 @@
+//! Frees that do not wait behind a held stream.
+//!
+//! A free waits in the driver for all the GPU's work, and cannot be called back. So another thread makes it, for which
+//! the caller waits only while no failure may be holding a stream.
+
+use std::sync::mpsc::{self, RecvTimeoutError, Sender, TryRecvError};
+use std::time::Duration;
+
+use oxccl_core::{ForkSafe, spawn};
+
+use super::{Holder, failure_on};
+use crate::Gpu;
+use crate::driver::table::Cuda;
+use crate::sharers::Sharer;
+
+/// Long enough for a free that nothing holds up.
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+
+type Job = Box<dyn FnOnce(&Cuda) + Send>;
+
+/// For each GPU on which a thread is stuck in a free, those that it is to make next.
+static BACKLOGS: ForkSafe<Vec<(Gpu, Vec<Job>)>> = ForkSafe::new(Vec::new);
+
+/// Runs `job` in the context. It has run on return, unless a failure holds it up: then it runs once that lets go.
+pub fn free(gpu: Gpu, job: impl FnOnce(&Cuda) + Send + 'static) {
+    let Some(sharers) = Holder::all_on(gpu).first().map(|holder| holder.sharers) else { return gpu.clean_up(job) };
+    if let Some((_, backlog)) = BACKLOGS.lock().iter_mut().find(|(owner, _)| *owner == gpu) {
+        return backlog.push(Box::new(job));
+    }
+    let ((give, take), (busy, done)) = (mpsc::channel::<Job>(), mpsc::channel());
+    let Ok(thread) = spawn("oxccl-free", move || take.recv().map(|job| work(gpu, job, busy))) else {
+        return gpu.clean_up(job);
+    };
+    give.send(Box::new(job)).expect("the thread waits for it");
+    while done.recv_timeout(LOOK_EVERY) == Err(RecvTimeoutError::Timeout) {
+        let mut backlogs = BACKLOGS.lock();
+        if failure_on(gpu).is_some() && done.try_recv() == Err(TryRecvError::Empty) {
+            if backlogs.iter().all(|(owner, _)| *owner != gpu) {
+                backlogs.push((gpu, Vec::new()));
+            }
+            // The frees may now come between the launches of siblings, whose gate must count one more thread.
+            return drop(spawn("oxccl-free", move || drop((Sharer::closing(sharers), done.recv()))));
+        }
+    }
+    let _ = thread.join();
+}
+
+/// Runs the first job and then any backlog. `busy` is dropped under the lock, so that none is started too late.
+fn work(gpu: Gpu, mut job: Job, busy: Sender<()>) {
+    loop {
+        gpu.clean_up(|driver| {
+            // A free that waits would also hold up other threads' launches.
+            if failure_on(gpu).is_some() {
+                // SAFETY: it takes no arguments.
+                unsafe { (driver.cuCtxSynchronize)() };
+            }
+            job(driver);
+        });
+        let mut backlogs = BACKLOGS.lock();
+        let next = backlogs.iter_mut().find(|(owner, _)| *owner == gpu).and_then(|(_, backlog)| backlog.pop());
+        let Some(next) = next else {
+            backlogs.retain(|(owner, _)| *owner != gpu);
+            return drop(busy);
+        };
+        job = next;
+    }
+}
