@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::{fmt, mem};
 
 use oxccl_cluster::Cluster;
-use oxccl_core::{Error, Health, Result, ensure, error};
+use oxccl_core::{Error, Health, Result, Settings, ensure, error};
 use oxccl_gpu::Stream;
 use oxccl_net::UniqueId;
 use oxccl_node::{Birthplace, Lifeline, Pace, Roster, block_on};
@@ -27,6 +27,8 @@ pub struct Communicator {
     size: usize,
     device: Device,
     pub(crate) config: Config,
+    /// As they were when it was made.
+    pub(crate) settings: Box<Settings>,
     /// A lone rank costs next to nothing, until it makes a call that is more than a copy.
     pub(crate) peers: OnceLock<Peers>,
     /// How often the ranks have met to change the communicator.
@@ -56,13 +58,20 @@ pub(crate) enum Company {
 }
 
 impl Communicator {
-    pub(crate) fn new(id: UniqueId, (rank, size): (usize, usize), device: Device, config: &Config) -> Self {
+    pub(crate) fn new(
+        id: UniqueId,
+        (rank, size): (usize, usize),
+        device: Device,
+        config: &Config,
+        settings: Settings,
+    ) -> Self {
         Self {
             id,
             rank,
             size,
             device,
             config: config.inheritance(device),
+            settings: settings.into(),
             peers: OnceLock::new(),
             meetings: AtomicU64::new(0),
             is_suspended: AtomicBool::new(false),

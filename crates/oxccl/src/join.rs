@@ -6,7 +6,7 @@ use std::thread;
 
 use oxccl_cluster::{Candidate, Card, MAX_RANKS, Seat};
 use oxccl_core::settings::Terms;
-use oxccl_core::{Error, ErrorKind, Exchange, MAX_LOCAL_RANKS, Result, Settings, ensure, error};
+use oxccl_core::{Error, ErrorKind, Exchange, MAX_LOCAL_RANKS, Result, ensure, error};
 use oxccl_net::{Session, UniqueId, Watch};
 use oxccl_node::{Lifeline, Roster};
 
@@ -46,13 +46,13 @@ impl Communicator {
             Ok((config.settings()?, config.device.map_or_else(Device::current, Ok)?))
         };
         let (settings, device) = prepare().inspect_err(excuse)?;
-        let mut comm = Self::new(*id, (rank, size), device, config);
+        let mut comm = Self::new(*id, (rank, size), device, config, settings.clone());
         if size > 1 {
             let (observed, _stall) = comm.observed("set-up", watch.clone()).inspect_err(excuse)?;
             let observed = comm.minding_refusals(observed);
             let business = |session: &mut Session| {
-                let seats = comm.introduce(session, &settings).inspect(|_| have_met.store(true, Ordering::Relaxed))?;
-                comm.connect(session, &seats, &settings, watch.clone())
+                let seats = comm.introduce(session).inspect(|_| have_met.store(true, Ordering::Relaxed))?;
+                comm.connect(session, &seats, watch.clone())
             };
             let outcome = Session::open(id, rank, size, &settings, observed).and_then(|it| it.conduct(business));
             // What the system refused may have kept this rank from reaching any other.
@@ -75,9 +75,8 @@ impl Communicator {
     /// The engine of a lone rank.
     #[cold]
     pub(crate) fn connect_alone(&self) -> Result<Peers> {
-        let settings = self.config.settings()?;
-        let session = Session::open(&UniqueId::local()?, 0, 1, &settings, self.config.watch(0))?;
-        session.conduct(|session| self.connect_host(session, &settings)).map(|(peers, _)| peers)
+        let session = Session::open(&UniqueId::local()?, 0, 1, &self.settings, self.config.watch(0))?;
+        session.conduct(|session| self.connect_host(session)).map(|(peers, _)| peers)
     }
 
     /// Also ends a wait if the system has refused one of the rank's own threads something, such as a peer's link.
@@ -90,46 +89,46 @@ impl Communicator {
     }
 
     /// The first exchange. Gives every rank's seat.
-    fn introduce(&mut self, session: &mut Session, settings: &Settings) -> Result<Vec<Seat>> {
-        let own = (Seat::here(settings, self.device() != Device::Cpu), settings.terms.clone());
+    fn introduce(&mut self, session: &mut Session) -> Result<Vec<Seat>> {
+        let own = (Seat::here(&self.settings, self.device() != Device::Cpu), self.settings.terms.clone());
         let (seats, terms): (_, Vec<_>) = session.all_gather(&own)?.into_iter().unzip();
         self.id = session.id();
         Terms::compare(terms.iter().enumerate()).map(|()| seats)
     }
 
-    fn connect(&self, session: &mut Session, seats: &[Seat], settings: &Settings, watch: Watch) -> Result<Peers> {
+    fn connect(&self, session: &mut Session, seats: &[Seat], watch: Watch) -> Result<Peers> {
         if session.is_local() && fit_one_engine(seats) {
-            return self.connect_host(session, settings);
+            return self.connect_host(session);
         }
-        let candidate = self.candidate(seats, settings)?;
+        let candidate = self.candidate(seats)?;
         let cards = session.all_gather(candidate.card())?;
         self.connect_cluster(candidate, cards, watch)
     }
 
-    fn connect_host(&self, session: &mut Session, settings: &Settings) -> Result<Peers> {
-        let (roster, lifeline) = self.under_lookout(false, |lookout| Roster::open(session, settings, lookout))?;
+    fn connect_host(&self, session: &mut Session) -> Result<Peers> {
+        let (roster, lifeline) = self.under_lookout(false, |lookout| Roster::open(session, &self.settings, lookout))?;
         let engine = Engine::on_host(session, self, (&roster, &lifeline))?;
         Ok(Peers { engine: Mutex::new(engine), company: Company::Host(roster), lifeline: Some(lifeline) })
     }
 
     /// This rank, ready for links to the ranks in `seats`.
-    pub(crate) fn candidate(&self, seats: &[Seat], settings: &Settings) -> Result<Candidate> {
-        self.candidate_under(&self.id, seats, settings)
+    pub(crate) fn candidate(&self, seats: &[Seat]) -> Result<Candidate> {
+        self.candidate_under(&self.id, seats)
     }
 
     /// This rank, ready for one more set of links to all its ranks, which is known by `id`.
-    pub(crate) fn candidate_for_another_mesh(&self, id: &UniqueId, settings: &Settings) -> Result<Candidate> {
-        let Some(cluster) = self.cluster() else { return Candidate::near(id, settings) };
+    pub(crate) fn candidate_for_another_mesh(&self, id: &UniqueId) -> Result<Candidate> {
+        let Some(cluster) = self.cluster() else { return Candidate::near(id, &self.settings) };
         let seats = Vec::from_iter((0..self.size()).map(|rank| cluster.directory().seat(rank)));
-        self.candidate_under(id, &seats, settings)
+        self.candidate_under(id, &seats)
     }
 
-    fn candidate_under(&self, id: &UniqueId, seats: &[Seat], settings: &Settings) -> Result<Candidate> {
+    fn candidate_under(&self, id: &UniqueId, seats: &[Seat]) -> Result<Candidate> {
         let gpu = if let Device::Gpu(gpu) = self.device() { Some(gpu) } else { None };
         let identity = gpu.map(|gpu| gpu.identity()).transpose()?;
         let identity = identity.as_ref().map(|(bus_id, uuid)| (&**bus_id, *uuid));
         let on_gpu = gpu.map(|gpu| Arc::new(move |job: &mut dyn FnMut()| gpu.run_in_context(job)) as _);
-        Candidate::new(id, (self.rank(), seats), settings, identity, on_gpu)
+        Candidate::new(id, (self.rank(), seats), &self.settings, identity, on_gpu)
     }
 
     pub(crate) fn connect_cluster(&self, candidate: Candidate, cards: Vec<Card>, watch: Watch) -> Result<Peers> {

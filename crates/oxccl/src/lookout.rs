@@ -22,8 +22,8 @@ impl Communicator {
             return Ok(lookout);
         }
         let gpu = if let Device::Gpu(gpu) = self.device() { Some(gpu.ordinal()) } else { None };
-        let (place, settings) = ((self.rank(), self.size()), self.config.settings()?);
-        let lookout = Lookout::new(self.fingerprint(), place, gpu, self.health.clone(), &settings)?;
+        let place = (self.rank(), self.size());
+        let lookout = Lookout::new(self.fingerprint(), place, gpu, self.health.clone(), &self.settings)?;
         Ok(self.lookout.get_or_init(|| lookout))
     }
 

@@ -71,8 +71,9 @@ impl Communicator {
         let are_near = members.iter().all(|&member| directory.route(self.rank(), member) == Route::Shared);
         let place = members.iter().position(|&member| member == self.rank());
         let place = place.filter(|_| members.len() > 1 && !(are_near && fit_one_engine(&seats)));
-        let child = place.map(|rank| Self::new(*id, (rank, members.len()), self.device(), config));
-        let candidate = child.as_ref().map(|child| child.candidate(&seats, &config.settings()?)).transpose()?;
+        let make = |rank| Ok(Self::new(*id, (rank, members.len()), self.device(), config, config.settings()?));
+        let child = place.map(make).transpose()?;
+        let candidate = child.as_ref().map(|child| child.candidate(&seats)).transpose()?;
         let cards = links.all_gather(&candidate.as_ref().map(|candidate| candidate.card().clone()))?;
         let connect = |(mut child, candidate): (Self, _)| {
             let cards = members.iter().map(|&member| cards[member].clone()).collect::<Option<_>>();

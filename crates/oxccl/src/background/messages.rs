@@ -55,19 +55,18 @@ impl Messages {
     /// Every rank calls it.
     pub fn open(comm: &Communicator) -> Result<Arc<Self>> {
         comm.check()?;
-        let settings = comm.config.settings()?;
         let cluster = comm.meet("open_post", &comm.config, |forum, id| {
             let candidate = match comm.cluster().map(|cluster| cluster.directory()) {
                 Some(directory) => {
                     let seats = Vec::from_iter((0..comm.size()).map(|rank| directory.seat(rank)));
-                    Candidate::new(id, (comm.rank(), &seats), &settings, None, None)?
+                    Candidate::new(id, (comm.rank(), &seats), &comm.settings, None, None)?
                 }
-                None => Candidate::near(id, &settings)?,
+                None => Candidate::near(id, &comm.settings)?,
             };
             let (cards, watch) = (forum.all_gather(candidate.card())?, comm.watch("open_post", &comm.config)?);
             candidate.join(cards, comm.rank(), comm.lookout()?.clone(), watch, 0)
         })?;
-        let (post, patience) = (Post::new(cluster)?, Patience::new(&settings));
+        let (post, patience) = (Post::new(cluster)?, Patience::new(&comm.settings));
         Ok(Arc::new(Self { post, shared: Arc::default(), rank: comm.rank(), health: comm.health.clone(), patience }))
     }
 

@@ -63,18 +63,18 @@ impl Gin {
         needs: Needs,
         described: &mut DevComm,
     ) -> Result<Self> {
-        let (rank, size, settings) = (comm.rank(), comm.size(), comm.config.settings()?);
+        let (rank, size) = (comm.rank(), comm.size());
         let gpu = comm.with_gpu(|engine| {
             engine.heed(comm.gin.clone());
             engine.gpu()
         })?;
-        let (depot, porter) = oxccl_gpu::gin::open(gpu, needs, &settings, &comm.health)?;
-        let candidate = comm.candidate_for_another_mesh(id, &settings)?;
+        let (depot, porter) = oxccl_gpu::gin::open(gpu, needs, &comm.settings, &comm.health)?;
+        let candidate = comm.candidate_for_another_mesh(id)?;
         let (cards, watch) = (forum.all_gather(candidate.card())?, comm.watch("GIN's set-up", &comm.config)?);
         let cluster = candidate.join(cards, rank, comm.lookout()?.clone(), watch, 0)?;
 
         let (losses, requests, settled, is_dismissed) = Default::default();
-        let (health, patience) = (comm.health.clone(), Patience::new(&settings));
+        let (health, patience) = (comm.health.clone(), Patience::new(&comm.settings));
         let shared = Arc::new(Shared { rank, health, patience, losses, requests, settled, is_dismissed });
         (described.gin, described.gin_context_count) = (depot.words(), needs.contexts);
         (described.gin_signal_count, described.gin_counter_count) = (needs.signals, needs.counters);

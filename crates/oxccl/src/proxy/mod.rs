@@ -105,7 +105,7 @@ impl Proxy {
         watch: Watch,
     ) -> Result<(GpuEngine, Self)> {
         // The relay's kernels have to run anyway.
-        let (health, settings) = (comm.health.clone(), Settings { zero_ctas: false, ..comm.config.settings()? });
+        let (health, settings) = (comm.health.clone(), Settings { zero_ctas: false, ..*comm.settings.clone() });
         let mut neighbours = Neighbours::find(cluster, comm, sites, &settings)?;
         let members = neighbours.ranks.clone();
         log!(Init, "rank {} shares device memory with ranks {members:?}, and relays all else", comm.rank());

@@ -57,9 +57,8 @@ impl Communicator {
         if self.size() == 1 {
             return Ok(Vec::new());
         }
-        let settings = self.config.settings()?;
         let mut roll = self.open_roll(Request::Census, None, watch)?;
-        census::take(&mut roll, &settings).map(Vec::from_iter).inspect_err(|error| {
+        census::take(&mut roll, &self.settings).map(Vec::from_iter).inspect_err(|error| {
             roll.give_up(error);
             roll.linger();
         })

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{iter, thread};
 
 use oxccl::raw::Collective::AllReduce;
-use oxccl::{Communicator, Config, ErrorKind};
+use oxccl::{Communicator, Config, ErrorKind, HostBuffer};
 
 use crate::case::Case;
 use crate::failures::{A_WHILE, SMALL, assert_says, die};
@@ -18,6 +18,7 @@ pub fn all() -> Vec<Scenario> {
     let each_engine = |platform: &Platform| platform.name.ends_with("_processes") || platform.name == "cpu_hosts";
     vec![
         scenario!(settings_that_must_be_alike_are_named, [3], applies: cpu),
+        scenario!(a_communicator_keeps_its_settings, [1, 2], applies: cpu),
         scenario!(a_split_compares_each_colours_settings, [4], applies: cpu),
         scenario!(a_rank_with_a_bad_setting_or_no_device_is_named, [3], applies: cpu),
         scenario!(a_rank_that_exits_after_its_refusal_is_named, [3], applies: cpu, victim: Some(2)),
@@ -42,6 +43,15 @@ fn settings_that_must_be_alike_are_named(rank: &Rank) {
     let own = (rank.rank + 1).to_string();
     let others = ["NCCL_MAX_CTAS", "NCCL_SOCKET_NTHREADS", "OXCCL_NETWORK_DOMAIN"].map(|name| (name, &*own));
     rank.verify(&rank.join_under(&others).unwrap(), Case::new(AllReduce, SMALL));
+}
+
+/// A lone rank sets itself up only at the first call that needs it.
+fn a_communicator_keeps_its_settings(rank: &Rank) {
+    let (comm, buffer) = (rank.join(), HostBuffer::<u8>::zeroed(8).unwrap());
+    rank.under(&[("OXCCL_TIMEOUT", "soon")], || {
+        comm.register_window(&buffer).unwrap();
+        assert_eq!(comm.lost_ranks(), Ok(vec![]));
+    });
 }
 
 fn a_split_compares_each_colours_settings(rank: &Rank) {
