@@ -143,6 +143,8 @@ impl Machine {
         for (id, gpu) in &mut self.gpus {
             if let Some(stated) = description.gpus.get(id).filter(|stated| !stated.links.is_empty()) {
                 gpu.links.clone_from(&stated.links);
+                // A dump takes from it what kind of link they are.
+                gpu.capability = stated.capability.or(gpu.capability);
             }
         }
         for nic in &mut self.nics {

@@ -74,7 +74,9 @@ fn a_file_states_links_and_speeds() {
         <pci busid='0000:00:01.0'><gpu sm='80'><nvlink target='fffffff:ffff:ff' count='12' tclass='0x068000'/>
             <nvlink target='0000:00:00.0' count='3' tclass='0x068001'/></gpu></pci>
         <pci busid='0000:00:0b.0'><nic><net name='mlx5_1' speed='400000' port='1'/></nic></pci></cpu>";
-    let site = corrected(&flat(), cpu).site(&Origin::Gpu(0));
+    let machine = corrected(&flat(), cpu);
+    assert!(machine.to_xml().contains(r#"<nvlink target="ffff:ff:ff.0" count="12""#));
+    let site = machine.site(&Origin::Gpu(0));
     assert_eq!((site.peer_megabytes_per_s, site.fast_nic.unwrap()), (Some(300_000), "mlx5_1 (400 Gb/s)".into()));
 }
 
@@ -114,6 +116,16 @@ fn a_dump_reads_back_as_the_same_machine() {
     let mut merged = found.clone();
     merged.correct(&read);
     assert_eq!(merged, found);
+}
+
+/// Never write it again: it stands for the dumps that users have kept.
+#[test]
+fn a_dump_of_version_1_is_read_whole() {
+    let dump = include_str!("version-1.xml");
+    let machine = described(dump).unwrap();
+    assert_eq!((machine.gpu_count(), machine.peer_megabytes_per_s(0)), (3, Some(350_000)));
+    assert_eq!((machine.routes(1)[0].nearness, &*shares(&machine)[0]), (Nearness::Switch(1), "0"));
+    assert_eq!(machine.to_xml(), dump);
 }
 
 #[test]
