@@ -7,6 +7,8 @@
 //! | | The [`Index`], in postcard's wire format |
 //! | | Each entry's image, deflated by itself |
 //! | 32 | The BLAKE3 hash of all before it |
+//!
+//! Every version keeps the first two and the last, by which an older reader tells a later pack from a damaged one.
 
 use std::io::Write;
 use std::ops::Range;
@@ -199,8 +201,11 @@ pub(crate) mod tests {
     fn a_pack_of_version_1_opens_and_is_stale() {
         let pack = Pack::parse(VERSION_1.into()).unwrap();
         assert_eq!((pack.target().name(), pack.release(), pack.entries().len()), ("sm_90", "0.1.0", 2));
-        let (entry, code) = pack.image("second").unwrap();
-        assert_eq!((&*entry.compiler, entry.cuda_release, code), ("cc 1.0", 12, "second for sm_90".repeat(20).into()));
+        for program in ["first", "second"] {
+            let (entry, code) = pack.image(program).unwrap();
+            assert_eq!((&*entry.compiler, entry.cuda_release), ("cc 1.0", 12));
+            assert_eq!(code, format!("{program} for sm_90").repeat(20).into_bytes());
+        }
         assert!(pack.check_sources(&sources()).unwrap_err().message().contains("stale"));
     }
 

@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod formats;
 mod gpu;
 mod hip;
 mod kernels;

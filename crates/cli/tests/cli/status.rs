@@ -15,7 +15,7 @@ use crate::support::{Ended, oxccl, simulated};
 const LATE: usize = 2;
 const STEPS: usize = 12;
 const COUNT: usize = 1024;
-const FIXTURE: &str = "tests/cli/dump-v1.json";
+const FIXTURE: &str = "tests/cli/fixtures/dump-v1.json";
 
 /// One rank is late for every step, and never comes to the barrier after them.
 #[test]
