@@ -1,8 +1,8 @@
 //! The calls' buffers, of either kind, and their checks.
 
 use oxccl::Device;
-use oxccl::gpu::DeviceBuffer;
-use oxccl_core::{DataType, Element, Result, ensure};
+use oxccl::gpu::{DeviceBuffer, Stream};
+use oxccl_core::{DataType, Element, Result, StreamHandle, ensure};
 
 use crate::raw::Routed;
 
@@ -51,6 +51,9 @@ impl<T: Element> Buffer<T> for DeviceBuffer<T> {
         self.as_ptr()
     }
 }
+
+/// For the macros that write a call once for both kinds.
+pub type Slice<T> = [T];
 
 /// What a GPU's kernels load at once.
 const GPU_ALIGNMENT: usize = 16;
@@ -128,6 +131,12 @@ impl Arguments {
             );
         }
         Ok(())
+    }
+
+    pub fn stream(self, stream: &Stream) -> Result<StreamHandle> {
+        let (Self { call, device }, gpu) = (self, stream.gpu());
+        ensure!(device == Device::Gpu(gpu), InvalidArgument, "{call}: stream is on {gpu:?}, and not on {device:?}");
+        Ok(stream.as_raw())
     }
 
     pub fn of_type<T: Element>(self, dtype: DataType) -> Result<Self> {

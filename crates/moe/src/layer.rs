@@ -8,7 +8,7 @@ use oxccl::raw::Memory;
 use oxccl::{Communicator, Device};
 use oxccl_core::{Element, Error, Result, StreamHandle, ensure, error, quote_failure};
 
-use crate::buffer::Arguments;
+use crate::buffer::{Arguments, Slice};
 use crate::raw::{Arrivals, Combine, Dispatch, Grouped, Routed, Weights};
 use crate::{Exchange, ExchangeConfig, ExpertShape, ExpertWeights, Experts};
 
@@ -53,7 +53,8 @@ pub struct LayerOnStream<'a, C: Deref<Target = Communicator>> {
 macro_rules! forward {
     ($buffer:ident) => {
         /// Gives each of this rank's tokens the weighted sum of its experts' results. All ranks call it. `weights` are
-        /// those of this rank's experts. `ids` and `route_weights` are `[tokens, topk]`, and an id of -1 drops its slot.
+        /// those of this rank's experts. `ids` and `route_weights` are `[tokens, topk]`, and an id of -1 drops its
+        /// slot.
         pub fn forward<T: Element>(
             &mut self,
             weights: ExpertWeights<'_, $buffer<T>>,
@@ -71,8 +72,6 @@ macro_rules! forward {
         }
     };
 }
-
-type Slice<T> = [T];
 
 impl<C: Deref<Target = Communicator>> Layer<C> {
     /// For experts of `inter` elements between their two products. Every rank calls it, and it returns when all have.
@@ -163,9 +162,8 @@ impl<C: Deref<Target = Communicator>> LayerOnStream<'_, C> {
     forward!(DeviceBuffer);
 
     fn target(&mut self) -> Result<(&mut Layer<C>, StreamHandle)> {
-        let (gpu, device) = (self.stream.gpu(), self.layer.exchange.comm().device());
-        ensure!(device == Device::Gpu(gpu), InvalidArgument, "layer: stream is on {gpu:?}, and not on {device:?}");
-        Ok((self.layer, self.stream.as_raw()))
+        let stream = self.layer.arguments().stream(self.stream)?;
+        Ok((self.layer, stream))
     }
 }
 

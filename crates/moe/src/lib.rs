@@ -16,6 +16,8 @@ pub use experts::{ExpertShape, ExpertWeights, Experts, ExpertsOnStream};
 pub use layer::{Layer, LayerOnStream};
 
 /// The arguments of the calls on untyped pointers, for memory and streams that other libraries own.
+///
+/// They are those of the calls in `oxccl_moe.h`, and like those they gain no fields.
 pub mod raw {
     pub use crate::exchange::{Arrivals, Carries, Combine, Dispatch};
     pub use crate::experts::call::{Grouped, Routed, Weights};

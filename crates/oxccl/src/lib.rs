@@ -32,6 +32,9 @@
 //! for good, and later calls return the same error. Ranks that disagree about a call, or wait for one that has ended,
 //! get an error that names the rank, the call and the field. The others can then go on without it:
 //! see [`Communicator::lost_ranks`], [`Communicator::shrink`] and [`Communicator::grow`].
+//!
+//! # Stability
+//! What these pages show is the interface. Hidden items serve the project's other crates, and may change at any time.
 
 #[doc(hidden)]
 pub mod background;

@@ -10,6 +10,7 @@ use crate::{Communicator, InGroup, InGroupOnStream, OnStream};
 
 /// What an all-reduce with RMSNorm does with a model's residual stream.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Residual<'a, B: ?Sized> {
     /// There is none.
     None,

@@ -11,6 +11,7 @@ use crate::buffer::Arguments;
 
 /// What travels in a call. All ranks must give the same, also those whose buffers are empty.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Carries {
     /// The tokens, or the experts' results.
     #[default]

@@ -52,9 +52,8 @@ use crate::buffer::Arguments;
 ///
 /// All ranks make the same calls in the same order, and one send at most awaits its receive. On a GPU the calls are
 /// queued, run in that order whatever their streams, and are waited for by [`Communicator::synchronize`].
-/// What they find wrong when they run, such as an expert that
-/// does not exist, fails the communicator and holds the stream until an abort. Dropping a GPU's exchange waits for all
-/// work on that GPU, unless the communicator fails.
+/// What they find wrong when they run, such as an expert that does not exist, fails the communicator and holds the
+/// stream until an abort. Dropping a GPU's exchange waits for all work on that GPU, unless the communicator fails.
 pub struct Exchange<C: Deref<Target = Communicator>> {
     comm: C,
     config: ExchangeConfig,

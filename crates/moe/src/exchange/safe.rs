@@ -8,7 +8,7 @@ use oxccl::{Communicator, Device};
 use oxccl_core::{Element, Result, StreamHandle, ensure};
 
 use super::{Arrivals, Combine, Dispatch, Exchange, ExchangeConfig};
-use crate::buffer::{Arguments, Buffer};
+use crate::buffer::{Arguments, Buffer, Slice};
 
 /// The way that each slot of a dispatch took, for its combine and for later dispatches. Any number may be alive.
 #[derive(Debug)]
@@ -112,8 +112,6 @@ macro_rules! calls {
     };
 }
 
-type Slice<T> = [T];
-
 impl<C: Deref<Target = Communicator>> Exchange<C> {
     /// Room for a routing, on this rank's device. On a GPU, allocating can wait for its other work.
     pub fn routing(&self) -> Result<Routing> {
@@ -167,8 +165,7 @@ impl<C: Deref<Target = Communicator>> ExchangeOnStream<'_, C> {
     }
 
     fn make(&mut self, call: impl FnOnce(&mut Exchange<C>, StreamHandle) -> Result<()>) -> Result<()> {
-        let is_own = self.exchange.comm.device() == Device::Gpu(self.stream.gpu());
-        ensure!(is_own, InvalidArgument, "the stream is not on the exchange's device");
-        call(self.exchange, self.stream.as_raw())
+        let stream = Arguments { call: "exchange", device: self.exchange.comm.device() }.stream(self.stream)?;
+        call(self.exchange, stream)
     }
 }

@@ -2,13 +2,12 @@
 
 use std::ptr;
 
-use oxccl::Device;
 use oxccl::gpu::{DeviceBuffer, Stream};
-use oxccl_core::{Element, Result, StreamHandle, ensure};
+use oxccl_core::{Element, Result, StreamHandle};
 
 use super::Experts;
 use super::call::{ExpertShape, Grouped, Weights};
-use crate::buffer::{Arguments, Buffer};
+use crate::buffer::{Arguments, Buffer, Slice};
 
 /// The weights of one rank's experts, as PyTorch holds them, in slices or in device buffers.
 #[derive(Debug)]
@@ -92,8 +91,6 @@ macro_rules! calls {
     };
 }
 
-type Slice<T> = [T];
-
 impl Experts {
     calls!(Slice);
 
@@ -111,8 +108,7 @@ impl ExpertsOnStream<'_> {
     calls!(DeviceBuffer);
 
     fn target(&mut self) -> Result<(&mut Experts, StreamHandle)> {
-        let (gpu, device) = (self.stream.gpu(), self.experts.device);
-        ensure!(device == Device::Gpu(gpu), InvalidArgument, "experts: stream is on {gpu:?}, and not on {device:?}");
-        Ok((self.experts, self.stream.as_raw()))
+        let stream = self.experts.arguments().stream(self.stream)?;
+        Ok((self.experts, stream))
     }
 }

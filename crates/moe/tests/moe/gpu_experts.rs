@@ -79,8 +79,8 @@ fn matches_f64<T: Element>((count, hidden, inter, experts, topk): Shape, every: 
     gpu.experts.check().unwrap();
 }
 
-/// The sizes leave a part of a step, a chunk, a strip and a block, and the first product is split. The experts get tiles
-/// of every width, several tiles, and no rows.
+/// The sizes leave a part of a step, a chunk, a strip and a block, and the first product is split. The experts get
+/// tiles of every width, several tiles, and no rows.
 fn ragged_tiles_are_right_in_any_batch<T: Element>(hidden: usize) {
     let counts = [1, 0, 20, 107];
     let mut gpu = Loaded::new(Model::<T>::new(hidden, 72, counts.len()), 132);
