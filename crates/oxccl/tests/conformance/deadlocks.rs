@@ -37,8 +37,13 @@ pub fn all() -> Vec<Scenario> {
             mentions: |_| &["a deadlock, unless another thread or a timeout ends it"]),
         scenario!(a_slow_chain_is_no_deadlock, [3], applies: chosen),
         scenario!(the_rank_that_holds_all_up_is_named, [6], applies: on_cpu),
-        scenario!(a_failure_dumps_the_last_calls, [2], applies: chosen,
-            mentions: |_| &["were all_reduce #1, send #1 to rank 1, recv #1 from rank 1, all_reduce #2; its record is in"]),
+        scenario!(
+            a_failure_dumps_the_last_calls, [2],
+            applies: chosen,
+            mentions: |_| {
+                &["were all_reduce #1, send #1 to rank 1, recv #1 from rank 1, all_reduce #2; its record is in"]
+            }
+        ),
     ]
 }
 

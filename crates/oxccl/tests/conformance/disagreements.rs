@@ -20,7 +20,11 @@ pub fn all() -> Vec<Scenario> {
         scenario!(different_algorithms_meet, [2], cluster_sizes: &[4]),
         scenario!(equal_bytes_of_different_types_agree, [2], cluster_sizes: &[2, 4]),
         scenario!(a_disagreement_in_a_group_is_named, [2]),
-        scenario!(ranks_disagree_on_the_null_stream, [2], cluster_sizes: &[4], applies: |it| it.has_gpu() && it.ranks_per_process > 1),
+        scenario!(
+            ranks_disagree_on_the_null_stream, [2],
+            cluster_sizes: &[4],
+            applies: |it| it.has_gpu() && it.ranks_per_process > 1
+        ),
         scenario!(a_replay_disagrees_with_an_eager_call, [2], applies: |it| it.has_gpu() && it.has_processes()),
         scenario!(a_meeting_disagrees_with_a_collective, [], cluster_sizes: &[2]),
         scenario!(different_window_flags_are_named, [2], applies: Platform::is_first_of_its_kind),

@@ -26,7 +26,10 @@ pub fn all() -> Vec<Scenario> {
         scenario!(different_changes_are_named, [2], applies: first),
         scenario!(a_set_up_can_be_abandoned, [2], applies: first),
         scenario!(all_outlasts_a_suspension, [1, 3], cluster_sizes: &[3, 4]),
-        scenario!(a_replay_during_a_suspension_is_refused, [2], applies: |it| it.has_gpu() && it.is_first_of_its_kind()),
+        scenario!(
+            a_replay_during_a_suspension_is_refused, [2],
+            applies: |it| it.has_gpu() && it.is_first_of_its_kind()
+        ),
         scenario!(
             suspending_gives_memory_back, [2],
             // A real GPU's free memory also changes with the other tests.

@@ -11,6 +11,7 @@ mod copy_engines;
 mod deadlocks;
 mod disagreements;
 mod failures;
+mod groups;
 mod hosts;
 mod launch;
 mod lifecycle;
@@ -23,6 +24,7 @@ mod rank;
 mod recovery;
 mod relay;
 mod rmsnorm;
+mod safe_calls;
 mod scenario;
 mod set_up;
 mod stacks;
@@ -43,6 +45,8 @@ fn main() {
         deadlocks::all,
         disagreements::all,
         set_up::all,
+        safe_calls::all,
+        groups::all,
         streams::all,
         transfers::all,
         windows::all,

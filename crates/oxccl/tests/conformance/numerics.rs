@@ -21,7 +21,11 @@ pub fn all() -> Vec<Scenario> {
         scenario!(every_size_and_alignment, [1, 2, 3], cluster_sizes: &[2, 4]),
         scenario!(every_type_and_operator, [2, 6], cluster_sizes: &[6], applies: each_kind),
         scenario!(types_and_operators_that_nccl_lacks, [3], cluster_sizes: &[4], applies: each_kind),
-        scenario!(scales_and_biases_of_every_type, [1, 3], cluster_sizes: &[4], applies: |it| each_kind(it) || it.is_cluster),
+        scenario!(
+            scales_and_biases_of_every_type, [1, 3],
+            cluster_sizes: &[4],
+            applies: |it| each_kind(it) || it.is_cluster
+        ),
         scenario!(
             scales_and_biases_of_every_size, [2],
             cluster_sizes: &[3],

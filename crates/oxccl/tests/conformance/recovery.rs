@@ -23,12 +23,20 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(ranks_leave_and_come_back, [3], cluster_sizes: &[4], applies: most),
         scenario!(ranks_leave_and_come_back, [], cluster_sizes: &[3], applies: |it| *it.ranks.end() == 3),
-        scenario!(survivors_go_on_without_a_killed_rank, [3], cluster_sizes: &[3, 6], applies: processes, victim: Some(0)),
+        scenario!(
+            survivors_go_on_without_a_killed_rank, [3],
+            cluster_sizes: &[3, 6],
+            applies: processes,
+            victim: Some(0)
+        ),
         scenario!(a_revoke_ends_a_wait_and_keeps_the_rank, [3], applies: both_ways),
         scenario!(a_revoke_ends_a_wait_and_keeps_the_rank, [3], cluster_sizes: &[3, 4], applies: gpus),
         scenario!(a_split_after_a_revoke_fails_on_all_ranks, [3], applies: both_ways),
         scenario!(many_survivors_go_on, [], cluster_sizes: &[67]),
-        scenario!(a_stopped_rank_is_excluded_and_later_told, [3], applies: |it| it.name.ends_with("_processes") || it.name == "cpu_hosts"),
+        scenario!(
+            a_stopped_rank_is_excluded_and_later_told, [3],
+            applies: |it| it.name.ends_with("_processes") || it.name == "cpu_hosts"
+        ),
         scenario!(a_rank_that_dies_in_a_shrink_is_named, [4], applies: both_ways, victim: Some(2)),
         scenario!(a_rank_that_dies_in_a_grow_is_named, [4], applies: both_ways, victim: Some(1)),
         scenario!(a_rank_that_dies_after_the_roll_call_is_named, [4], applies: both_ways, victim: Some(1)),

@@ -27,7 +27,8 @@ macro_rules! scenario {
     ($body:ident, $sizes:expr $(, $field:ident: $value:expr)*) => {{
         let (name, prints, victim) = (stringify!($body), &[], None);
         let (body, sizes, env, mentions, gibibytes) = ($body, &$sizes, &[], |_| &[][..], 0);
-        let plain = Scenario { name, body, sizes, cluster_sizes: sizes, applies: |_| true, env, prints, mentions, victim, gibibytes };
+        let (cluster_sizes, applies) = (sizes, |_: &_| true);
+        let plain = Scenario { name, body, sizes, cluster_sizes, applies, env, prints, mentions, victim, gibibytes };
         Scenario { $($field: $value,)* ..plain }
     }};
 }

@@ -1,4 +1,4 @@
-//! Queues, graphs, groups and kinds of memory.
+//! Queues, graphs and kinds of memory.
 
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -6,20 +6,20 @@ use std::thread;
 use std::time::Duration;
 
 use oxccl::gpu::{DeviceBuffer, Stream};
+use oxccl::raw::Call;
 use oxccl::raw::Collective::AllReduce;
-use oxccl::raw::{Call, Group};
-use oxccl::{Communicator, Config, DataType, ErrorKind, PreMulSum, ReduceOp};
+use oxccl::{DataType, ErrorKind, ReduceOp};
 use oxccl_gpu::{Event, Graph};
 
 use crate::buffer::Buffer;
 use crate::case::{Case, Prepared};
 use crate::numerics::DATA_COLLECTIVES;
 use crate::platform::{Backend, Platform};
-use crate::rank::{Rank, raw};
+use crate::rank::Rank;
 use crate::scenario::{Scenario, scenario};
 
 /// Elements that go as packets, and elements that are staged.
-const COUNTS: [usize; 2] = [100, 300_000];
+pub const COUNTS: [usize; 2] = [100, 300_000];
 const A_WHILE: Duration = Duration::from_millis(30);
 
 pub fn all() -> Vec<Scenario> {
@@ -28,12 +28,6 @@ pub fn all() -> Vec<Scenario> {
     let first_gpu = |platform: &Platform| platform.has_gpu() && platform.is_first_of_its_kind();
     let gpu_siblings = |it: &Platform| it.has_gpu() && (it.has_two_levels() || it.name.ends_with("_threads"));
     vec![
-        scenario!(slices_work_on_any_device, [1, 3]),
-        scenario!(one_thread_drives_every_rank_in_a_group, [1], applies: Platform::has_one_process),
-        scenario!(one_thread_queues_for_its_gpus_in_turn, [1], applies: |platform| platform.name == "sim_gpus"),
-        scenario!(a_group_takes_communicators_in_any_order, [2]),
-        scenario!(small_calls_of_a_group_share_a_launch, [3], cluster_sizes: &[3, 4]),
-        scenario!(device_buffers_have_every_collective, [2], applies: gpu),
         scenario!(a_graph_replays_with_new_input_while_a_rank_lags, [2, 4, 8], cluster_sizes: &[2, 4], applies: gpu),
         scenario!(ten_thousand_calls_are_queued_without_a_wait, [8], cluster_sizes: &[2], applies: first_gpu),
         scenario!(calls_keep_their_order_across_streams, [2], applies: gpu),
@@ -41,7 +35,11 @@ pub fn all() -> Vec<Scenario> {
         scenario!(ranks_pass_different_kinds_of_memory, [3], cluster_sizes: &[3, 4], applies: gpu),
         scenario!(a_late_rank_may_allocate_and_free, [4], applies: gpu_siblings),
         scenario!(another_communicators_threads_may_allocate_and_free, [2], applies: gpu_threads),
-        scenario!(communicators_run_side_by_side, [4], applies: gpu_siblings, env: &[("CUDA_DEVICE_MAX_CONNECTIONS", "32")]),
+        scenario!(
+            communicators_run_side_by_side, [4],
+            applies: gpu_siblings,
+            env: &[("CUDA_DEVICE_MAX_CONNECTIONS", "32")]
+        ),
         scenario!(a_failed_call_holds_its_stream, [2], applies: gpu, prints: &[("ranks disagree", 2)]),
         scenario!(
             a_replay_during_another_call_is_refused, [2],
@@ -59,135 +57,6 @@ pub fn all() -> Vec<Scenario> {
             applies: |platform| platform.has_threads() && platform.backend == Backend::Simulated
         ),
     ]
-}
-
-fn slices_work_on_any_device(rank: &Rank) {
-    let (comm, n, me) = (rank.join(), rank.size as i32, rank.rank as i32);
-    let (send, total) = (vec![me + 1; rank.size], n * (n + 1) / 2);
-    let mut recv = vec![0; rank.size];
-    comm.all_reduce(&send, &mut recv, ReduceOp::Sum).unwrap();
-    assert_eq!(recv, vec![total; rank.size]);
-    comm.all_reduce_in_place(&mut recv, ReduceOp::Sum).unwrap();
-    assert_eq!(recv, vec![n * total; rank.size]);
-    comm.all_gather(&[me], &mut recv).unwrap();
-    assert!(recv.iter().copied().eq(0..n));
-    let mut own = [0];
-    comm.reduce_scatter(&recv, &mut own, ReduceOp::Sum).unwrap();
-    assert_eq!(own, [n * me]);
-    comm.reduce_scatter_in_place(&mut recv, ReduceOp::Sum).unwrap();
-    comm.all_gather_in_place(&mut recv).unwrap();
-    assert!(recv.iter().copied().eq((0..n).map(|r| n * r)));
-    comm.reduce(&send, (me == 0).then_some(&mut recv), ReduceOp::Max, 0).unwrap();
-    comm.broadcast(&mut recv, 0).unwrap();
-    assert_eq!(recv, vec![n; rank.size]);
-    comm.reduce_in_place(&mut recv, ReduceOp::Sum, 0).unwrap();
-    assert_eq!(recv, vec![if me == 0 { n * n } else { n }; rank.size]);
-    comm.all_to_all(&(0..n).map(|to| 10 * me + to).collect::<Vec<_>>(), &mut recv).unwrap();
-    assert!(recv.iter().copied().eq((0..n).map(|from| 10 * from + me)));
-    comm.scatter((me == 0).then_some(&recv), &mut own, 0).unwrap();
-    assert_eq!(own, [10 * me]);
-    comm.gather(&[7 * me], (me == 0).then_some(&mut recv), 0).unwrap();
-    assert!(me > 0 || recv.iter().copied().eq((0..n).map(|from| 7 * from)));
-    comm.all_reduce_with_bias(&[me + 1], &mut own, &[100 * me], ReduceOp::Sum).unwrap();
-    assert_eq!(own, [total + 100 * me]);
-    comm.all_reduce(&[2], &mut own, PreMulSum(me + 1)).unwrap();
-    assert_eq!(own, [2 * total]);
-    comm.barrier().unwrap();
-}
-
-fn one_thread_drives_every_rank_in_a_group(rank: &Rank) {
-    let comms = [(); 2].map(|()| Communicator::local(3, &Config::new()).unwrap());
-    let streams = [(); 3].map(|()| rank.new_stream());
-    for one_stream in [false, true] {
-        let (mut group, mut prepared) = (Group::new(), Vec::new());
-        for member in 0..3 {
-            let stream = streams[if one_stream { 0 } else { member }].as_ref();
-            for (index, collective) in DATA_COLLECTIVES.into_iter().enumerate() {
-                let comm = &comms[index % 2][member];
-                let one = Prepared::new(stream, comm, Case::new(collective, COUNTS[index / 2 % 2]));
-                group.push(comm, &stream.map_or(one.call, |stream| one.call.with_stream(stream.as_raw()))).unwrap();
-                prepared.push(one);
-            }
-        }
-        // SAFETY: the buffers live until they have been read, on the streams of their calls.
-        unsafe { group.submit().unwrap() };
-        prepared.iter().for_each(|one| drop(one.verify()));
-    }
-}
-
-/// There are more launches than a stream's queue holds.
-fn one_thread_queues_for_its_gpus_in_turn(_: &Rank) {
-    let comms = Communicator::local(2, &Config::new().zero_ctas()).unwrap();
-    let stream = |comm: &Communicator| match comm.device() {
-        oxccl::Device::Gpu(gpu) => Stream::new(gpu).unwrap(),
-        _ => unreachable!("the platform has GPUs"),
-    };
-    let (streams, group) = (comms.iter().map(stream).collect::<Vec<_>>(), oxccl::Group::new());
-    for (comm, stream) in comms.iter().zip(&streams) {
-        (0..500).for_each(|_| group.on(comm, stream).barrier().unwrap());
-    }
-    group.run().unwrap();
-    comms.iter().for_each(|comm| comm.flush().unwrap());
-}
-
-fn a_group_takes_communicators_in_any_order(rank: &Rank) {
-    let comms = [rank.join(), rank.join()];
-    let streams = [(); 2].map(|()| rank.new_stream());
-    let prepare =
-        |which: usize| Prepared::new(streams[which].as_ref(), &comms[which], Case::new(AllReduce, COUNTS[which]));
-    let (prepared, mut group) = ([0, 1].map(prepare), Group::new());
-    for which in [rank.rank, 1 - rank.rank] {
-        let stream = raw(streams[which].as_ref());
-        group.push(&comms[which], &prepared[which].call.with_stream(stream)).unwrap();
-    }
-    // SAFETY: the buffers live until they have been read, on the streams of their calls.
-    unsafe { group.submit().unwrap() };
-    prepared.iter().for_each(|one| drop(one.verify()));
-}
-
-/// Rank 0 makes them one by one in the second pass, which its peers must not notice.
-fn small_calls_of_a_group_share_a_launch(rank: &Rank) {
-    let comm = rank.join();
-    for all_in_groups in [true, false] {
-        let case = |nth: usize| Case { root: nth % 3, ..Case::new(DATA_COLLECTIVES[nth % 8], 1 + nth * 7) };
-        let prepared: Vec<_> = (0..20).map(|nth| Prepared::new(rank.stream.as_ref(), &comm, case(nth))).collect();
-        let launches = rank.count_launches(|| {
-            for some in prepared.chunks(if all_in_groups || rank.rank > 0 { 20 } else { 1 }) {
-                let mut group = Group::new();
-                some.iter().for_each(|one| group.push(&comm, &one.call.with_stream(rank.raw_stream())).unwrap());
-                // SAFETY: the buffers outlive the wait below.
-                unsafe { group.submit().unwrap() };
-            }
-        });
-        rank.settle(&comm).unwrap();
-        prepared.iter().for_each(|one| drop(one.verify()));
-        if let (Some(launches), true) = (launches, all_in_groups && !rank.platform.is_cluster) {
-            // Processes that take turns on a GPU need a launch for each step.
-            let takes_turns = rank.count_launches(|| rank.complete(&comm, Call::barrier()).unwrap()) == Some(2);
-            assert_eq!(launches, if takes_turns { 40 } else { 2 });
-        }
-    }
-}
-
-fn device_buffers_have_every_collective(rank: &Rank) {
-    let (comm, stream, me) = (rank.join(), rank.gpu_stream(), rank.rank as u64);
-    let on = comm.on(stream);
-    let [mut one, mut two, mut other] = [1, 2, 2].map(|len| DeviceBuffer::<u64>::zeroed(stream, len).unwrap());
-    one.write(stream, 0, &[me + 1]).unwrap();
-    on.all_gather(&one, &mut two).unwrap();
-    on.all_reduce(&two, &mut other, ReduceOp::Sum).unwrap();
-    on.reduce_scatter(&other, &mut one, ReduceOp::Prod).unwrap();
-    on.reduce_in_place(&mut one, ReduceOp::Sum, 1).unwrap();
-    on.barrier().unwrap();
-    on.broadcast(&mut one, 1).unwrap();
-    comm.flush().unwrap();
-    assert_eq!((other.to_vec(stream).unwrap(), one.to_vec(stream).unwrap()), (vec![2, 4], vec![4 + 16]));
-    on.all_to_all(&other, &mut two).unwrap();
-    on.all_reduce_in_place(&mut two, PreMulSum(&one)).unwrap();
-    comm.flush().unwrap();
-    assert_eq!(two.to_vec(stream).unwrap(), [20 * (2 + 4); 2]);
-    assert_eq!(on.all_reduce(&one, &mut two, ReduceOp::Sum).unwrap_err().kind(), ErrorKind::InvalidArgument);
-    assert_eq!(one.write(stream, 1, &[0]).unwrap_err().kind(), ErrorKind::InvalidArgument);
 }
 
 fn sum_of_ranks(rank: &Rank) -> u32 {

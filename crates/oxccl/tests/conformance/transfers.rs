@@ -26,7 +26,11 @@ pub fn all() -> Vec<Scenario> {
         scenario!(a_group_meets_calls_made_one_by_one, [2]),
         scenario!(small_sends_finish_without_their_receives, [2, 64], cluster_sizes: &[2, 5]),
         scenario!(a_group_spans_communicators_and_streams, [2]),
-        scenario!(siblings_send_on_the_null_stream, [3], cluster_sizes: &[4], applies: |it| it.has_gpu() && it.ranks_per_process > 1),
+        scenario!(
+            siblings_send_on_the_null_stream, [3],
+            cluster_sizes: &[4],
+            applies: |it| it.has_gpu() && it.ranks_per_process > 1
+        ),
         scenario!(one_thread_sends_for_every_rank, [1], applies: Platform::has_one_process),
         scenario!(slices_are_sent_on_any_device, [1, 3]),
         scenario!(a_graph_replays_messages, [2], applies: Platform::has_gpu),
