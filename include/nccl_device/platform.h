@@ -70,6 +70,20 @@ OXCCL_DEVICE constexpr bool releases(cuda::memory_order order) {
 
 namespace oxccl {
 
+#if !defined(OXCCL_TARGET_CUDA)
+// No atomic access is wider than 8 bytes here.
+template <class Word>
+OXCCL_DEVICE void load_pair(const Word* at, Word& first, Word& second) {
+  first = load_relaxed(at);
+  second = load_relaxed(at + 1);
+}
+template <class Word>
+OXCCL_DEVICE void store_pair(Word* at, uint64_t first, uint64_t second) {
+  store_relaxed(at, first);
+  store_relaxed(at + 1, second);
+}
+#endif
+
 // A load with the acquiring half of `order`.
 template <class Word>
 OXCCL_DEVICE Word load_ordered(const Word* at, cuda::memory_order order) {

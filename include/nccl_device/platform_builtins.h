@@ -20,17 +20,6 @@ OXCCL_DEVICE void store_relaxed(uint8_t* at, uint8_t value) { __atomic_store_n(a
 
 OXCCL_DEVICE void fence_system() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 
-template <class Word>
-OXCCL_DEVICE void load_pair(const Word* at, Word& first, Word& second) {
-  first = load_relaxed(at);
-  second = load_relaxed(at + 1);
-}
-template <class Word>
-OXCCL_DEVICE void store_pair(Word* at, uint64_t first, uint64_t second) {
-  store_relaxed(at, first);
-  store_relaxed(at + 1, second);
-}
-
 OXCCL_DEVICE uint32_t fetch_add(uint32_t* at, uint32_t value) { return fetch_add_system(at, value); }
 OXCCL_DEVICE uint32_t swap(uint32_t* at, uint32_t value) { return __atomic_exchange_n(at, value, __ATOMIC_RELAXED); }
 

@@ -1,5 +1,5 @@
-// platform.h for AMD's GPUs. It uses clang's builtins, and none of HIP's headers or device libraries. The compiler turns
-// each ordering into the family's cache instructions, which docs/kernels.md lists.
+// platform.h for AMD's GPUs. It uses clang's builtins, and none of HIP's headers or device libraries. The compiler
+// turns each ordering into the family's cache instructions, which docs/kernels.md lists.
 
 #ifndef OXCCL_NCCL_DEVICE_PLATFORM_HIP_H_
 #define OXCCL_NCCL_DEVICE_PLATFORM_HIP_H_
@@ -96,18 +96,6 @@ OXCCL_DEVICE void store_relaxed(uint8_t* at, uint8_t value) {
 
 OXCCL_DEVICE void fence_system() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, ""); }
 OXCCL_DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
-
-// No atomic access is wider than 8 bytes here.
-template <class Word>
-OXCCL_DEVICE void load_pair(const Word* at, Word& first, Word& second) {
-  first = load_relaxed(at);
-  second = load_relaxed(at + 1);
-}
-template <class Word>
-OXCCL_DEVICE void store_pair(Word* at, uint64_t first, uint64_t second) {
-  store_relaxed(at, first);
-  store_relaxed(at + 1, second);
-}
 
 OXCCL_DEVICE uint32_t fetch_add(uint32_t* at, uint32_t value) {
   return __hip_atomic_fetch_add((OXCCL_GLOBAL uint32_t*)at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
