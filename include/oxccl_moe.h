@@ -1,10 +1,11 @@
 /* Mixture of experts: dispatch, the experts, and combine. These calls are in libnccl.so too.
  *
- * Tokens, results and weights have one type, ncclHalf or ncclBfloat16, and are dense. A token has `topk` slots, each with
- * an expert's id and a route weight; an id of -1 drops the slot. On the CPU a call takes a NULL stream, and has finished
- * when it returns. On a GPU it is queued, needs no host synchronisation and can be captured; all its buffers are in the
- * GPU's reach, those of the element type are aligned to 16 bytes, and the program orders the replays of
- * graphs with an object's other calls. A buffer of no elements may be NULL. ncclGroupStart has no effect on these calls. */
+ * Tokens, results and weights have one type, ncclHalf or ncclBfloat16, and are dense. A token has `topk` slots, each
+ * with an expert's id and a route weight; an id of -1 drops the slot. On the CPU a call takes a NULL stream, and has
+ * finished when it returns. On a GPU it is queued, needs no host synchronisation and can be captured; all its buffers
+ * are in the GPU's reach, those of the element type are aligned to 16 bytes, and the program orders the replays of
+ * graphs with an object's other calls. A buffer of no elements may be NULL. ncclGroupStart has no effect on these
+ * calls. */
 
 #ifndef OXCCL_MOE_H_
 #define OXCCL_MOE_H_
@@ -74,8 +75,8 @@ typedef struct oxcclMoe* oxcclMoe_t;
 #define OXCCL_MOE_REUSE_ROUTING 8
 
 /* A collective, for which all ranks give the same sizes. `experts` are those of all ranks, and a rank may dispatch
- * `maxTokens` at once. At most `maxRows` may arrive at one rank; 0 stands for all slots of all ranks. With an `inter` of
- * 0 there is only the exchange, and no oxcclMoeForward. */
+ * `maxTokens` at once. At most `maxRows` may arrive at one rank; 0 stands for all slots of all ranks. With an `inter`
+ * of 0 there is only the exchange, and no oxcclMoeForward. */
 ncclResult_t oxcclMoeCreate(oxcclMoe_t* moe, ncclComm_t comm, const oxcclMoeConfig_t* config);
 
 /* It is local. Call it before ncclCommDestroy: until then the communicator is not freed, and its peers take the rank
@@ -106,10 +107,10 @@ ncclResult_t oxcclMoeDispatchSend(oxcclMoe_t moe, const void* input, const float
 /* Between the halves, if wanted: waits for the ranks and writes only `offsets`, so that the rows can be allocated. */
 ncclResult_t oxcclMoeDispatchCount(oxcclMoe_t moe, int32_t* offsets, oxcclStream_t stream);
 
-/* Each slot that names one of this rank's experts gives a row. Rows are packed, and ordered by expert, source rank, token
- * and slot. `offsets` gets each local expert's first row, and then the number of rows; it may be NULL. If that is more
- * than `capacity`, the communicator fails. Tokens that travelled as fp8 stay so if there are `scales`, and are else
- * widened. */
+/* Each slot that names one of this rank's experts gives a row. Rows are packed, and ordered by expert, source rank,
+ * token and slot. `offsets` gets each local expert's first row, and then the number of rows; it may be NULL. If that is
+ * more than `capacity`, the communicator fails. Tokens that travelled as fp8 stay so if there are `scales`, and are
+ * else widened. */
 ncclResult_t oxcclMoeDispatchRecv(oxcclMoe_t moe, void* rows, float* scales, float* values, int32_t* offsets,
                                   size_t capacity, oxcclStream_t stream);
 

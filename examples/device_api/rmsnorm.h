@@ -1,8 +1,8 @@
 // What the four examples share: the job, the norm, and the program that runs a kernel and checks its result.
 //
-// Every rank starts with its own values for all tokens. Every rank must end with their sum, with each token's row divided
-// by its root mean square. A kernel does that in three phases: a reduce-scatter brings each row's sum to the rank that
-// owns the row, that rank normalises it, and an all-gather takes it to the others.
+// Every rank starts with its own values for all tokens. Every rank must end with their sum, with each token's row
+// divided by its root mean square. A kernel does that in three phases: a reduce-scatter brings each row's sum to the
+// rank that owns the row, that rank normalises it, and an all-gather takes it to the others.
 #pragma once
 
 #include <climits>
@@ -47,7 +47,8 @@ __device__ inline void normalize_row(float* row, int hidden) {
 }
 
 // Fills in what a kernel needs for a grid of `blocks`. Returns why it cannot run on this communicator, or null.
-typedef const char* Require(const ncclCommProperties_t& properties, int blocks, ncclDevCommRequirements_t& requirements);
+typedef const char* Require(const ncclCommProperties_t& properties, int blocks,
+                            ncclDevCommRequirements_t& requirements);
 
 // The exit status for that, which is not a wrong result.
 constexpr int kNotSupported = 77;
@@ -132,6 +133,8 @@ inline int run_rmsnorm(void (*kernel)(Job), Require* require, int argc, char** a
     std::printf("rank %d: the largest error is %.1e\n", rank.rank, error);
     NCCL(ncclDevCommDestroy(rank.comm, &job.comm));
   });
-  if (status == 0) std::printf("PASSED: %d ranks, %d tokens of %d values\n", options.ranks, options.tokens, options.hidden);
+  if (status == 0) {
+    std::printf("PASSED: %d ranks, %d tokens of %d values\n", options.ranks, options.tokens, options.hidden);
+  }
   return status;
 }

@@ -11,8 +11,8 @@
 #include "nccl_device/wait.h"
 #include "nccl_device/window.h"
 
-// One coop's use of the barrier `index`, which meets the same index on the team's other ranks. All of the coop's threads
-// make it, make each call, and end it. A rank has one session of a barrier at a time.
+// One coop's use of the barrier `index`, which meets the same index on the team's other ranks. All of the coop's
+// threads make it, make each call, and end it. A rank has one session of a barrier at a time.
 template <class Coop>
 class ncclLsaBarrierSession {
  public:
@@ -107,7 +107,9 @@ class ncclLsaBarrierSession {
     return ncclSuccess;
   }
 
-  OXCCL_DEVICE uint32_t* words(void* start) const { return (uint32_t*)start + size_t(index) * (kArrivals + team.nRanks); }
+  OXCCL_DEVICE uint32_t* words(void* start) const {
+    return (uint32_t*)start + size_t(index) * (kArrivals + team.nRanks);
+  }
   OXCCL_DEVICE uint32_t* words_of(int rank) const {
     return words(ncclGetResourceBufferPeerPointer(comm, buffer, team, rank));
   }

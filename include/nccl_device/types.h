@@ -51,7 +51,8 @@ typedef struct ncclLLA2AHandle {
   uint32_t nSlots;
 } ncclLLA2AHandle_t;
 
-/* What an ncclWindow_t points to, in device memory. The fields from lsaFlatBase to mcOffset4K are where NCCL has them. */
+/* What an ncclWindow_t points to, in device memory. The fields from lsaFlatBase to mcOffset4K are where NCCL has
+ * them. */
 typedef struct ncclWindow_vidmem {
   uint64_t unused;
   char* lsaFlatBase; /* The part of the LSA team's first rank. The others follow, stride4G times 4 GiB apart. */

@@ -35,7 +35,8 @@ pub struct Chaos {
     /// Seconds with no news that count as a hang
     #[arg(long, default_value_t = 60)]
     hang: u64,
-    /// Also fail if an error, an abort or a destroy takes longer than promised, or a run is repeated. It needs an idle machine
+    /// Also fail if an error, an abort or a destroy takes longer than promised, or a run is repeated. It needs an idle
+    /// machine
     #[arg(long)]
     timed: bool,
     /// Have a rank do this wrong, which must fail the trials

@@ -93,9 +93,8 @@ fn print_counts(verdicts: &[Verdict]) {
         row[5] += usize::from(record.ranks.iter().any(|story| story.recovery.is_some()));
         *platforms.entry(trial.platform).or_default() += 1;
     }
-    println!(
-        "| Fault | Trials | In set-up | In calls | In teardown | Finished unharmed | Shrunk, and went on |\n|---|--:|--:|--:|--:|--:|--:|"
-    );
+    println!("| Fault | Trials | In set-up | In calls | In teardown | Finished unharmed | Shrunk, and went on |");
+    println!("|---|--:|--:|--:|--:|--:|--:|");
     for (kind, row) in &rows {
         println!("| {} | {} |", name(kind), row.map(|count| count.to_string()).join(" | "));
     }

@@ -87,7 +87,8 @@ pub struct Wait {
     /// On a GPU communicator: no stream of the caller's is involved, not even the null one.
     #[doc(hidden)]
     pub is_streamless: bool,
-    /// On a host communicator: each higher rank's signal is awaited next, so one that is lost without it fails this wait.
+    /// On a host communicator: each higher rank's signal is awaited next, so one that is lost without it fails this
+    /// wait.
     #[doc(hidden)]
     pub needs_higher_ranks: bool,
 }

@@ -137,7 +137,8 @@ impl Transfer {
         Ok(())
     }
 
-    /// The error for a message whose ends disagree, after `earlier` ones that did not. Each end is a rank and its bytes.
+    /// The error for a message whose ends disagree, after `earlier` ones that did not. Each end is a rank and its
+    /// bytes.
     #[doc(hidden)]
     #[cold]
     pub fn mismatch(earlier: u64, (sender, sent): (usize, u64), (receiver, expected): (usize, u64)) -> Error {

@@ -111,7 +111,8 @@ impl Communicator {
         self.meet("register_window", &self.config, |forum, _| self.register_in(forum, buffer, symmetric, (None, keep)))?
     }
 
-    /// `keep` lives as long as the window. The inner error is the same on every rank, and leaves the communicator usable.
+    /// `keep` lives as long as the window. The inner error is the same on every rank, and leaves the communicator
+    /// usable.
     pub(crate) fn register_in(
         &self,
         forum: &mut Forum,

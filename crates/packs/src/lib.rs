@@ -1,7 +1,7 @@
 //! Where a GPU's code comes from: a kernel pack, else the cache, else a compiler. None of it needs a driver.
 //!
-//! A *program* is one source file of kernels, and its *image* is the code for one [`Target`]. A [`Pack`] holds the images
-//! of all programs for one target. `docs/kernels.md` describes the format.
+//! A *program* is one source file of kernels, and its *image* is the code for one [`Target`]. A [`Pack`] holds the
+//! images of all programs for one target. `docs/kernels.md` describes the format.
 
 mod cache;
 mod compiler;

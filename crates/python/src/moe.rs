@@ -171,7 +171,8 @@ impl Exchange {
             let (input, input_scales, ids) = (pointer(input), pointer(input_scales), pointer(ids));
             let (values, routing, carries) = (pointer(values), pointer(routing), carries(has_rows, has_values));
             let call = Dispatch { tokens, carries, fp8, input, input_scales, ids, values, routing, reuses_routing };
-            // SAFETY: the module is private, and its caller holds dense memory of these sizes until the receive is done.
+            // SAFETY: the module is private, and its caller holds dense memory of these sizes until the receive is
+            // done.
             unsafe { exchange.send_dispatch(&call, pointer(stream)) }
         })
     }

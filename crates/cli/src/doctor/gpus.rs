@@ -14,8 +14,8 @@ use super::{amd, pci, try_to_write};
 use crate::system::System;
 use crate::units::bytes;
 
-pub const WEDGED: &str = "look in dmesg for an Xid, and reset the GPU or reboot; OXCCL_DEVICE=cpu does without it. If the \
-                          machine is only busy, raise --timeout";
+pub const WEDGED: &str = "look in dmesg for an Xid, and reset the GPU or reboot; OXCCL_DEVICE=cpu does without it. \
+                          If the machine is only busy, raise --timeout";
 
 /// By what the error says.
 const REMEDIES: [(&str, &str); 9] = [

@@ -102,8 +102,8 @@ fn cores(system: &System, allowed: usize) -> Finding {
     match system.group_cores() {
         Some(share) if share < allowed as f64 => check.warning(
             format_args!(
-                "{} to run on, but the control group has time for {share:.2}: once spinning ranks have used that up, all \
-                 stand still",
+                "{} to run on, but the control group has time for {share:.2}: once spinning ranks have used that up, \
+                 all stand still",
                 counted(allowed, "core")
             ),
             "start fewer ranks than that, or limit cores in place of time: docker run --cpuset-cpus, or taskset",

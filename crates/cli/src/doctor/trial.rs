@@ -64,8 +64,8 @@ pub fn among_gpus() -> Result<()> {
         }
         Some(cause) => check.warning(
             format_args!("GPUs exchange data through host memory: {cause}{}", pairs_without_access(count)?),
-            "see nvidia-smi topo -p2p r, or amd-smi topology; on bare metal turn ACS off and boot with iommu=pt; or keep \
-             each job to GPUs that reach each other",
+            "see nvidia-smi topo -p2p r, or amd-smi topology; on bare metal turn ACS off and boot with iommu=pt; or \
+             keep each job to GPUs that reach each other",
         ),
     });
     Ok(())

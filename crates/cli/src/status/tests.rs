@@ -41,7 +41,8 @@ fn waiting(mut rank: Rank, call: &str, peer: usize, milliseconds: u64) -> Rank {
 
 fn all_reduce(number: u64, begin_ns: u64, end_ns: u64) -> RecordedCall {
     let call = serde_json::json!({
-        "name": "all_reduce", "number": number, "count": 1, "bytes": 4, "begin_ns": begin_ns, "end_ns": end_ns, "state": "done"
+        "name": "all_reduce", "number": number, "count": 1, "bytes": 4,
+        "begin_ns": begin_ns, "end_ns": end_ns, "state": "done"
     });
     serde_json::from_value(call).unwrap()
 }

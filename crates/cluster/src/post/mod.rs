@@ -111,7 +111,8 @@ impl Post {
     /// Takes a message, and does what can be done for it at once. Returns its serial number.
     ///
     /// # Safety
-    /// The peer is another rank, and a send has one. `memory` is the host's, and nothing else uses it until the receipt.
+    /// The peer is another rank, and a send has one. `memory` is the host's, and nothing else uses it until the
+    /// receipt.
     pub unsafe fn hand_in(&self, address: Address, memory: Memory, receipt: Receipt) -> u64 {
         let (home, serial) = (&self.cluster.home, self.serials.fetch_add(1, Relaxed));
         home.lookout.tagged(address.direction, address.peer);

@@ -153,7 +153,8 @@ mod tests {
     fn a_difference_names_both_ranks_and_values() {
         assert_eq!(
             compare("NCCL_ALGO", ["Ring", ""]).unwrap_err().message(),
-            "ranks disagree on NCCL_ALGO, which all must set alike: rank 0 has NCCL_ALGO=Ring, but rank 5 does not set it"
+            "ranks disagree on NCCL_ALGO, which all must set alike: rank 0 has NCCL_ALGO=Ring, but rank 5 does not \
+             set it"
         );
         let error = compare("OXCCL_ORDER", ["", "any"]).unwrap_err();
         assert!(error.message().ends_with("rank 0 has the default, fixed, but rank 5 has OXCCL_ORDER=any"), "{error}");

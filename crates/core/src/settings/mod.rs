@@ -150,7 +150,8 @@ impl Settings {
         process::settings()
     }
 
-    /// As [`Self::from_env`], with the default in the place of each bad value. That is enough to tell other ranks of it.
+    /// As [`Self::from_env`], with the default in the place of each bad value. That is enough to tell other ranks of
+    /// it.
     pub fn despite_errors() -> Self {
         process::settings_despite_errors()
     }

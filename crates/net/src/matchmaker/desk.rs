@@ -68,8 +68,8 @@ struct Meeting {
 struct Ending {
     topic: Topic,
     answer: Answer,
-    /// If it took place on this host alone, and succeeded or ran out of time, the id may be used here again, as it could
-    /// with no matchmaker.
+    /// If it took place on this host alone, and succeeded or ran out of time, the id may be used here again, as it
+    /// could with no matchmaker.
     is_final: bool,
 }
 

@@ -71,8 +71,8 @@ impl Communicator {
         address.ok_or_else(|| error!(InvalidArgument, "offset {offset} is outside that rank's part of the window"))
     }
 
-    /// The multicast address of a spot in `window`, for the team whose handle is `base`, or else for the LSA team if that
-    /// has multimem.
+    /// The multicast address of a spot in `window`, for the team whose handle is `base`, or else for the LSA team if
+    /// that has multimem.
     pub fn multimem_address(&self, window: Window, offset: usize, base: Option<u64>) -> Result<Option<usize>> {
         self.window_buffer(window)?;
         let address = self.on_gpu(|gpu| gpu.multimem_address(window.slot(), offset, base))?.transpose()?;
@@ -121,7 +121,8 @@ impl Communicator {
         })?
     }
 
-    /// Frees a device communicator whose kernels have ended on this rank. Peers' mappings keep the memory alive for theirs.
+    /// Frees a device communicator whose kernels have ended on this rank. Peers' mappings keep the memory alive for
+    /// theirs.
     pub fn destroy_dev_comm(&self, comm: &DevComm) -> Result<()> {
         self.check()?;
         let mut engine = self.engine()?;

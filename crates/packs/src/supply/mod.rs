@@ -129,7 +129,8 @@ impl Supply<'_> {
         cached(&folder.join(format!("{start}{}-{}.bin", compilers[0].cuda_release(), &names[..16])), compile)
     }
 
-    /// What any compiler has made, say on another machine. It does not hide a setting that names one which is not there.
+    /// What any compiler has made, say on another machine. It does not hide a setting that names one which is not
+    /// there.
     fn left_in_cache(&self, program: Source, target: &Target) -> Option<Vec<u8>> {
         let Settings { clang, hiprtc_library, nvrtc_library, .. } = self.settings;
         let named = if target.is_amd() { clang.as_ref().or(hiprtc_library.as_ref()) } else { nvrtc_library.as_ref() };

@@ -42,7 +42,8 @@ macro_rules! function_table {
                 // SAFETY: each type is the header's declaration, and the library stays loaded.
                 unsafe {
                     Ok(Self {
-                        $($name: *library.get(stringify!($name)).map_err(|_| concat!("it lacks ", stringify!($name)))?,)*
+                        $($name: *library.get(stringify!($name))
+                            .map_err(|_| concat!("it lacks ", stringify!($name)))?,)*
                         $($newer: library.get(stringify!($newer)).ok().map(|symbol| *symbol),)*
                     })
                 }

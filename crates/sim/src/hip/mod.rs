@@ -102,7 +102,8 @@ extern "C" fn hipDeviceGetAttribute(value: Out<c_int>, which: c_int, ordinal: c_
     call(|| value.set(attribute(which, ordinal)?))
 }
 
-/// The target is the driver's, so the two share their compiler and its cache, unless `OXCCL_SIM_TARGETS` names each GPU's.
+/// The target is the driver's, so the two share their compiler and its cache, unless `OXCCL_SIM_TARGETS` names each
+/// GPU's.
 #[unsafe(no_mangle)]
 extern "C" fn hipGetDevicePropertiesR0600(properties: Out<[u8; 1472]>, ordinal: c_int) -> Result {
     const ARCHITECTURE: usize = 1160;

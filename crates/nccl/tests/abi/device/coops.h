@@ -59,7 +59,8 @@ __global__ void exchange(int* verdict, ncclDevComm comm, ncclSymPtr<int> inbox, 
       EXPECT(received == value(previous, round, size - 1 - place));
       barrier.arrive(coop, cuda::memory_order_release);
       const int root = (size - 1) / (round + 1);
-      struct Wide { int received; char pad[7]; } const wide = ncclCoopBcast(coop, Wide{received, {1, 2, 3, 4, 5, 6, 7}}, root);
+      struct Wide { int received; char pad[7]; };
+      const Wide wide = ncclCoopBcast(coop, Wide{received, {1, 2, 3, 4, 5, 6, 7}}, root);
       EXPECT(wide.received == value(previous, round, size - 1 - root) && wide.pad[6] == 7);
       barrier.wait(coop, cuda::memory_order_acquire);
       if (place == 0) rounds_done = round + 1;
@@ -121,7 +122,8 @@ __global__ void all_to_all(int* verdict, ncclDevComm comm, ncclLLA2AHandle handl
       const Trio trio = session.recv<Trio>(peer);
       EXPECT(trio.from == peer && trio.epoch == epoch && trio.to == team.rank);
       const auto widen = [](short value) { return int(value); };
-      const int sum = session.recvReduce<4, short>(team.nRanks, team.nRanks, 1, widen, [](int a, int b) { return a + b; });
+      const auto add = [](int a, int b) { return a + b; };
+      const int sum = session.recvReduce<4, short>(team.nRanks, team.nRanks, 1, widen, add);
       EXPECT(sum == team.nRanks * epoch + team.nRanks * (team.nRanks - 1) / 2);
       short two[4];
       session.recvUnrolled<1>(team.nRanks, 2, 1, two);

@@ -6,7 +6,9 @@
 inline void refusals(Rank& rank) {
   union { ncclDevComm comm; unsigned char bytes[512]; } out;
   std::memset(&out, 0x55, sizeof out);
-  const auto create = [&](ncclDevCommRequirements_t requirements) { return ncclDevCommCreate(rank.comm, &requirements, &out.comm); };
+  const auto create = [&](ncclDevCommRequirements_t requirements) {
+    return ncclDevCommCreate(rank.comm, &requirements, &out.comm);
+  };
 
   // As from NVIDIA's headers, from those of its 2.28, which have no size or magic, and from another release of ours.
   ncclDevCommRequirements_t requirements = lsa_barriers(1);

@@ -37,7 +37,8 @@ __global__ void reach_the_team(int* verdict, ncclDevComm comm, ncclSymPtr<int> w
   for (int peer = 0; peer < team.nRanks; ++peer) {
     const int number = ncclTeamRankToWorld(comm, team, peer);
     int* const theirs = words.lsaPtr(peer);
-    EXPECT(theirs == words.peerPtr(number) && theirs == words.peerPtr(world, number) && theirs == from_host.of_lsa_rank[peer]);
+    EXPECT(theirs == words.peerPtr(number) && theirs == words.peerPtr(world, number));
+    EXPECT(theirs == from_host.of_lsa_rank[peer]);
     EXPECT(ncclTeamRankToLsa(comm, world, number) == peer && (theirs == words.localPtr()) == (number == comm.rank));
     theirs[team.rank] = 100 + comm.rank;
   }
@@ -79,15 +80,20 @@ inline void addresses(Rank& rank, int lsa_size) {
   const Window<int> verdicts = rank.window<int>(1);
   const ncclDevComm comm = rank.dev_comm(lsa_barriers(1));
   CHECK(rank.properties.deviceApiSupport && rank.properties.nLsaTeams == rank.size / lsa_size);
-  for (ncclTeam team : {ncclTeamLsa(comm), ncclTeamLsa(rank.comm)}) CHECK(team.nRanks == lsa_size && team.rank == rank.rank % lsa_size);
-  for (ncclTeam team : {ncclTeamRail(comm), ncclTeamRail(rank.comm)}) CHECK(team.stride == lsa_size && team.rank == rank.rank / lsa_size);
+  for (ncclTeam team : {ncclTeamLsa(comm), ncclTeamLsa(rank.comm)}) {
+    CHECK(team.nRanks == lsa_size && team.rank == rank.rank % lsa_size);
+  }
+  for (ncclTeam team : {ncclTeamRail(comm), ncclTeamRail(rank.comm)}) {
+    CHECK(team.stride == lsa_size && team.rank == rank.rank / lsa_size);
+  }
   for (size_t step : {0, 2 << 20, 4100}) reach_parts(rank, verdicts, comm, step);
 
   // Kernels that were built for NCCL and take only a window read these words of it.
   const std::vector<uint64_t> record = rank.read(Window<uint64_t>{{}, (uint64_t*)verdicts.start.window, 4});
   void* last;
   NCCL(ncclGetLsaDevicePointer(verdicts.start.window, 0, lsa_size - 1, &last));
-  CHECK(record[2] == (uint64_t(rank.rank) << 32 | comm.lsaRank) && record[1] + (lsa_size - 1) * (record[3] << 32) == uint64_t(last));
+  CHECK(record[2] == (uint64_t(rank.rank) << 32 | comm.lsaRank));
+  CHECK(record[1] + (lsa_size - 1) * (record[3] << 32) == uint64_t(last));
 }
 
 struct Granted {
@@ -106,7 +112,8 @@ __global__ void use_resources(int* verdict, ncclDevComm comm, Granted granted) {
   for (int turn = 0; turn < 2; ++turn) {
     if (comm.rank % 2 == turn) {
       ncclLsaBarrierSession<ncclCoopThread> barrier({}, comm, granted.pair, granted.barriers, 2);
-      *(int*)ncclGetResourceBufferPeerPointer(comm, granted.aligned, granted.pair, 1 - granted.pair.rank) = 1 + comm.rank;
+      *(int*)ncclGetResourceBufferPeerPointer(comm, granted.aligned, granted.pair, 1 - granted.pair.rank) =
+          1 + comm.rank;
       barrier.sync({}, cuda::memory_order_acq_rel);
       EXPECT(*aligned == 1 + (comm.rank + 2) % 4);
     }
@@ -141,7 +148,8 @@ inline void resources(Rank& rank) {
   }
 }
 
-// Every rank has its number in the first value. The team's first rank adds those up, and gives all the sum in the second.
+// Every rank has its number in the first value. The team's first rank adds those up, and gives all the sum in the
+// second.
 __global__ void multicast(int* verdict, ncclDevComm comm, ncclTeam team, ncclMultimemHandle handle,
                           ncclLsaBarrierHandle barriers, ncclSymPtr<float> values, void* from_host) {
   const ncclCoopCta block;
@@ -171,7 +179,8 @@ inline void multimem(Rank& rank) {
   const ncclWindow_t early = window(2 << 20), uneven = window(4096), dropped = window(0);
   if (rank.rank == 1) NCCL(ncclCommWindowDeregister(rank.comm, dropped));
 
-  const ncclTeam lsa = ncclTeamLsa(rank.comm), teams[] = {lsa, ncclTeamInnerFactor(lsa, 2), ncclTeamOuterFactor(lsa, 2)};
+  const ncclTeam lsa = ncclTeamLsa(rank.comm);
+  const ncclTeam teams[] = {lsa, ncclTeamInnerFactor(lsa, 2), ncclTeamOuterFactor(lsa, 2)};
   ncclMultimemHandle handles[3];
   ncclLsaBarrierHandle barriers[3];
   ncclTeamRequirements wanted[3];
@@ -182,7 +191,8 @@ inline void multimem(Rank& rank) {
     wanted[nth] = {nth < 2 ? &wanted[nth + 1] : nullptr, teams[nth], true, &handles[nth]};
   }
   ncclDevCommRequirements_t requirements = lsa_barriers(0);
-  requirements.lsaMultimem = true, requirements.teamRequirementsList = wanted, requirements.resourceRequirementsList = entries;
+  requirements.lsaMultimem = true, requirements.teamRequirementsList = wanted;
+  requirements.resourceRequirementsList = entries;
   const ncclDevComm comm = rank.dev_comm(requirements);
   CHECK(comm.lsaMultimem.mcBasePtr == handles[0].mcBasePtr);
 
@@ -193,7 +203,8 @@ inline void multimem(Rank& rank) {
     for (int nth = 0; nth < 3; ++nth) {
       NCCL(ncclGetMultimemDevicePointer(used, 8, handles[nth], &address));
       CHECK((address == of_lsa) == (nth == 0));
-      PASSES(rank, verdicts, multicast, 1, 32, comm, teams[nth], handles[nth], barriers[nth], ncclSymPtr<float>(used, 8), address);
+      PASSES(rank, verdicts, multicast, 1, 32, comm, teams[nth], handles[nth], barriers[nth],
+             ncclSymPtr<float>(used, 8), address);
       // The next team's first writes must not meet this one's last reads.
       NCCL(ncclAllReduce(verdicts.memory, verdicts.memory, 1, ncclInt, ncclMax, rank.comm, rank.stream));
     }
