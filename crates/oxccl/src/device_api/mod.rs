@@ -33,6 +33,7 @@ pub struct Created {
     pub multimem_bases: Vec<u64>,
 }
 
+#[doc(hidden)]
 impl Communicator {
     /// Whether all ranks are on GPUs.
     pub fn has_device_api(&self) -> Result<bool> {
