@@ -25,7 +25,6 @@ pub use self::conf::decode;
 pub use self::planning::Planning;
 pub(crate) use self::process::refresh;
 pub use self::process::{leftovers, list, names, reload};
-use self::rdma::Whole;
 pub use self::rdma::{CastSettings, PortFilter, RdmaSettings, Subnet};
 pub(crate) use self::reader::Reader;
 pub use self::reader::Setting;
@@ -33,7 +32,7 @@ pub use self::socket::{Endpoint, Family, InterfaceFilter, Secret, SocketSettings
 use self::sources::Definition;
 pub use self::sources::Source;
 pub use self::syntax::Binary;
-use self::syntax::{Choice, Count, CtaPolicy, Flag, Seconds, Text};
+use self::syntax::{Choice, Count, CtaPolicy, Flag, Seconds, Text, Whole};
 use crate::Result;
 use crate::log::{self, Level};
 use crate::tuning::Tuning;

@@ -1,11 +1,10 @@
 //! The settings of RDMA.
 
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::Reader;
-use super::syntax::{Binary, Choice, Flag, Syntax, c_integer};
+use super::syntax::{Choice, Flag, Fraction, Syntax, Whole, c_integer};
 
 /// How ranks use InfiniBand and RoCE.
 #[derive(Clone, Debug, PartialEq)]
@@ -206,47 +205,6 @@ impl Syntax for Cidr {
 
     fn show(&self, subnet: &Subnet) -> String {
         format!("{}/{}", subnet.address, subnet.prefix_bits)
-    }
-}
-
-/// An `int` within limits.
-pub(super) struct Whole(pub RangeInclusive<i32>);
-
-impl Syntax for Whole {
-    type Value = i32;
-
-    fn parse(&self, text: &str) -> Option<i32> {
-        if text == "-1" { Some(-1) } else { c_integer(text) }.filter(|value| self.0.contains(value))
-    }
-
-    fn expected(&self) -> String {
-        format!("a whole number from {} to {}", self.0.start(), self.0.end())
-    }
-
-    fn show(&self, value: &i32) -> String {
-        value.to_string()
-    }
-
-    fn binary(&self, value: Option<&i32>) -> Binary {
-        value.map_or(Binary::Text, |&value| Binary::I32(value))
-    }
-}
-
-struct Fraction;
-
-impl Syntax for Fraction {
-    type Value = f64;
-
-    fn parse(&self, text: &str) -> Option<f64> {
-        text.parse().ok().filter(|value| (0.0..=1.0).contains(value))
-    }
-
-    fn expected(&self) -> String {
-        "a number from 0 to 1".into()
-    }
-
-    fn show(&self, value: &f64) -> String {
-        value.to_string()
     }
 }
 

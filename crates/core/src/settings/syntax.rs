@@ -1,5 +1,6 @@
 //! The kinds of value that a setting can have: how each is read, and shown.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 /// A value as NCCL's parameter calls give it to C.
@@ -227,4 +228,45 @@ pub(super) fn c_integer(text: &str) -> Option<i32> {
     // `from_str_radix` would take another sign.
     let digits = str::from_utf8(digits).ok().filter(|digits| !digits.starts_with(['+', '-']))?;
     i32::from_str_radix(digits, radix).ok()
+}
+
+/// An `int` within limits.
+pub struct Whole(pub RangeInclusive<i32>);
+
+impl Syntax for Whole {
+    type Value = i32;
+
+    fn parse(&self, text: &str) -> Option<i32> {
+        if text == "-1" { Some(-1) } else { c_integer(text) }.filter(|value| self.0.contains(value))
+    }
+
+    fn expected(&self) -> String {
+        format!("a whole number from {} to {}", self.0.start(), self.0.end())
+    }
+
+    fn show(&self, value: &i32) -> String {
+        value.to_string()
+    }
+
+    fn binary(&self, value: Option<&i32>) -> Binary {
+        value.map_or(Binary::Text, |&value| Binary::I32(value))
+    }
+}
+
+pub struct Fraction;
+
+impl Syntax for Fraction {
+    type Value = f64;
+
+    fn parse(&self, text: &str) -> Option<f64> {
+        text.parse().ok().filter(|value| (0.0..=1.0).contains(value))
+    }
+
+    fn expected(&self) -> String {
+        "a number from 0 to 1".into()
+    }
+
+    fn show(&self, value: &f64) -> String {
+        value.to_string()
+    }
 }
