@@ -54,7 +54,11 @@ fn low_limits_are_errors_on_every_rank() {
 
 #[test]
 fn the_judge_notices_every_flaw() {
-    let chaos = |fault, flaw| format!("chaos --trials 1 --platforms host --faults {fault} --hang 4 --flaw {flaw}");
+    let chaos = |fault, flaw| {
+        // On a busy machine a short limit would end a trial before its flaw shows. Two show only at the limit.
+        let limit = if matches!(flaw, "hang" | "process") { 4 } else { 120 };
+        format!("chaos --trials 1 --platforms host --faults {fault} --hang {limit} --flaw {flaw}")
+    };
     let runs = [
         (chaos("pause", "wrong-result"), "a wrong success"),
         (chaos("pause", "hang"), "a hang"),

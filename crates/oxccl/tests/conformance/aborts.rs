@@ -53,7 +53,8 @@ fn buffers_do_not_wait_for_a_held_stream(rank: &Rank) {
     let large = [DeviceBuffer::<u8>::zeroed, DeviceBuffer::shareable].map(|make| make(stream, BYTES).unwrap());
     let pinned = Pinned::new(stream.gpu(), 4096).unwrap();
     rank.meet();
-    comm.on(stream).all_reduce_in_place(&mut data, ReduceOp::Sum).unwrap();
+    // Among siblings, the call itself may hear of the failure.
+    let _ = comm.on(stream).all_reduce_in_place(&mut data, ReduceOp::Sum);
     let error = data.to_vec(stream).unwrap_err();
     assert_eq!(comm.check(), Err(error));
 
@@ -75,6 +76,7 @@ fn a_free_that_has_begun_returns_at_a_failure(rank: &Rank) {
     if rank.rank == 0 {
         comm.on(stream).all_reduce_in_place(&mut data, ReduceOp::Sum).unwrap();
         drop(data);
+        assert_eq!(stream.is_idle(), Ok(false));
         assert_says(&comm.check().unwrap_err(), ErrorKind::Remote, &["rank 1, which aborted"]);
     } else {
         thread::sleep(A_WHILE);
