@@ -29,7 +29,7 @@ pub fn run(comm: &Communicator, args: &Args, sweep: &Sweep) -> Result<()> {
     let has_any_order =
         comm.hosts().iter().any(|&host| host > 0) && Policy::of(&Settings::from_env()?)?.allows_any_order();
     let mut rank = Rank { comm, args, workbench, has_any_order, phase: 0, first_wrong: None };
-    // Freeing the workbench waits for the GPU, where a failed call holds its stream until an abort.
+    // Freeing the workbench waits for the queued calls, which after an error may never end.
     rank.sweep_registered(sweep).inspect_err(|_| comm.abort()).with_context(context)?;
     match rank.first_wrong {
         Some(what) => bail!("rank {}: wrong results, first in {what}", comm.rank()),

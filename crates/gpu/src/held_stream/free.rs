@@ -3,6 +3,7 @@
 //! A free waits in the driver for all the GPU's work, and cannot be called back. So another thread makes it, for which
 //! the caller waits only while no failure may be holding a stream.
 
+use std::mem;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender, TryRecvError};
 use std::time::Duration;
 
@@ -46,22 +47,23 @@ pub fn free(gpu: Gpu, job: impl FnOnce(&Cuda) + Send + 'static) {
 }
 
 /// Runs the first job and then any backlog. `busy` is dropped under the lock, so that none is started too late.
-fn work(gpu: Gpu, mut job: Job, busy: Sender<()>) {
+fn work(gpu: Gpu, first: Job, busy: Sender<()>) {
+    let (mut jobs, mut waits_first) = (vec![first], failure_on(gpu).is_some());
     loop {
         gpu.clean_up(|driver| {
-            // A free that waits would also hold up other threads' launches.
-            if failure_on(gpu).is_some() {
+            // A free that waits also holds up other threads' launches, and not every job of a backlog waits by itself.
+            if waits_first {
                 // SAFETY: it takes no arguments.
                 unsafe { (driver.cuCtxSynchronize)() };
             }
-            job(driver);
+            jobs.into_iter().for_each(|job| job(driver));
         });
         let mut backlogs = BACKLOGS.lock();
-        let next = backlogs.iter_mut().find(|(owner, _)| *owner == gpu).and_then(|(_, backlog)| backlog.pop());
-        let Some(next) = next else {
+        let backlog = backlogs.iter_mut().find(|(owner, _)| *owner == gpu).map(|(_, backlog)| mem::take(backlog));
+        (jobs, waits_first) = (backlog.unwrap_or_default(), true);
+        if jobs.is_empty() {
             backlogs.retain(|(owner, _)| *owner != gpu);
             return drop(busy);
-        };
-        job = next;
+        }
     }
 }

@@ -111,7 +111,7 @@ impl Rank<'_> {
         let comm = self.comm;
         let stream = if let Device::Gpu(gpu) = comm.device() { Some(Stream::new(gpu)?) } else { None };
         let mut bench = Bench::new(comm, model, stream.as_ref())?;
-        // Freeing the buffers waits for the GPU, where a failed call holds its stream until an abort.
+        // Freeing the buffers waits for the queued calls, which after an error may never end.
         self.sweep_tokens(&mut bench).inspect_err(|_| comm.abort())
     }
 
