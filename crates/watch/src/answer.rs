@@ -48,22 +48,11 @@ impl Lookout {
     }
 
     fn holds(&self, asker: usize, Need { of, is_on_host }: Need, scene: &Scene) -> Vec<Hold> {
-        let (tally, is_booked) = (&self.tallies[asker], self.is_booked());
-        let has_made = match of {
-            Of::Meeting(number) if self.meetings.load(Relaxed) < number => return Vec::from_iter(scene.threads(self)),
-            Of::Tagged { is_send, number } if tally.tagged[usize::from(!is_send)].load(Relaxed) < number => {
-                return Vec::from_iter(scene.threads(self));
-            }
-            Of::Meeting(_) | Of::Tagged { .. } => return Vec::new(),
-            Of::Collective(number) => self.collectives.load(Relaxed) >= number,
-            Of::Send(number) => tally.transfers[Direction::Send as usize].load(Relaxed) >= number,
-            Of::Recv(number) => tally.transfers[Direction::Recv as usize].load(Relaxed) >= number,
-            Of::Signal(signal, number) => {
-                let counts = tally.signals.get().and_then(|signals| signals.get(usize::from(signal)));
-                counts.map_or(0, |[raised, _]| raised.load(Relaxed)) >= number
-            }
-            Of::Room { .. } => false,
-        };
+        // In this order: a group's booking ends after its calls have been counted.
+        let (is_booked, has_made) = (self.is_booked(), self.counts.has_begun(asker, of));
+        if matches!(of, Of::Meeting(_) | Of::Tagged { .. }) {
+            return if has_made { Vec::new() } else { Vec::from_iter(scene.threads(self)) };
+        }
         let meets = |deed: &Deed| match (of, deed.act) {
             (Of::Collective(number), Act::Collective(_)) => deed.number == number,
             _ if deed.peer != asker => false,

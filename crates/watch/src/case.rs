@@ -78,7 +78,7 @@ impl Case {
     /// Works out what to ask whom.
     pub fn inquire(&mut self, lookout: &Lookout, sight: &Sight) {
         if self.call.is_none() {
-            let meeting = Deed::meeting("", lookout.meetings.load(Relaxed));
+            let meeting = Deed::meeting("", lookout.counts.meetings());
             let (serial, batch) = match (self.waiter, lookout.batch(self.waiter)) {
                 (Waiter::Meeting, _) => (meeting.number * 4, Batch { deeds: vec![meeting], ..Batch::default() }),
                 (Waiter::Thread, Some(batch)) => (batch.indexes.start * 4 + 1, batch),
@@ -93,7 +93,7 @@ impl Case {
             (Needs::Nobody, ..) => Vec::new(),
             // On one host, only one rank knows who is missing from a meeting.
             (_, Waiter::Meeting, Medium::SharedMemory) => {
-                (0..lookout.tallies.len()).filter(|&peer| peer != lookout.rank).take(MOST_PEERS).collect()
+                (0..lookout.counts.size()).filter(|&peer| peer != lookout.rank).take(MOST_PEERS).collect()
             }
             _ => sight.missing.iter().copied().take(MOST_PEERS).collect(),
         };

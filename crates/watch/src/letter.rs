@@ -67,7 +67,7 @@ impl Lookout {
 
     /// The answer to a letter of `peer`'s. A garbled one gets an answer that says nothing.
     pub fn answer(&self, peer: usize, letter: &[u8]) -> Vec<u8> {
-        let letter = Some(letter).filter(|letter| letter.len() <= MAX_QUESTION_BYTES && peer < self.tallies.len());
+        let letter = Some(letter).filter(|letter| letter.len() <= MAX_QUESTION_BYTES && peer < self.counts.size());
         let questions: Vec<Question> = letter.and_then(|it| postcard::from_bytes(it).ok()).unwrap_or_default();
         let (scene, room) =
             (process::Scene::recent(), MAX_ANSWER_BYTES / questions.len().clamp(1, MOST_QUESTIONS) - 16);
@@ -88,7 +88,7 @@ impl Lookout {
         let replies: Vec<Reply> = answer.and_then(|it| postcard::from_bytes(it).ok()).unwrap_or_default();
         for mut reply in replies {
             let trails = reply.late.iter_mut().chain(&mut reply.roots);
-            trails.for_each(|trail| trail.retain(|(rank, _)| *rank < self.tallies.len()));
+            trails.for_each(|trail| trail.retain(|(rank, _)| *rank < self.counts.size()));
             let reply = Arc::new(reply);
             self.state().cases.iter_mut().for_each(|case| case.hear(peer, &reply));
         }

@@ -10,6 +10,7 @@
 mod answer;
 mod case;
 mod census;
+mod counts;
 mod fact;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;

@@ -1,4 +1,4 @@
-//! One rank's count of its calls, and its recorder.
+//! What one rank tells of its calls, to its counts and its recorder.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -6,11 +6,12 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
-use oxccl_core::{Call, Collective, Direction, Health, Put, Result, SIGNALS, Settings, Transfer, Wait};
+use oxccl_core::{Call, Collective, Direction, Health, Put, Result, Settings, Transfer, Wait};
 use oxccl_recorder::{Counter, Deed, Place, Recorder};
 
 use crate::case::Case;
 use crate::census::{ThreadId, this_thread};
+use crate::counts::Counts;
 use crate::letter::Post;
 use crate::process;
 use crate::report::Dumps;
@@ -25,10 +26,7 @@ pub struct Lookout {
     is_on_gpu: bool,
     pub(crate) timeout: Option<Duration>,
     pub(crate) fingerprint: AtomicU64,
-    /// The calls made so far.
-    pub(crate) collectives: AtomicU64,
-    pub(crate) meetings: AtomicU64,
-    pub(crate) tallies: Box<[Tally]>,
+    pub(crate) counts: Counts,
     /// Links count their own bytes.
     is_cluster: AtomicBool,
     is_paused: AtomicBool,
@@ -38,16 +36,6 @@ pub struct Lookout {
     state: Mutex<State>,
     pub(crate) post: OnceLock<Box<dyn Post>>,
     pub(crate) dumps: Dumps,
-}
-
-/// The calls made with one peer.
-#[derive(Default)]
-pub struct Tally {
-    /// By direction.
-    pub transfers: [AtomicU64; 2],
-    pub tagged: [AtomicU64; 2],
-    /// Of each signal, those raised and those waited for.
-    pub signals: OnceLock<Box<[[AtomicU64; 2]; SIGNALS]>>,
 }
 
 #[derive(Default)]
@@ -75,9 +63,7 @@ impl Lookout {
             is_on_gpu: gpu.is_some(),
             timeout: settings.timeout,
             fingerprint: fingerprint.into(),
-            collectives: 0.into(),
-            meetings: 0.into(),
-            tallies: (0..size).map(|_| Tally::default()).collect(),
+            counts: Counts::new(size),
             is_cluster: false.into(),
             is_paused: false.into(),
             is_blind: false.into(),
@@ -94,7 +80,7 @@ impl Lookout {
     pub fn identify(&self, fingerprint: u64, is_cluster: bool, first_count: u64) {
         self.fingerprint.store(fingerprint, Relaxed);
         self.is_cluster.store(is_cluster, Relaxed);
-        self.collectives.store(first_count, Relaxed);
+        self.counts.start_after(first_count);
         self.recorder.identify(fingerprint, is_cluster);
     }
 
@@ -115,7 +101,7 @@ impl Lookout {
         if self.is_paused.load(Relaxed) {
             return;
         }
-        self.recorder.begin(&Deed::collective(call, advance(&self.collectives, 1)), joins);
+        self.recorder.begin(&Deed::collective(call, self.counts.add_collective()), joins);
         if self.is_cluster.load(Relaxed) {
             return;
         }
@@ -133,7 +119,7 @@ impl Lookout {
             return;
         }
         for (nth, transfer) in transfers.iter().enumerate() {
-            let number = advance(&self.tallies[transfer.peer].transfers[transfer.direction as usize], 1);
+            let number = self.counts.add_transfer(transfer);
             self.recorder.begin(&Deed::transfer(transfer, number), nth > 0);
             self.count_bytes(transfer.peer, transfer.direction, transfer.bytes());
         }
@@ -141,26 +127,25 @@ impl Lookout {
 
     /// Counts a tagged message, on any thread. A receive from any rank counts for all.
     pub fn tagged(&self, direction: Direction, peer: Option<usize>) {
-        let tallies = peer.map_or(&self.tallies[..], |peer| &self.tallies[peer..=peer]);
-        tallies.iter().for_each(|tally| _ = tally.tagged[direction as usize].fetch_add(1, Relaxed));
+        self.counts.add_tagged(direction, peer);
     }
 
     /// Notes a put.
     pub fn put(&self, put: &Put) {
-        self.recorder.begin(&Deed::put(put, advance(&self.signal(put.peer, put.signal)[0], 1)), false);
+        self.recorder.begin(&Deed::put(put, self.counts.add_put(put)), false);
         self.count_bytes(put.peer, Direction::Send, put.bytes());
     }
 
     /// Notes a wait for signals.
     pub fn wait(&self, wait: &Wait) {
-        let number = advance(&self.signal(wait.peer, wait.signal)[1], wait.count.into());
+        let number = self.counts.add_wait(wait);
         self.recorder.begin(&Deed::wait(wait, number), false);
     }
 
     /// Notes a call that changes the communicator, on any thread. If that has the rank's turn it is also recorded,
     /// until [`Self::end`].
     pub fn meeting(&self, purpose: &str, has_turn: bool) {
-        let number = self.meetings.fetch_add(1, Relaxed) + 1;
+        let number = self.counts.add_meeting();
         if has_turn {
             self.recorder.begin(&Deed::meeting(purpose, number), false);
         }
@@ -217,10 +202,6 @@ impl Lookout {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn signal(&self, peer: usize, signal: usize) -> &[AtomicU64; 2] {
-        &self.tallies[peer].signals.get_or_init(|| Box::new([(); SIGNALS].map(|()| Default::default())))[signal]
-    }
-
     #[inline(always)]
     fn count_bytes(&self, peer: usize, direction: Direction, bytes: usize) {
         if !self.is_cluster.load(Relaxed) && peer != self.rank {
@@ -234,14 +215,6 @@ impl std::fmt::Debug for Lookout {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Lookout(rank {})", self.rank)
     }
-}
-
-/// Adds to a count that has one writer, and returns the sum.
-#[inline(always)]
-fn advance(count: &AtomicU64, by: u64) -> u64 {
-    let sum = count.load(Relaxed) + by;
-    count.store(sum, Relaxed);
-    sum
 }
 
 /// See [`Lookout::book`].

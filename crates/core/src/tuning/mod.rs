@@ -2,7 +2,8 @@
 //!
 //! There are three layers, of which a later one wins: the built-in [`Table`], the user's, and `OXCCL_TUNING`. All ranks
 //! of a communicator hold the same layers. Each back end asks for the [`Values`] of a [`Scope`] that all its ranks
-//! share, so hosts of different families use different sections, and what hosts must agree on has a scope with no model.
+//! share, so hosts of different families use different sections, and what hosts must agree on has a scope with no
+//! model.
 
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
