@@ -98,7 +98,9 @@ unsafe fn load_wide<V: Vector, const K: usize>(from: *const u8, short: Option<us
     // SAFETY: the caller vouches for these bytes, and for the instruction set.
     unsafe {
         let mut parts = [V::load_short(from, 0); K];
-        for_parts!(part in K => parts[part] = kernel::load(from.wrapping_add(part * V::BYTES), share::<V, K>(part, short)));
+        for_parts!(part in K => {
+            parts[part] = kernel::load(from.wrapping_add(part * V::BYTES), share::<V, K>(part, short))
+        });
         // Rounding to bf16 cannot take a signalling NaN.
         for_parts!(part in K => parts[part] = f32::canonical(parts[part]));
         parts
@@ -111,7 +113,9 @@ unsafe fn store_wide<V: Vector, const K: usize>(mut parts: [V; K], to: *mut u8, 
     for_parts!(part in K => parts[part] = f32::canonical(parts[part]));
     // SAFETY: the caller vouches for these bytes.
     unsafe {
-        for_parts!(part in K => kernel::store(parts[part], to.wrapping_add(part * V::BYTES), share::<V, K>(part, short)));
+        for_parts!(part in K => {
+            kernel::store(parts[part], to.wrapping_add(part * V::BYTES), share::<V, K>(part, short))
+        });
     }
 }
 

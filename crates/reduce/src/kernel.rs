@@ -44,9 +44,17 @@ pub struct Job<'a> {
     /// A second output.
     pub copy: Option<*mut u8>,
     pub bytes: usize,
+    /// The lone output had better be written past the caches.
+    pub streams: bool,
 }
 
-impl Job<'_> {
+impl<'a> Job<'a> {
+    #[inline(always)]
+    pub fn new(inputs: &'a [*const u8], outputs: &[*mut u8], bytes: usize) -> Self {
+        assert!((1..=2).contains(&outputs.len()), "a reduction takes 1 or 2 outputs");
+        Self { inputs, output: outputs[0], copy: outputs.get(1).copied(), bytes, streams: false }
+    }
+
     /// Writes `result`, or only its first `short` bytes, at byte `at` of each output. They must lie within the job.
     #[inline(always)]
     pub unsafe fn store<V: Vector>(self, result: V, at: usize, short: Option<usize>) {
@@ -86,6 +94,9 @@ pub unsafe fn run<V: Vector, F: Format<K>, O: Operator, const K: usize>(job: &Jo
         unsafe {
             if const { V::HOT && F::HOT && O::HOT } && matches!(job.inputs.len(), 2 | 4 | 8) {
                 match job.inputs.len() {
+                    2 if job.streams && (job.output.addr() + at).is_multiple_of(V::BYTES) => {
+                        streamed::<V, F, O, K>(job, at, end)
+                    }
                     2 => unrolled::<V, F, O, K, 2>(job, at, end),
                     4 => unrolled::<V, F, O, K, 4>(job, at, end),
                     _ => unrolled::<V, F, O, K, 8>(job, at, end),
@@ -111,6 +122,23 @@ unsafe fn unrolled<V: Vector, F: Format<K>, O: Operator, const K: usize, const N
     unsafe { steps::<V, F, O, K, N>(Job { inputs: &inputs, ..job }, start, end) }
 }
 
+/// [`unrolled`] for two inputs, into one output that is aligned at `at`. With more, the output is less of the traffic.
+#[inline(always)]
+unsafe fn streamed<V: Vector, F: Format<K>, O: Operator, const K: usize>(job: Job, mut at: usize, end: usize) {
+    let inputs: [_; 2] = job.inputs.try_into().expect("the caller matched the length");
+    while at < end {
+        // SAFETY: the vector lies within the job, and is aligned in the output.
+        unsafe { total::<V, F, O, K, 2>(&inputs, at, None).stream(job.output.add(at)) };
+        at += V::BYTES;
+    }
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has it. It pairs with whatever acquires our next release, which these stores could
+    // otherwise come after.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
 /// Reduces the bytes `at..end`, which must be whole vectors within the job.
 #[inline(always)]
 unsafe fn steps<V: Vector, F: Format<K>, O: Operator, const K: usize, const GROUP: usize>(
@@ -132,18 +160,28 @@ unsafe fn step<V: Vector, F: Format<K>, O: Operator, const K: usize, const GROUP
     at: usize,
     short: Option<usize>,
 ) {
-    let n = job.inputs.len();
+    // SAFETY: the bytes lie within each input and output.
+    unsafe { job.store(total::<V, F, O, K, GROUP>(job.inputs, at, short), at, short) }
+}
+
+/// What a [`step`] stores.
+#[inline(always)]
+unsafe fn total<V: Vector, F: Format<K>, O: Operator, const K: usize, const GROUP: usize>(
+    inputs: &[*const u8],
+    at: usize,
+    short: Option<usize>,
+) -> V {
+    let n = inputs.len();
     let mut total = tree::<V, K, GROUP>(
         n,
         // SAFETY: `tree` asks only for ranks below `n`, and the bytes lie within that input.
         #[inline(always)]
-        |rank| F::widen(unsafe { load((*job.inputs.as_ptr().wrapping_add(rank)).wrapping_add(at), short) }),
+        |rank| F::widen(unsafe { load((*inputs.as_ptr().wrapping_add(rank)).wrapping_add(at), short) }),
         #[inline(always)]
         |left, right| O::combine::<V, F::Number>(left, right),
     );
     for_parts!(part in K => total[part] = O::finish::<V, F::Number>(total[part], n));
-    // SAFETY: the bytes lie within each output.
-    unsafe { job.store(F::narrow(total), at, short) }
+    F::narrow(total)
 }
 
 /// Reads a vector, or only its first `short` bytes. They must be readable, and the processor must support `V`.

@@ -71,13 +71,39 @@ impl Reducer {
     /// Unless there are 2 to 64 inputs and 1 or 2 outputs.
     #[inline]
     pub unsafe fn reduce(self, dtype: DataType, op: ReduceOp, inputs: &[*const u8], outputs: &[*mut u8], count: usize) {
-        assert!((2..=MAX_LOCAL_RANKS).contains(&inputs.len()), "a reduction takes 2 to 64 inputs");
-        assert!((1..=2).contains(&outputs.len()), "a reduction takes 1 or 2 outputs");
-        let job = Job { inputs, output: outputs[0], copy: outputs.get(1).copied(), bytes: count * dtype.size() };
+        let job = Job::new(inputs, outputs, count * dtype.size());
+        // SAFETY: the caller's promise.
+        unsafe { self.run_plain((dtype, op), &job) }
+    }
+
+    /// As [`Self::reduce`], but the most common reductions of two inputs write their output past the caches.
+    ///
+    /// # Safety
+    /// As for [`Self::reduce`].
+    ///
+    /// # Panics
+    /// Unless there are 2 to 64 inputs.
+    pub unsafe fn reduce_streaming(
+        self,
+        (dtype, op): (DataType, ReduceOp),
+        inputs: &[*const u8],
+        output: *mut u8,
+        count: usize,
+    ) {
+        let job = Job { streams: true, ..Job::new(inputs, &[output], count * dtype.size()) };
+        // SAFETY: the caller's promise.
+        unsafe { self.run_plain((dtype, op), &job) }
+    }
+
+    /// # Safety
+    /// As for [`Self::reduce`].
+    #[inline(always)]
+    unsafe fn run_plain(self, (dtype, op): (DataType, ReduceOp), job: &Job) {
+        assert!((2..=MAX_LOCAL_RANKS).contains(&job.inputs.len()), "a reduction takes 2 to 64 inputs");
         let kernel = self.table[dtype as usize].plain[op as usize];
         let _mode = DefaultFloatMode::enter();
         // SAFETY: `new` found the table's instruction set on this processor, and the caller vouches for the memory.
-        unsafe { kernel(&job) }
+        unsafe { kernel(job) }
     }
 
     /// As [`Self::reduce`], with `adjustments`. One input is enough.
@@ -86,7 +112,8 @@ impl Reducer {
     /// As for [`Self::reduce`], with a bias counting as an input.
     ///
     /// # Panics
-    /// Unless there are 1 to 64 inputs, a scale for each or for none, and 1 or 2 outputs, and the operator is arithmetic.
+    /// Unless there are 1 to 64 inputs, a scale for each or for none, and 1 or 2 outputs, and the operator is
+    /// arithmetic.
     pub unsafe fn reduce_adjusted(
         self,
         (dtype, op): (DataType, ReduceOp),
@@ -98,8 +125,7 @@ impl Reducer {
         assert!((1..=MAX_LOCAL_RANKS).contains(&inputs.len()), "a reduction takes 1 to 64 inputs");
         assert!(op.is_arithmetic(dtype), "{op} of {dtype} takes no adjustments");
         assert!(adjustments.scales.is_none_or(|scales| scales.len() == inputs.len()), "each input needs one scale");
-        assert!((1..=2).contains(&outputs.len()), "a reduction takes 1 or 2 outputs");
-        let job = Job { inputs, output: outputs[0], copy: outputs.get(1).copied(), bytes: count * dtype.size() };
+        let job = Job::new(inputs, outputs, count * dtype.size());
         let divisor = if op == ReduceOp::Avg { inputs.len() } else { 1 };
         let recipe = Recipe { op, adjustments, exponent: 0, divisor, wide_inputs: 0, output_is_wide: false };
         let _mode = DefaultFloatMode::enter();

@@ -86,7 +86,7 @@ impl Reducer {
         let scales = scale.map(|scale| [scale; MAX_LOCAL_RANKS]);
         let adjustments = Adjustments { scales: scales.as_ref().map(|scales| &scales[..n]), bias };
         let recipe = Recipe { op, adjustments, exponent, divisor, wide_inputs, output_is_wide };
-        let job = Job { inputs: starts, output, copy: None, bytes: count * dtype.size() };
+        let job = Job::new(starts, &[output], count * dtype.size());
         let _mode = DefaultFloatMode::enter();
         // SAFETY: `new` found the table's instruction set on this processor, and the caller vouches for the memory.
         unsafe { (self.table[dtype as usize].adjusted)(&job, &recipe) }

@@ -40,6 +40,12 @@ unsafe impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn stream(self, to: *mut u8) {
+        // SAFETY: `self` proves the instruction set, and the caller vouches for the bytes and the fence.
+        unsafe { _mm256_stream_si256(to.cast(), self.0) }
+    }
+
+    #[inline(always)]
     unsafe fn load_short(from: *const u8, bytes: usize) -> Self {
         // SAFETY: the caller vouches for the instruction set and the bytes, and both parts lie within them.
         unsafe {

@@ -55,6 +55,12 @@ unsafe impl Vector for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn stream(self, to: *mut u8) {
+        // SAFETY: `self` proves the instruction set, and the caller vouches for the bytes and the fence.
+        unsafe { _mm512_stream_si512(to.cast(), self.0) }
+    }
+
+    #[inline(always)]
     unsafe fn load_short(from: *const u8, bytes: usize) -> Self {
         // SAFETY: the caller vouches for the instruction set and the bytes, and the mask leaves out all others.
         unsafe { Self(_mm512_maskz_loadu_epi8((1 << bytes) - 1, from.cast())) }

@@ -89,6 +89,16 @@ pub unsafe trait Vector: Copy {
         unsafe { to.cast::<Self>().write_unaligned(self) }
     }
 
+    /// [`store`](Self::store) past the caches, if the instruction set can.
+    ///
+    /// # Safety
+    /// A vector's bytes must be writable and aligned. On x86-64 an `sfence` must come before their next use.
+    #[inline]
+    unsafe fn stream(self, to: *mut u8) {
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { self.store(to) }
+    }
+
     /// [`load`](Self::load) that touches only `bytes` bytes, fewer than a vector's. The rest are zero.
     unsafe fn load_short(from: *const u8, bytes: usize) -> Self;
 

@@ -26,6 +26,7 @@ struct Case {
     op: ReduceOp,
     inputs: Vec<Vec<u8>>,
     expected: Vec<u8>,
+    streams: bool,
 }
 
 impl Case {
@@ -35,7 +36,7 @@ impl Case {
             element.fill(0xff);
             element[dtype.size() - 1] = if dtype.name().ends_with("fnuz") { 0x80 } else { 0x7f };
         }
-        Self { dtype, op, inputs, expected }
+        Self { dtype, op, inputs, expected, streams: false }
     }
 
     fn random(dtype: DataType, op: ReduceOp, data: Data, n: usize, count: usize) -> Self {
@@ -54,7 +55,7 @@ impl Case {
     /// Lays out the inputs and two spare buffers between guard bytes, buffer `i` starting `skew * (i + 1)` elements
     /// past a cache line. Writes to the buffers numbered in `outputs`, from within `around`, and checks every byte.
     fn check_placed(&self, skew: usize, outputs: &[usize], around: impl Fn(&dyn Fn())) {
-        let Self { dtype, op, inputs, expected } = self;
+        let Self { dtype, op, inputs, expected, .. } = self;
         let (n, bytes) = (inputs.len(), expected.len());
         let stride = bytes.next_multiple_of(64) + 128;
         for reducer in REDUCERS.iter() {
@@ -73,7 +74,14 @@ impl Case {
             let from: Vec<_> = (0..n).map(|rank| base.wrapping_add(start(rank)).cast_const()).collect();
             let to: Vec<_> = outputs.iter().map(|&buffer| base.wrapping_add(start(buffer))).collect();
             // SAFETY: the buffers lie within the arena, and any two are the same or apart.
-            around(&|| unsafe { reducer.reduce(*dtype, *op, &from, &to, bytes / dtype.size()) });
+            around(&|| unsafe {
+                match to[..] {
+                    [output] if self.streams => {
+                        reducer.reduce_streaming((*dtype, *op), &from, output, bytes / dtype.size())
+                    }
+                    _ => reducer.reduce(*dtype, *op, &from, &to, bytes / dtype.size()),
+                }
+            });
 
             if arena != wanted {
                 let at = arena.iter().zip(&wanted).position(|(a, b)| a != b).unwrap();
@@ -124,6 +132,16 @@ fn every_tail() {
             for n in [2, 3, 4, 8, 9] {
                 Case::random(dtype, op, Data::Hostile, n, count).check_placed(count, &[n, 1], |call| call());
             }
+        }
+    }
+}
+
+#[test]
+fn a_streamed_output_is_the_same_at_every_alignment() {
+    for (dtype, op) in kernels().filter(|(dtype, _)| matches!(dtype, DataType::F32 | DataType::Bf16 | DataType::F16)) {
+        for (n, bytes) in [(2, 200), (2, 2200), (3, 2200)] {
+            let case = Case { streams: true, ..Case::random(dtype, op, Data::Hostile, n, bytes / dtype.size()) };
+            (0..64 / dtype.size()).for_each(|skew| case.check_placed(skew, &[n], |call| call()));
         }
     }
 }
