@@ -50,7 +50,7 @@ impl Signature {
     }
 
     /// The signature of a validated call.
-    #[inline]
+    #[inline(always)]
     pub fn of(call: &Call) -> Self {
         if let Some(norm) = &call.norm {
             return Self::normed(call, norm);

@@ -15,7 +15,7 @@ use oxccl_core::{Exchange, MemoryStats, Result, SIGNALS, Signature};
 use oxccl_node::sync::atomic::AtomicU64;
 use oxccl_node::{Bell, SharedMemory};
 
-use crate::copy::claim_line;
+use crate::prefetch;
 use crate::ring::Pair;
 use crate::tuning::CACHE_LINE;
 
@@ -25,6 +25,8 @@ pub const SLOT_BYTES: usize = 2 << 20;
 const INLINE_BYTES: usize = 40;
 /// Taking more lines than this would outlast a wait.
 const MOST_CLAIMED_BYTES: usize = 2 << 10;
+/// Fetching more than this with every look would take lines that the peer has yet to write.
+const MOST_POLLED_BYTES: usize = 256;
 
 const MAILBOXES: usize = 2;
 const SLOTS: usize = 3;
@@ -144,8 +146,18 @@ impl Area {
     pub fn claim_next_slot(&self, rank: usize, step: u64, bytes: usize) {
         if (INLINE_BYTES + 1..=MOST_CLAIMED_BYTES).contains(&bytes) {
             let slot = self.slot(rank, step + 1);
-            (0..bytes).step_by(CACHE_LINE).for_each(|at| claim_line(slot.wrapping_add(at)));
+            (0..bytes).step_by(CACHE_LINE).for_each(|at| prefetch::to_write(slot.wrapping_add(at)));
         }
+    }
+
+    /// The lines to fetch with each look for the flag of `rank`, the only peer, which shares `bytes` in `step`.
+    /// Otherwise they would cross only after the flag has.
+    #[inline(always)]
+    pub fn lines_beside_flag(&self, rank: usize, step: u64, bytes: usize) -> impl Iterator<Item = *const u8> + Clone {
+        let is_worth_it = self.size == 2 && (INLINE_BYTES + 1..=MOST_POLLED_BYTES).contains(&bytes);
+        let (slot, lines) =
+            (self.slot(rank, step).cast_const(), if is_worth_it { bytes.div_ceil(CACHE_LINE) } else { 0 });
+        (0..lines).map(move |line| slot.wrapping_add(line * CACHE_LINE))
     }
 
     /// Says that every rank has shared `bytes` in `step`, and that this one has finished reading them. All ranks must

@@ -7,15 +7,16 @@ use oxccl_node::sync::ptr;
 
 use crate::tuning::CACHE_LINE;
 
-/// Below this, the C library's copy is a loop of vectors too.
+/// Below this, the C library's copy is the fastest.
 const LEAST_LOOP_BYTES: usize = 2 << 10;
 
 /// One way to copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Copier {
-    /// The C library's.
-    Library,
-    /// A loop of vectors, where the library would use a string instruction that is slower.
+    /// The string instruction where the processor has a fast one, and else the C library's copy. It takes the lines
+    /// that it overwrites without fetching them. Newer libraries avoid it on all of AMD's processors.
+    String,
+    /// A loop of vectors, where that is faster.
     Vectors,
     /// The same past the caches, so that the lines which it overwrites are not fetched first. The library does that
     /// only within one large copy, and ours come a chunk at a time.
@@ -43,6 +44,8 @@ impl Copier {
         unsafe {
             match self {
                 #[cfg(target_arch = "x86_64")]
+                Self::String if is_x86_feature_detected!("ermsb") => by_string(from, to, bytes),
+                #[cfg(target_arch = "x86_64")]
                 Self::Vectors if is_x86_feature_detected!("avx2") => by_lines::<false>(from, to, bytes),
                 #[cfg(target_arch = "x86_64")]
                 Self::Streaming if is_x86_feature_detected!("avx2") => by_lines::<true>(from, to, bytes),
@@ -53,11 +56,32 @@ impl Copier {
 }
 
 /// # Safety
+/// As for [`Copier::copy`].
+#[cfg(target_arch = "x86_64")]
+#[inline]
+unsafe fn by_string(from: *const u8, to: *mut u8, bytes: usize) {
+    // SAFETY: the caller's promise, and Rust keeps the direction flag clear. Later stores do not pass these.
+    unsafe {
+        std::arch::asm!(
+            "rep movsb",
+            inout("rsi") from => _,
+            inout("rdi") to => _,
+            inout("rcx") bytes => _,
+            options(nostack, preserves_flags),
+        );
+    }
+}
+
+/// # Safety
 /// As for [`Copier::copy`]. The processor has AVX2, and there are at least two lines.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 unsafe fn by_lines<const STREAMS: bool>(from: *const u8, to: *mut u8, bytes: usize) {
-    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_store_si256, _mm256_stream_si256};
+    use std::arch::x86_64::{__m256i, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm256_store_si256, _mm256_stream_si256};
+
+    /// How far a streaming copy fetches ahead: the processor's own prefetcher stops at the end of each page. It stays
+    /// within the input, since a peer may be writing what follows.
+    const AHEAD: usize = 1 << 10;
 
     let head = to.addr().wrapping_neg() % CACHE_LINE;
     let tail = bytes - (bytes - head) % CACHE_LINE;
@@ -68,6 +92,9 @@ unsafe fn by_lines<const STREAMS: bool>(from: *const u8, to: *mut u8, bytes: usi
         while at < tail {
             let ([low, high], line) = (from.add(at).cast::<[__m256i; 2]>().read_unaligned(), to.add(at).cast());
             if STREAMS {
+                if at + AHEAD < tail {
+                    _mm_prefetch::<_MM_HINT_T1>(from.add(at + AHEAD).cast());
+                }
                 _mm256_stream_si256(line, low);
                 _mm256_stream_si256(line.add(1), high);
             } else {
@@ -81,18 +108,6 @@ unsafe fn by_lines<const STREAMS: bool>(from: *const u8, to: *mut u8, bytes: usi
             _mm_sfence();
         }
         ptr::copy_nonoverlapping(from.add(tail), to.add(tail), bytes - tail);
-    }
-}
-
-/// Starts to take the line at `address` from whoever has it, so that a later store need not wait. It is only a hint.
-#[inline(always)]
-pub fn claim_line(address: *const u8) {
-    // SAFETY: a prefetch neither faults nor changes memory.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-        #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 }
 
@@ -166,7 +181,7 @@ mod tests {
         let input = Vec::from_iter((1..=251).cycle().take(4300));
         let mut far = AdaptiveCopier::new(Copier::Vectors, Duration::from_nanos(1));
         for (start, bytes) in (0..64).flat_map(|start| (2040..2112).chain(4090..4100).map(move |it| (start, it))) {
-            for copier in [Some(Copier::Vectors), Some(Copier::Streaming), None] {
+            for copier in [Some(Copier::String), Some(Copier::Vectors), Some(Copier::Streaming), None] {
                 let (mut output, mut expected) = ([0; 4300], [0; 4300]);
                 expected[start..][..bytes].copy_from_slice(&input[3..][..bytes]);
                 let (from, to) = (input[3..].as_ptr(), output[start..].as_mut_ptr());

@@ -10,6 +10,7 @@ use oxccl_core::{Call, Collective, MAX_LOCAL_RANKS, Place, Places, Result, Shard
 use oxccl_node::Pace;
 
 use crate::HostEngine;
+use crate::copy::Copier;
 use crate::moves::Moves;
 use crate::tuning::CACHE_LINE;
 
@@ -18,19 +19,29 @@ pub type Buffers = [*const u8; MAX_LOCAL_RANKS];
 
 /// Whether `rank`, with its buffers at `places`, lets `call` go direct.
 pub fn allows(call: &Call, rank: usize, places: Places) -> bool {
+    if call.norm.is_some() {
+        return places.send.exists();
+    }
     // Peers pull their parts of a scatter, and only the root's input has them.
     let hides_parts = call.collective == Collective::Scatter && rank == call.root && !places.send.exists();
     places.allow_direct(call.collective) && !hides_parts
 }
 
 impl HostEngine {
+    /// With a norm, peers read only the input.
+    pub(crate) fn own_places(&self, call: &Call, windows: &Windows) -> Places {
+        match call.norm {
+            Some(_) => Places { send: windows.input_place(call), ..Places::default() },
+            None => windows.places(call, self.roster.rank(), self.roster.size()),
+        }
+    }
+
     /// Takes a step to learn where all buffers are, and does the call if they allow it. Returns whether it did.
     ///
     /// # Safety
     /// As for [`Self::run`].
     pub(crate) async unsafe fn try_direct(&mut self, call: &Call, windows: &Windows, pace: Pace<'_>) -> Result<bool> {
-        let own = windows.places(call, self.roster.rank(), self.roster.size());
-        self.exchange(call, own, pace, |engine| &mut engine.places).await?;
+        self.exchange(call, self.own_places(call, windows), pace, |engine| &mut engine.places).await?;
         if !self.places.iter().enumerate().all(|(rank, places)| allows(call, rank, *places)) {
             return Ok(false);
         }
@@ -47,6 +58,10 @@ impl HostEngine {
     async unsafe fn direct(&mut self, call: &Call, windows: &Windows, pace: Pace<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
+            if let Some(norm) = &call.norm {
+                let inputs = self.locate(call, windows, |places| places.send, call.bytes())?;
+                return self.rmsnorm((call, norm), Some(&inputs), pace).await;
+            }
             match call.collective {
                 Collective::AllReduce => self.pull_and_share(call, windows, pace).await?,
                 Collective::ReduceScatter | Collective::Reduce => self.pull_and_reduce(call, windows)?,
@@ -84,13 +99,19 @@ impl HostEngine {
             let own = shards.piece(rank, offset, piece);
             let input = |_: &_, source: usize| inputs[source].wrapping_add(own.start);
             // SAFETY: in place, too, no other rank touches this piece of any buffer before our post.
-            unsafe { self.reduce(call, input, &[call.recv.add(own.start)], own.len()) };
+            unsafe { self.reduce(call, input, &[call.recv.add(own.start)], (own.len(), false)) };
             self.finish_step(call, pace).await?;
-            for owner in self.roster.peers() {
+            for owner in self.roster.peers().after(rank) {
                 let theirs = shards.piece(owner, offset, piece);
                 let (from, to) = (outputs[owner].wrapping_add(theirs.start), call.recv.wrapping_add(theirs.start));
                 // SAFETY: the owner has written the piece, and so has finished with that of our input.
-                unsafe { self.gatherer.copy(from, to, theirs.len()) };
+                unsafe {
+                    if self.tuning.streams(call) {
+                        Copier::Streaming.copy(from, to, theirs.len());
+                    } else {
+                        self.gatherer.copy(from, to, theirs.len());
+                    }
+                }
             }
         }
         Ok(())
@@ -106,7 +127,7 @@ impl HostEngine {
         let start = if call.collective == Collective::ReduceScatter { rank * call.bytes() } else { 0 };
         let input = |_: &_, source: usize| inputs[source].wrapping_add(start);
         // SAFETY: all inputs are mapped. In place, the output is the part of our input that only we read.
-        unsafe { self.reduce(call, input, &[call.recv], call.recv_bytes(rank, size)) };
+        unsafe { self.reduce(call, input, &[call.recv], (call.recv_bytes(rank, size), self.tuning.streams(call))) };
         Ok(())
     }
 
@@ -124,8 +145,7 @@ impl HostEngine {
         if !from_inputs {
             self.finish_step(call, pace).await?;
         }
-        // Starting after ourselves spreads the readers over the sources.
-        for source in (rank + 1..size).chain(0..rank).filter(|&source| moves.goes(source, rank)) {
+        for source in moves.sources(rank, self.roster.peers()).after(rank) {
             let (Places { send, recv }, part) = (self.places[source], source * moves.recv_stride);
             let (place, start) = if from_inputs { (send, rank * moves.send_stride) } else { (recv, part) };
             let from =
@@ -136,13 +156,7 @@ impl HostEngine {
         Ok(())
     }
 
-    pub(crate) fn locate(
-        &self,
-        call: &Call,
-        windows: &Windows,
-        which: fn(&Places) -> Place,
-        bytes: usize,
-    ) -> Result<Buffers> {
+    fn locate(&self, call: &Call, windows: &Windows, which: fn(&Places) -> Place, bytes: usize) -> Result<Buffers> {
         let mut buffers = [ptr::null(); MAX_LOCAL_RANKS];
         for (rank, places) in self.places.iter().enumerate() {
             buffers[rank] = ptr::with_exposed_provenance(self.find(call, windows, (rank, which(places)), bytes)?);

@@ -12,7 +12,7 @@ use crate::area::Area;
 use crate::copy::AdaptiveCopier;
 use crate::direct;
 use crate::transfer::Link;
-use crate::tuning::Tuning;
+use crate::tuning::{Staging, Tuning};
 
 /// Runs one rank's calls on host memory.
 pub struct HostEngine {
@@ -27,8 +27,6 @@ pub struct HostEngine {
     pub(crate) step: u64,
     /// The number of the current or last call, from 1.
     pub(crate) calls: u64,
-    /// The current call has yet to be noted. A small one leaves that until its first flag is on its way.
-    pub(crate) is_unnoted: bool,
     pub(crate) lookout: Arc<Lookout>,
     /// This rank's ends of the rings to and from each peer.
     pub(crate) links: Box<[Link]>,
@@ -58,7 +56,6 @@ impl HostEngine {
         Ok(Self {
             area: Area::open(exchange, tuning.fragment)?,
             tuning,
-            is_unnoted: false,
             lookout: roster.lookout().clone(),
             roster,
             reducer,
@@ -85,52 +82,58 @@ impl HostEngine {
         self.lookout.collective(call, false);
         // SAFETY: the caller's promise is the one that the algorithms ask for.
         unsafe {
-            if let Some(norm) = &call.norm {
-                return self.rmsnorm((call, norm), windows, pace).await;
+            if let Some(scale) = call.scale {
+                self.exchange(call, scale.read(call.dtype), pace, |engine| &mut engine.scales).await?;
             }
-            if !call.is_plain() {
-                return self.run_adjusted(call, pace).await;
+            if self.roster.size() == 1 {
+                self.run_alone(call);
+                return Ok(());
             }
             if self.may_go_direct(call, windows) && self.try_direct(call, windows, pace).await? {
                 return Ok(());
             }
-            match call.collective {
-                Collective::Barrier => self.finish_step(call, pace).await,
-                collective if !collective.reduces() => self.stage_moves(call, pace).await,
-                _ if self.tuning.fits_one_shot(call) => self.one_shot(call, pace).await,
-                _ if self.tuning.takes_one_shots(call) => self.one_shots(call, pace).await,
-                _ => self.two_shot(call, pace).await,
+            match (self.tuning.staging(call), &call.norm) {
+                (Staging::Nothing, _) => self.finish_step(call, pace).await,
+                (Staging::Moves, _) => self.stage_moves(call, pace).await,
+                (Staging::OneShot, None) => self.one_shot(call, pace).await,
+                (Staging::OneShot, Some(_)) => {
+                    self.one_shot(call, pace).await.map(|()| self.reducer.normalize_in_place(call))
+                }
+                (Staging::OneShots, _) => self.one_shots(call, pace).await,
+                (Staging::TwoShot, None) => self.two_shot(call, pace).await,
+                (Staging::TwoShot, Some(norm)) => self.rmsnorm((call, norm), None, pace).await,
             }
         }
     }
 
-    /// [`Self::run`], for a call that has the thread to itself. That future has room for every algorithm, and moving it
-    /// takes a third as long as a small call, so those get their own.
+    /// [`Self::run`], for a call that has the thread to itself. A future takes a third as long as a small call does, so
+    /// a plain call of one step has none.
     ///
     /// # Safety
     /// As for [`Self::run`].
     #[inline(always)]
     pub unsafe fn run_now(&mut self, call: &Call, windows: &Windows) -> Result<()> {
+        let (rank, size) = (self.roster.rank(), self.roster.size());
+        let expected = |bytes| if reads_peers(call, rank) { bytes } else { 0 };
         // SAFETY: the caller's promise is the one that the algorithms ask for.
         unsafe {
-            if !call.is_plain()
-                || self.may_go_direct(call, windows)
-                || call.collective.reduces() && !self.tuning.fits_one_shot(call)
-            {
-                return self.run_large(call, windows);
-            }
-            (self.calls, self.is_unnoted) = (self.calls + 1, true);
-            match call.collective {
-                Collective::Barrier => {
+            match self.tuning.staging(call) {
+                _ if !call.is_plain() || self.may_go_direct(call, windows) => self.run_large(call, windows),
+                Staging::Nothing => {
                     self.post(call);
-                    if self.posts_come_soon(call, Pace::Block)? {
-                        Ok(())
-                    } else {
-                        block_on(self.await_posts(call, Pace::Block))
-                    }
+                    self.finish_only_step(call, 0)
                 }
-                collective if collective.reduces() => block_on(self.one_shot(call, Pace::Block)),
-                _ => block_on(self.stage_moves(call, Pace::Block)),
+                Staging::Moves if call.bytes() <= self.tuning.least_step() => {
+                    let chunk = self.share_chunk(call, 0..call.bytes());
+                    self.finish_only_step(call, expected(call.bytes())).map(|()| self.collect_chunk(call, chunk))
+                }
+                Staging::OneShot => {
+                    let step = self.share_input(call, call);
+                    self.finish_only_step(call, expected(call.send_bytes(rank, size)))?;
+                    self.combine_inputs(call, step, false);
+                    Ok(())
+                }
+                _ => self.run_large(call, windows),
             }
         }
     }
@@ -145,12 +148,7 @@ impl HostEngine {
 
     /// What [`Self::run`] would do, if the peers pass the same kind of memory.
     pub fn algorithm(&self, call: &Call, windows: &Windows) -> Algorithm {
-        let (rank, size) = (self.roster.rank(), self.roster.size());
-        let on_windows = match call.norm {
-            Some(_) => windows.input_place(call).exists(),
-            None => direct::allows(call, rank, windows.places(call, rank, size)),
-        };
-        self.tuning.algorithm(call, on_windows)
+        self.tuning.algorithm(call, direct::allows(call, self.roster.rank(), self.own_places(call, windows)))
     }
 
     /// Gives the staging memory back. No rank may be in a collective. It returns by itself when it is next used.
@@ -164,27 +162,14 @@ impl HostEngine {
         Area::share_of_memory(self.roster.size(), self.tuning.fragment)
     }
 
-    /// A reduction with a scale or a bias.
-    ///
     /// # Safety
-    /// As for [`Self::run`].
-    async unsafe fn run_adjusted(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
-        if let Some(scale) = call.scale {
-            // SAFETY: the scalar is in host memory, like the buffers.
-            let scale = unsafe { scale.read(call.dtype) };
-            self.exchange(call, scale, pace, |engine| &mut engine.scales).await?;
-        }
+    /// As for [`Self::run`], and this is the only rank.
+    unsafe fn run_alone(&mut self, call: &Call) {
         // SAFETY: the caller's promise. A lone rank's buffers are equally long, and overlap wholly or not at all.
         unsafe {
-            if self.roster.size() == 1 {
-                self.reduce(call, |_, _| call.send, &[call.recv], call.bytes());
-                Ok(())
-            } else if self.tuning.fits_one_shot(call) {
-                self.one_shot(call, pace).await
-            } else if self.tuning.takes_one_shots(call) {
-                self.one_shots(call, pace).await
-            } else {
-                self.two_shot(call, pace).await
+            match call.norm {
+                Some(_) => self.reducer.add_and_normalize(call),
+                None => self.reduce(call, |_, _| call.send, &[call.recv], (call.bytes(), false)),
             }
         }
     }
@@ -195,7 +180,8 @@ impl HostEngine {
         windows.has_had_any() && self.tuning.gains_from_windows(call)
     }
 
-    /// Combines `bytes` at `input(area, rank)` of every rank, in the fixed order, into each of `outputs`.
+    /// Combines `bytes` at `input(area, rank)` of every rank, in the fixed order, into each of `outputs`. If it
+    /// `streams`, a lone output may be written past the caches.
     ///
     /// # Safety
     /// The ranges, and `bytes` at the call's bias, are valid and aligned for its type. An output overlaps another range
@@ -206,7 +192,7 @@ impl HostEngine {
         call: &Call,
         input: impl Fn(&Area, usize) -> *const u8,
         outputs: &[*mut u8],
-        bytes: usize,
+        (bytes, streams): (usize, bool),
     ) {
         for (rank, pointer) in self.inputs.iter_mut().enumerate() {
             *pointer = input(&self.area, rank);
@@ -214,7 +200,12 @@ impl HostEngine {
         let count = bytes >> call.dtype.size().trailing_zeros();
         // SAFETY: the caller's promise.
         unsafe {
-            if call.is_plain() {
+            // In place, the lines have just been fetched anyway.
+            if let (true, &[output]) = (streams && call.is_plain(), outputs)
+                && !self.inputs.contains(&output.cast_const())
+            {
+                self.reducer.reduce_streaming((call.dtype, call.op), &self.inputs, output, count);
+            } else if call.is_plain() {
                 self.reducer.reduce(call.dtype, call.op, &self.inputs, outputs, count);
             } else if let (Some(_), &[output]) = (&call.norm, outputs) {
                 self.reducer.add(call.dtype, &self.inputs, call.bias, output, count);
@@ -223,5 +214,15 @@ impl HostEngine {
                 self.reducer.reduce_adjusted((call.dtype, call.op), &self.inputs, adjustments, outputs, count);
             }
         }
+    }
+}
+
+/// Whether `rank` gets any data from its peers.
+#[inline(always)]
+fn reads_peers(call: &Call, rank: usize) -> bool {
+    match call.collective {
+        Collective::Broadcast | Collective::Scatter => rank != call.root,
+        Collective::Reduce | Collective::Gather => rank == call.root,
+        _ => true,
     }
 }

@@ -12,6 +12,7 @@ mod direct;
 mod engine;
 mod moves;
 mod one_shot;
+mod prefetch;
 mod ring;
 mod rmsnorm;
 mod signal;

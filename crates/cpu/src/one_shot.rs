@@ -42,10 +42,23 @@ impl HostEngine {
     ///
     /// # Safety
     /// As for [`Self::run`], for `part`, whose input fits one slot.
-    #[inline]
     async unsafe fn one_shot_of(&mut self, call: &Call, part: &Call, pace: Pace<'_>) -> Result<()> {
-        let (rank, size, step) = (self.roster.rank(), self.roster.size(), self.step);
-        let shared = part.send_bytes(rank, size);
+        // SAFETY: the caller's promise, and the step has ended before the inputs are combined.
+        unsafe {
+            let step = self.share_input(call, part);
+            self.tuning.pause_before_polling();
+            self.await_posts(call, pace).await.map(|()| self.combine_inputs(part, step, self.tuning.streams(call)))
+        }
+    }
+
+    /// Posts the current step, and returns its number.
+    ///
+    /// # Safety
+    /// As for [`Self::one_shot_of`].
+    #[inline(always)]
+    pub(crate) unsafe fn share_input(&mut self, call: &Call, part: &Call) -> u64 {
+        let (rank, step) = (self.roster.rank(), self.step);
+        let shared = part.send_bytes(rank, self.roster.size());
         let shares = part.collective != Collective::Reduce || rank != part.root;
         if shares {
             // SAFETY: the input has `shared` bytes, and the slot is ours this step.
@@ -55,10 +68,15 @@ impl HostEngine {
         if shares {
             self.area.claim_next_slot(rank, step, shared);
         }
-        if !self.posts_come_soon(call, pace)? {
-            self.await_posts(call, pace).await?;
-        }
+        step
+    }
 
+    /// # Safety
+    /// As for [`Self::one_shot_of`], and `step`, in which all ranks shared `part`, has just ended.
+    #[inline(always)]
+    pub(crate) unsafe fn combine_inputs(&mut self, part: &Call, step: u64, streams: bool) {
+        let (rank, size) = (self.roster.rank(), self.roster.size());
+        let shared = part.send_bytes(rank, size);
         let offset = if part.collective == Collective::ReduceScatter { rank * part.bytes() } else { 0 };
         let input = |area: &Area, source| {
             let whole = if source == rank { part.send } else { area.payload(source, step, shared).cast_const() };
@@ -66,11 +84,10 @@ impl HostEngine {
         };
         if part.recv_bytes(rank, size) > 0 {
             // SAFETY: each peer has posted `shared` bytes for an equal call, and `validate` allowed only exact overlap.
-            unsafe { self.reduce(part, input, &[part.recv], part.bytes()) };
+            unsafe { self.reduce(part, input, &[part.recv], (part.bytes(), streams)) };
         }
         if part.collective != Collective::Reduce {
             self.area.trade_slots(step, shared);
         }
-        Ok(())
     }
 }

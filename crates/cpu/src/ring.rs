@@ -13,7 +13,8 @@ use std::{array, mem};
 use oxccl_core::SMALL_SENDS;
 use oxccl_node::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
-use crate::copy::{AdaptiveCopier, Copier, claim_line};
+use crate::copy::{AdaptiveCopier, Copier};
+use crate::prefetch;
 use crate::tuning::CACHE_LINE;
 
 pub const CELLS: usize = 16;
@@ -21,8 +22,9 @@ const _: () = assert!(CELLS >= SMALL_SENDS);
 
 /// One for each cell of either ring, and each rank's spare.
 const BUFFERS: usize = 2 * (CELLS + 1);
-/// Fragments up to this size arrive in the cache line of their flag.
-const INLINE_BYTES: usize = 48;
+/// Fragments up to this size lie in their cell, so that the receiver can fetch them together with their flag.
+/// The tests that try many orders can afford only small buffers, and must still use them.
+const INLINE_BYTES: usize = if cfg!(test) { 48 } else { 368 };
 /// No message has as many bytes as this shift leaves room for.
 const BUFFER_SHIFT: u32 = 56;
 
@@ -36,7 +38,7 @@ struct Cell {
     inline: UnsafeCell<[u8; INLINE_BYTES]>,
 }
 
-const _: () = assert!(mem::offset_of!(Cell, inline) + INLINE_BYTES == CACHE_LINE);
+const _: () = assert!((mem::offset_of!(Cell, inline) + INLINE_BYTES).is_multiple_of(CACHE_LINE));
 
 #[repr(C)]
 struct Ring {
@@ -122,7 +124,7 @@ impl Ends {
     ///
     /// # Safety
     /// These are this rank's only ends of `pair`, and the message is readable.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn push(&mut self, pair: Pair, message: *const u8, (offset, total): (usize, usize)) -> Option<usize> {
         let ring = pair.outgoing();
         if self.filled == self.free_until {
@@ -149,11 +151,18 @@ impl Ends {
         has_come.then(|| cell.label.load(Ordering::Relaxed) % (1 << BUFFER_SHIFT))
     }
 
+    /// Whether the next incoming fragment has come. If it has `bytes`, they are fetched together with its flag.
+    #[inline(always)]
+    pub fn is_there(&self, pair: Pair, bytes: usize) -> bool {
+        lines_of(&pair.incoming().cells[index(self.emptied)], bytes).skip(1).for_each(prefetch::to_read);
+        self.peek(pair).is_some()
+    }
+
     /// Receives the fragment at `offset` of the `total` bytes at `message`. Returns its length.
     ///
     /// # Safety
     /// These are this rank's only ends of `pair`, [`Self::peek`] has found the fragment, and the message is writable.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn pop(
         &mut self,
         pair: Pair,
@@ -163,7 +172,8 @@ impl Ends {
     ) -> usize {
         let (ring, bytes) = (pair.incoming(), pair.fragment.min(total - offset));
         // An answer may follow.
-        claim_line(std::ptr::from_ref(&pair.outgoing().cells[index(self.filled)]).cast());
+        let next = std::ptr::from_ref(&pair.outgoing().cells[index(self.filled)]);
+        lines_of(next, bytes).for_each(prefetch::to_write);
         let cell = &ring.cells[index(self.emptied)];
         let buffer = (cell.label.load(Ordering::Relaxed) >> BUFFER_SHIFT) as u8;
         // SAFETY: the sender has handed the cell and the buffer over, and the fragment fits them and the message.
@@ -174,6 +184,13 @@ impl Ends {
         ring.emptied.store(self.emptied, Ordering::Release);
         bytes
     }
+}
+
+/// The lines of `cell` that a fragment of `bytes` fills.
+#[inline]
+fn lines_of(cell: *const Cell, bytes: usize) -> impl Iterator<Item = *const u8> {
+    let end = mem::offset_of!(Cell, inline) + if bytes <= INLINE_BYTES { bytes } else { 0 };
+    (0..end.div_ceil(CACHE_LINE)).map(move |line| cell.cast::<u8>().wrapping_add(line * CACHE_LINE))
 }
 
 /// The count up to which the sender may fill cells.

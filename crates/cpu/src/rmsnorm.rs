@@ -11,9 +11,8 @@
 
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::{Ordering, fence};
 
-use oxccl_core::{Call, Norm, Places, Result, Windows};
+use oxccl_core::{Call, Norm, Result};
 use oxccl_node::{Bell, Pace};
 use oxccl_reduce::Token;
 
@@ -48,46 +47,11 @@ impl Round<'_> {
 }
 
 impl HostEngine {
+    /// `inputs` are every rank's, if they are to be read where they are.
+    ///
     /// # Safety
-    /// As for [`Self::run`], and `norm` is the call's.
+    /// As for [`Self::run`]. `norm` is the call's, and `inputs` are those of an equal call on every rank.
     pub(crate) async unsafe fn rmsnorm(
-        &mut self,
-        (call, norm): (&Call, &Norm),
-        windows: &Windows,
-        pace: Pace<'_>,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if self.roster.size() == 1 {
-                self.reducer.add_and_normalize(call);
-                return Ok(());
-            }
-            if self.tuning.fits_one_shot(call) {
-                self.one_shot(call, pace).await?;
-                self.reducer.normalize_in_place(call);
-                return Ok(());
-            }
-            if self.may_go_direct(call, windows) {
-                let own = Places { send: windows.input_place(call), ..Places::default() };
-                self.exchange(call, own, pace, |engine| &mut engine.places).await?;
-                if self.places.iter().all(|places| places.send.exists()) {
-                    let outcome = match self.locate(call, windows, |places| places.send, call.bytes()) {
-                        Ok(inputs) => self.rounds((call, norm), Some(&inputs), pace).await,
-                        Err(error) => Err(error),
-                    };
-                    let outcome = outcome.map_err(|error| self.roster.fail(error));
-                    // Pairs with the fence in `check_departures`, as that in `try_direct` does.
-                    fence(Ordering::Release);
-                    return outcome;
-                }
-            }
-            self.rounds((call, norm), None, pace).await
-        }
-    }
-
-    /// # Safety
-    /// As for [`Self::rmsnorm`], and `inputs` are those of an equal call on every rank.
-    async unsafe fn rounds(
         &mut self,
         (call, norm): (&Call, &Norm),
         inputs: Option<&Buffers>,
@@ -109,7 +73,7 @@ impl HostEngine {
             // SAFETY: each stage of a round comes a finished step after the one before, on every rank.
             unsafe {
                 if let Some(round) = round(tick, lag + 1) {
-                    self.roster.peers().for_each(|owner| self.normalize_piece(round, owner));
+                    self.roster.peers().after(rank).for_each(|owner| self.normalize_piece(round, owner));
                     self.normalize_across_pieces(round);
                 }
                 if let Some(round) = round(tick, lag) {
@@ -146,7 +110,7 @@ impl HostEngine {
     }
 
     /// # Safety
-    /// As for [`Self::rounds`], and the current step is the round's.
+    /// As for [`Self::rmsnorm`], and the current step is the round's.
     unsafe fn scatter_pieces(&self, round: Round<'_>) {
         for owner in self.roster.peers() {
             let (span, staged) = (round.span(owner), self.staged(round, self.roster.rank(), owner));
@@ -156,7 +120,7 @@ impl HostEngine {
     }
 
     /// # Safety
-    /// As for [`Self::rounds`], and all ranks have scattered the round.
+    /// As for [`Self::rmsnorm`], and all ranks have scattered the round.
     unsafe fn add_piece(&mut self, round: Round<'_>) {
         let (rank, call) = (self.roster.rank(), round.call);
         let span = round.span(rank);
@@ -176,7 +140,7 @@ impl HostEngine {
     /// Normalises the tokens that lie within `owner`'s piece, and copies the rest of it to the call's `recv`.
     ///
     /// # Safety
-    /// As for [`Self::rounds`], and the owner has added the piece.
+    /// As for [`Self::rmsnorm`], and the owner has added the piece.
     unsafe fn normalize_piece(&self, round: Round<'_>, owner: usize) {
         let (Round { call, token_bytes, .. }, span) = (round, round.span(owner));
         let (whole, origin) = (round.whole_tokens(&span), self.sum(round, owner).wrapping_sub(span.start));
@@ -204,7 +168,7 @@ impl HostEngine {
     /// Normalises the tokens that end in one of the round's pieces and began in an earlier one.
     ///
     /// # Safety
-    /// As for [`Self::rounds`], and all pieces up to the round's last have been through [`Self::normalize_piece`].
+    /// As for [`Self::rmsnorm`], and all pieces up to the round's last have been through [`Self::normalize_piece`].
     unsafe fn normalize_across_pieces(&self, round: Round<'_>) {
         for span in (0..self.roster.size()).map(|owner| round.span(owner)) {
             let index = span.start / round.token_bytes;

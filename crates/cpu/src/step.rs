@@ -1,14 +1,12 @@
 //! The step that all collectives are made of.
 
-use std::mem;
 use std::sync::atomic::Ordering;
 
 use oxccl_core::{Call, Result, Signature};
-use oxccl_node::Pace;
 use oxccl_node::sync::ptr;
+use oxccl_node::{Pace, block_on};
 
-use crate::HostEngine;
-use crate::copy::claim_line;
+use crate::{HostEngine, prefetch};
 
 impl HostEngine {
     /// Publishes what this rank wrote for the current step, and waits until all peers have done so for the same call.
@@ -31,29 +29,33 @@ impl HostEngine {
     /// The second half of [`Self::finish_step`].
     #[inline]
     pub(crate) async fn await_posts(&mut self, call: &Call, pace: Pace<'_>) -> Result<()> {
-        self.note(call);
         let (roster, label) = (&self.roster, || Signature::of(call).label(self.calls));
         roster.meet(roster.peers(), self.area.bell(), pace, self.has_posted(), label).await?;
-        self.end_step(call)
+        self.end_step(Signature::of(call))
     }
 
-    /// [`Self::await_posts`], if a short spin is enough. Returns whether it was; if not, that must follow. Small calls
-    /// try this first, since starting a future takes them a tenth of their time.
+    /// [`Self::await_posts`], for a call of one step that has the thread to itself. It counts and notes the call, which
+    /// costs nothing while the flags are on their way. A peer shares `expected` bytes with this rank.
     #[inline(always)]
-    pub(crate) fn posts_come_soon(&mut self, call: &Call, pace: Pace<'_>) -> Result<bool> {
-        self.note(call);
+    pub(crate) fn finish_only_step(&mut self, call: &Call, expected: usize) -> Result<()> {
+        self.calls += 1;
+        self.lookout.collective(call, false);
+        let (signature, has_posted) = (Signature::of(call), self.has_posted());
+        let lines = self.area.lines_beside_flag(self.roster.rank() ^ 1, self.step, expected);
+        let look = move |peer| {
+            lines.clone().for_each(prefetch::to_read);
+            has_posted(peer)
+        };
         self.tuning.pause_before_polling();
-        if self.roster.meets_soon(self.area.bell(), pace, self.has_posted())? {
-            return self.end_step(call).map(|()| true);
+        if self.roster.meets_soon(self.area.bell(), Pace::Block, look)? {
+            return self.end_step(signature);
         }
-        Ok(false)
+        self.block_on_posts(call)
     }
 
-    #[inline(always)]
-    fn note(&mut self, call: &Call) {
-        if mem::take(&mut self.is_unnoted) {
-            self.lookout.collective(call, false);
-        }
+    #[inline(never)]
+    fn block_on_posts(&mut self, call: &Call) -> Result<()> {
+        block_on(self.await_posts(call, Pace::Block))
     }
 
     #[inline(always)]
@@ -65,9 +67,9 @@ impl HostEngine {
 
     /// All peers have posted.
     #[inline(always)]
-    fn end_step(&mut self, call: &Call) -> Result<()> {
-        let (roster, signature) = (&self.roster, Signature::of(call));
-        claim_line(std::ptr::from_ref(self.area.mailbox(roster.rank(), self.step + 1)).cast());
+    fn end_step(&mut self, signature: Signature) -> Result<()> {
+        let roster = &self.roster;
+        prefetch::to_write(std::ptr::from_ref(self.area.mailbox(roster.rank(), self.step + 1)).cast());
         for peer in roster.peers() {
             // SAFETY: the peer wrote it before its post, and writes it next after our next post.
             let theirs = unsafe { ptr::read(self.area.mailbox(peer, self.step).signature.get()) };

@@ -103,6 +103,32 @@ fn windows_stage_nothing_and_suspending_frees_what_other_memory_staged() {
 }
 
 #[test]
+fn sums_that_are_written_past_the_caches_are_right() {
+    const COUNT: usize = 40_001;
+    on_both(&mut Rank::pair(), |Rank { engine, windows, window, .. }| {
+        engine.tuning.stream_from = 0;
+        let (rank, mut heap) = (engine.roster.rank(), vec![0f32; 4 * COUNT]);
+        // SAFETY: the window has that many bytes, and the peer reads them only during the calls.
+        let window = unsafe { std::slice::from_raw_parts_mut(window.as_ptr().cast(), 4 * COUNT) };
+        for memory in [window, &mut heap] {
+            for collective in [Collective::AllReduce, Collective::Reduce, Collective::ReduceScatter] {
+                let (input, output) = memory.split_at_mut(2 * COUNT);
+                input.iter_mut().zip(0..).for_each(|(value, index)| *value = (index * (rank + 1)) as f32);
+                output.fill(-1.0);
+                let call =
+                    Call::new(collective, input.as_ptr().cast(), output.as_mut_ptr().cast(), COUNT, DataType::F32);
+                // SAFETY: both buffers have room for two parts.
+                block_on(unsafe { engine.run(&call, windows, Pace::Block) }).unwrap();
+                let (start, written) =
+                    (rank * COUNT * usize::from(collective.has_parts()), call.recv_bytes(rank, 2) / 4);
+                let expected = |index| if index < written { (3 * (start + index)) as f32 } else { -1.0 };
+                assert!(output.iter().enumerate().all(|(index, &sum)| sum == expected(index)), "{collective}");
+            }
+        }
+    });
+}
+
+#[test]
 fn a_window_is_not_trusted_once_its_rank_has_failed() {
     let ([mut root, mut reader], progress) = (Rank::pair(), Cell::new(false));
     let [root_call, reader_call] = [&root, &reader].map(|Rank { window, .. }| {
@@ -182,7 +208,7 @@ fn no_order_of_sends_and_receives_gives_a_buffer_two_owners() {
     // SAFETY: the memory is new, and starts on a page.
     let pairs = [false, true].map(|is_higher| unsafe { Pair::at(memory.as_ptr(), FRAGMENT, is_higher) });
     let mut ends =
-        [false, true].map(|is_higher| Ends::new(is_higher, AdaptiveCopier::new(Copier::Library, Duration::ZERO)));
+        [false, true].map(|is_higher| Ends::new(is_higher, AdaptiveCopier::new(Copier::String, Duration::ZERO)));
     let message = |sender: usize, nth: u64| vec![2 * nth + sender as u64; (nth % 17) as usize];
     let (mut random, mut refusals) = (1u64, 0);
     let (mut filled, mut emptied) = ([0; 2], [0; 2]);
@@ -200,7 +226,7 @@ fn no_order_of_sends_and_receives_gives_a_buffer_two_owners() {
         } else if let Some(bytes) = end.peek(pairs[side]) {
             let (expected, mut got) = (message(1 - side, emptied[side]), vec![0u64; bytes as usize / 8]);
             // SAFETY: as above.
-            unsafe { end.pop(pairs[side], got.as_mut_ptr().cast(), (0, bytes as usize), Copier::Library) };
+            unsafe { end.pop(pairs[side], got.as_mut_ptr().cast(), (0, bytes as usize), Copier::String) };
             assert_eq!(got, expected);
             emptied[side] += 1;
         }

@@ -3,8 +3,8 @@
 //! A batch has a queue for each peer and direction. Each pass moves one fragment of every queue that can move, and the
 //! rank waits only when none can, so no order of the transfers can deadlock.
 
-use oxccl_core::{Direction, Result, Transfer};
-use oxccl_node::{Bell, Pace, RankSet};
+use oxccl_core::{Direction, Result, SMALL_SEND_BYTES, Transfer};
+use oxccl_node::{Bell, Pace, RankSet, block_on};
 
 use crate::HostEngine;
 use crate::ring::Ends;
@@ -75,20 +75,67 @@ impl HostEngine {
     /// # Safety
     /// They have passed [`Transfer::validate`] and [`Transfer::validate_together`], and their buffers are host memory
     /// that nothing else uses meanwhile.
-    #[inline]
     pub async unsafe fn transfer(&mut self, transfers: &[Transfer], pace: Pace<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let unfinished = self.first_pass(transfers, pace)?;
+            self.later_passes(transfers, unfinished, pace).await
+        }
+    }
+
+    /// [`Self::transfer`], for a rank that has the thread to itself. Small messages then seldom need a future.
+    ///
+    /// # Safety
+    /// As for [`Self::transfer`].
+    #[inline]
+    pub unsafe fn transfer_now(&mut self, transfers: &[Transfer]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.first_pass(transfers, Pace::Block)? {
+                unfinished if unfinished.peers().is_empty() => Ok(()),
+                unfinished => block_on(self.later_passes(transfers, unfinished, Pace::Block)),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::transfer`].
+    #[inline(always)]
+    unsafe fn first_pass(&mut self, transfers: &[Transfer], pace: Pace<'_>) -> Result<Unfinished> {
         let (rank, mut unfinished) = (self.roster.rank(), self.start_queues(transfers));
         // SAFETY: the caller's promise.
         unsafe {
             let served = self.send_fragments(transfers, &mut unfinished);
             // Here it is free: the fence at the end of the pass would only wait for those stores.
             self.lookout.transfers(transfers);
+            if transfers.iter().any(|transfer| transfer.bytes() > SMALL_SEND_BYTES) {
+                self.finish_pass(transfers, &mut unfinished, served, pace)?;
+                Transfer::copy_to_self(transfers, rank);
+                return Ok(unfinished);
+            }
+            // These take too little time to keep a sleeping peer waiting.
+            Transfer::copy_to_self(transfers, rank);
             if !served.is_empty() && !unfinished.recvs.is_empty() {
                 self.tuning.pause_before_polling();
             }
-            self.finish_pass(transfers, &mut unfinished, served, pace)?;
-            Transfer::copy_to_self(transfers, rank);
+            let has_come = |peer: usize| {
+                let Link { ends, heads: [_, head], .. } = &self.links[peer];
+                ends.is_there(self.area.pair(rank, peer), transfers[head.index].bytes())
+            };
+            self.roster.linger(unfinished.recvs, pace, has_come);
+            self.finish_pass(transfers, &mut unfinished, served, pace).map(|()| unfinished)
         }
+    }
+
+    /// # Safety
+    /// As for [`Self::send_fragments`].
+    async unsafe fn later_passes(
+        &mut self,
+        transfers: &[Transfer],
+        mut unfinished: Unfinished,
+        pace: Pace<'_>,
+    ) -> Result<()> {
+        let rank = self.roster.rank();
         // Ranks that exchange data are faster in turns, each sending in the buffer that has just come. A rank stops
         // waiting for its turn once that has been in vain.
         let mut takes_turns = true;

@@ -16,6 +16,20 @@ pub const CACHE_LINE: usize = 64;
 const RINGS_BYTES: usize = 4 << 20;
 /// With many ranks a step grows, so that each peer's share of it stays worth a flag.
 const LEAST_PIECE: usize = 16 << 10;
+/// A reduce-scatter's two-shot has no second step, and copies less. It only costs more to start.
+const MOST_UNSCATTERED: usize = 4 << 10;
+
+/// How a call goes through the slots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Staging {
+    /// A barrier.
+    Nothing,
+    Moves,
+    OneShot,
+    /// A one-shot of each chunk.
+    OneShots,
+    TwoShot,
+}
 
 /// The sizes at which the host's algorithms change.
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +66,7 @@ impl Tuning {
             fragment: 1 << ((4 * step_bytes).min(RINGS_BYTES / peers) / CELLS).ilog2(),
             staging_limit: values[Key::StagedBytes],
             stream_from: values[Key::StreamBytes],
-            copier: if values[Key::VectorCopies] == 1 { Copier::Vectors } else { Copier::Library },
+            copier: if values[Key::VectorCopies] == 1 { Copier::Vectors } else { Copier::String },
             far_from: Duration::from_nanos(values[Key::FarNanoseconds] as u64),
             pauses: values[Key::PollPauses],
         }
@@ -60,34 +74,41 @@ impl Tuning {
 
     /// What `call` takes, if every rank's buffers are `on_windows` or none are.
     pub fn algorithm(&self, call: &Call, on_windows: bool) -> Algorithm {
-        let is_normed_in_rounds = call.norm.is_some() && !self.fits_one_shot(call);
-        if on_windows && self.gains_from_windows(call) && (call.is_plain() || is_normed_in_rounds) {
-            Algorithm::Direct
-        } else if !is_normed_in_rounds
-            && (!call.collective.reduces() || self.fits_one_shot(call) || self.takes_one_shots(call))
-        {
-            Algorithm::OneShot
-        } else {
-            Algorithm::TwoShot
+        match self.staging(call) {
+            _ if on_windows && self.gains_from_windows(call) => Algorithm::Direct,
+            Staging::TwoShot => Algorithm::TwoShot,
+            _ => Algorithm::OneShot,
         }
     }
 
     #[inline(always)]
-    pub(crate) fn fits_one_shot(&self, call: &Call) -> bool {
-        call.send_bytes(0, self.size) <= self.one_shot_limit
-    }
-
-    /// Biases differ between ranks, so no rank can combine a shard for another. And a root with one peer reads no more
-    /// this way than it would in the two-shot.
-    #[inline]
-    pub(crate) fn takes_one_shots(&self, call: &Call) -> bool {
-        !call.bias.is_null() || call.collective == Collective::Reduce && self.size == 2
+    pub(crate) fn staging(&self, call: &Call) -> Staging {
+        match call.collective {
+            Collective::Barrier => Staging::Nothing,
+            collective if !collective.reduces() => Staging::Moves,
+            Collective::ReduceScatter if call.send_bytes(0, self.size) > MOST_UNSCATTERED => Staging::TwoShot,
+            _ if call.send_bytes(0, self.size) <= self.one_shot_limit => Staging::OneShot,
+            _ if call.norm.is_some() => Staging::TwoShot,
+            // Biases differ between ranks, so no rank can combine a shard for another.
+            _ if !call.bias.is_null() => Staging::OneShots,
+            // A root with one peer reads no more this way than it would in the two-shot.
+            Collective::Reduce if self.size == 2 => Staging::OneShots,
+            _ => Staging::TwoShot,
+        }
     }
 
     #[inline]
     pub(crate) fn gains_from_windows(&self, call: &Call) -> bool {
-        let parts = if call.collective.has_parts() { self.size } else { 1 };
-        call.collective != Collective::Barrier && call.bytes() * parts > self.staging_limit
+        let can_go_direct = match self.staging(call) {
+            Staging::Nothing => false,
+            staging => call.is_plain() || call.norm.is_some() && staging == Staging::TwoShot,
+        };
+        can_go_direct && self.larger_buffer(call) > self.staging_limit
+    }
+
+    #[inline]
+    pub(crate) fn larger_buffer(&self, call: &Call) -> usize {
+        call.bytes() * if call.collective.has_parts() { self.size } else { 1 }
     }
 
     /// [`Self::relay`] for `bytes` in all. In a long call the idle ends matter less, and the flags between them more.
@@ -96,10 +117,22 @@ impl Tuning {
         (bytes / 16 / CACHE_LINE * CACHE_LINE).min(self.chunk).max(self.relay)
     }
 
+    /// No call that moves data takes a second step for a part of this size.
+    #[inline]
+    pub(crate) fn least_step(&self) -> usize {
+        self.chunk.min(self.piece).min(self.relay)
+    }
+
     /// What a rank combines in one step on windows. Nothing is staged, so it need only stay in the last-level cache.
     #[inline]
     pub(crate) fn direct_piece(&self) -> usize {
         self.chunk * (8 / self.size).max(1)
+    }
+
+    /// Whether the output of `call` is so large that it would only push other data out of the caches.
+    #[inline]
+    pub(crate) fn streams(&self, call: &Call) -> bool {
+        self.larger_buffer(call) >= self.stream_from
     }
 
     /// How to write the output of a call whose larger buffer has `bytes`.
@@ -108,7 +141,8 @@ impl Tuning {
         if bytes < self.stream_from { self.copier } else { Copier::Streaming }
     }
 
-    /// A poll that comes just before a peer's store takes the line from it, which then crosses three times and not once.
+    /// A poll that comes just before a peer's store takes the line from it, which then crosses three times and not
+    /// once.
     #[inline(always)]
     pub(crate) fn pause_before_polling(&self) {
         (0..self.pauses).for_each(|_| std::hint::spin_loop());

@@ -86,7 +86,7 @@ impl HostEngine {
     /// # Safety
     /// As for [`Self::run`], and the current step is the round's.
     unsafe fn scatter(&self, call: &Call, round: Round) {
-        for owner in self.roster.peers() {
+        for owner in self.roster.peers().after(self.roster.rank()) {
             let (start, bytes) = round.span(owner);
             let staged = round.staged(&self.area, self.roster.rank(), owner);
             // SAFETY: the span lies within the input, and the tuning fits one piece a rank in a slot.
@@ -109,18 +109,21 @@ impl HostEngine {
             Collective::Reduce => &[shared],
             _ => &[own, shared],
         };
+        let streams = call.recv_bytes(rank, size) > 0 && self.tuning.streams(call);
         // SAFETY: in this step only we touch our piece of each slot, and the span lies within the buffers.
-        unsafe { self.reduce(call, input, outputs, bytes) };
+        unsafe { self.reduce(call, input, outputs, (bytes, streams)) };
     }
 
     /// # Safety
     /// As for [`Self::run`], and all ranks have combined the round.
     unsafe fn gather(&self, call: &Call, round: Round) {
-        for owner in self.roster.peers() {
+        // In place, the scatter has just brought these lines into the cache.
+        let output = if call.send == call.recv { self.tuning.copier } else { self.tuning.output_for(call.bytes()) };
+        for owner in self.roster.peers().after(self.roster.rank()) {
             let (start, bytes) = round.span(owner);
             let result = round.result(&self.area, owner, self.roster.size());
             // SAFETY: nobody writes the result until after our next post, and the span lies within the output.
-            unsafe { self.tuning.copier.copy(result, call.recv.add(start), bytes) };
+            unsafe { output.copy(result, call.recv.add(start), bytes) };
         }
     }
 }

@@ -23,6 +23,8 @@ mod moves;
 mod notice;
 #[path = "../../cpu/src/one_shot.rs"]
 mod one_shot;
+#[path = "../../cpu/src/prefetch.rs"]
+mod prefetch;
 #[path = "../../cpu/src/ring.rs"]
 mod ring;
 #[path = "../../node/src/seat.rs"]

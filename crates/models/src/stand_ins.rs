@@ -32,7 +32,6 @@ pub struct HostEngine {
     pub stager: AdaptiveCopier,
     pub step: u64,
     pub calls: u64,
-    pub is_unnoted: bool,
     pub lookout: Lookout,
     pub links: Box<[Link]>,
     pub signals_seen: Box<[[u64; SIGNALS]]>,
@@ -51,7 +50,6 @@ impl HostEngine {
             stager: tuning.adaptive_copier(),
             step: 1,
             calls: 0,
-            is_unnoted: false,
             lookout: Lookout,
             links: (0..size).map(|peer| Link::new(rank, peer, &tuning)).collect(),
             signals_seen: vec![[0; SIGNALS]; size].into(),
@@ -65,7 +63,7 @@ impl HostEngine {
         _: &Call,
         input: impl Fn(&Area, usize) -> *const u8,
         outputs: &[*mut u8],
-        bytes: usize,
+        (bytes, _): (usize, bool),
     ) {
         for offset in (0..bytes).step_by(size_of::<u64>()) {
             // SAFETY: the promise that the real one asks for.
@@ -103,11 +101,7 @@ impl Roster {
 
     pub fn meets_soon(&self, bell: &Bell, _: Pace<'_>, arrived: impl Fn(usize) -> bool) -> Result<bool> {
         // While ranks spin, this look would only be the first of `meet`'s.
-        let have_met = self.waits == Waits::Sleeping && self.peers().all(arrived);
-        if have_met {
-            Bell::ring([bell]);
-        }
-        Ok(have_met)
+        Ok(self.waits == Waits::Sleeping && bell.ring_after(|| self.peers().all(arrived)))
     }
 
     pub async fn meet(
@@ -127,6 +121,9 @@ impl Roster {
         }
         Ok(())
     }
+
+    /// A look that decides nothing would only multiply the orders.
+    pub fn linger(&self, _: RankSet, _: Pace<'_>, _: impl Fn(usize) -> bool) {}
 
     pub fn any_comes_soon(&self, peers: RankSet, _: Pace<'_>, arrived: impl Fn(usize) -> bool) -> bool {
         peers.into_iter().any(arrived)

@@ -15,11 +15,28 @@ pub struct Bell {
 
 impl Bell {
     /// Wakes those who sleep on `bells`, if any. Their condition must already hold.
-    #[inline]
+    #[inline(always)]
     pub fn ring<'a>(bells: impl IntoIterator<Item = &'a Self>) {
+        Self::fence();
+        bells.into_iter().for_each(Self::wake);
+    }
+
+    /// [`Self::ring`] if `wait` says that the condition has come to hold, of which this rank has done its own part. The
+    /// fence then costs nothing, since it comes before the wait.
+    #[inline(always)]
+    pub fn ring_after(&self, wait: impl FnOnce() -> bool) -> bool {
+        Self::fence();
+        let holds = wait();
+        if holds {
+            self.wake();
+        }
+        holds
+    }
+
+    #[inline(always)]
+    fn fence() {
         // Pairs with the fence in `sleep_unless`: either the sleeper sees our arrival, or we see its mark.
         fence(Ordering::SeqCst);
-        bells.into_iter().for_each(Self::wake);
     }
 
     #[inline]

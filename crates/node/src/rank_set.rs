@@ -41,10 +41,23 @@ impl RankSet {
         Self(self.0 | other.0)
     }
 
-    /// The ranks for which `keep` holds.
+    /// The ranks above `rank`, and then the others. If all ranks took their peers in one order, each peer's cache
+    /// would serve all of them at once.
     #[inline]
+    pub fn after(self, rank: usize) -> impl Iterator<Item = usize> {
+        let turn = rank as u32 + 1;
+        Self(self.0.rotate_right(turn)).map(move |place| (place + turn as usize) % u64::BITS as usize)
+    }
+
+    /// The ranks for which `keep` holds.
+    #[inline(always)]
     pub fn such_that(self, keep: impl Fn(usize) -> bool) -> Self {
-        self.filter(|&rank| keep(rank)).collect()
+        // An iterator's adapters are not always inlined, and this is the body of every spin.
+        let mut kept = Self::default();
+        for rank in self {
+            kept.0 |= u64::from(keep(rank)) << rank;
+        }
+        kept
     }
 }
 
@@ -71,5 +84,16 @@ impl FromIterator<usize> for RankSet {
 impl fmt::Display for RankSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&name_ranks(*self))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_rank_starts_with_the_next() {
+        let after = |rank| Vec::from_iter(RankSet::from_iter([0, 2, 5, 63]).after(rank));
+        assert_eq!([1, 2, 62, 63].map(after), [[2, 5, 63, 0], [5, 63, 0, 2], [63, 0, 2, 5], [0, 2, 5, 63]]);
     }
 }

@@ -87,14 +87,7 @@ impl Roster {
         arrived: impl Fn(usize) -> bool,
         call: impl Fn() -> String,
     ) -> Result<()> {
-        self.check()?;
-        let missing = self.spin(Awaited { missing: peers, arrived: &arrived, needs_all: true }, pace, SPINS);
-        if !missing.is_empty() {
-            LongWait::new(self, Awaited { missing, arrived: &arrived, needs_all: true }, &call)
-                .finish(bell, pace)
-                .await?;
-        }
-        pace.note_progress();
+        self.wait(Awaited { missing: peers, arrived, needs_all: true }, bell, pace, call).await?;
         Bell::ring([bell]);
         Ok(())
     }
@@ -103,13 +96,21 @@ impl Roster {
     #[inline(always)]
     pub fn meets_soon(&self, bell: &Bell, pace: Pace<'_>, arrived: impl Fn(usize) -> bool) -> Result<bool> {
         self.check()?;
-        let have_met =
-            self.spin(Awaited { missing: self.peers(), arrived, needs_all: true }, pace, FIRST_SPINS).is_empty();
+        let awaited = Awaited { missing: self.peers(), arrived, needs_all: true };
+        let have_met = bell.ring_after(
+            #[inline(always)]
+            || self.spin(awaited, pace, FIRST_SPINS).is_empty(),
+        );
         if have_met {
             pace.note_progress();
-            Bell::ring([bell]);
         }
         Ok(have_met)
+    }
+
+    /// Spins until `arrived` holds for all of `peers`, but no longer than it takes ranks that keep step.
+    #[inline(always)]
+    pub fn linger(&self, peers: RankSet, pace: Pace<'_>, arrived: impl Fn(usize) -> bool) {
+        self.spin(Awaited { missing: peers, arrived, needs_all: true }, pace, FIRST_SPINS);
     }
 
     /// Whether `arrived` comes to hold for one of `peers` within the spinning part of a wait.
@@ -130,15 +131,7 @@ impl Roster {
         arrived: impl Fn(usize) -> bool,
         call: impl Fn() -> String,
     ) -> Result<()> {
-        self.check()?;
-        let missing = self.spin(Awaited { missing: peers, arrived: &arrived, needs_all: false }, pace, SPINS);
-        if !missing.is_empty() {
-            LongWait::new(self, Awaited { missing, arrived: &arrived, needs_all: false }, &call)
-                .finish(bell, pace)
-                .await?;
-        }
-        pace.note_progress();
-        Ok(())
+        self.wait(Awaited { missing: peers, arrived, needs_all: false }, bell, pace, call).await
     }
 
     /// Tells of a wait in `call` that still lacks the `missing`. The error is a deadlock or the timeout.
@@ -152,6 +145,24 @@ impl Roster {
         let missing = &Vec::from_iter(missing.map(|peer| self.number_of(peer)));
         stall.look(Sight { call, missing, waited, needs: Needs::Everyone, receives: None })?;
         patience.check(self.number(), waited, || stall.story())
+    }
+
+    #[inline]
+    async fn wait(
+        &self,
+        awaited: Awaited<impl Fn(usize) -> bool>,
+        bell: &Bell,
+        pace: Pace<'_>,
+        call: impl Fn() -> String,
+    ) -> Result<()> {
+        self.check()?;
+        let Awaited { missing, ref arrived, needs_all } = awaited;
+        let missing = self.spin(Awaited { missing, arrived, needs_all }, pace, SPINS);
+        if !missing.is_empty() {
+            LongWait::new(self, Awaited { missing, arrived, needs_all }, &call).finish(bell, pace).await?;
+        }
+        pace.note_progress();
+        Ok(())
     }
 
     /// The first part of a wait. Returns the ranks that it still needs. It is no future, since most waits end here, and
@@ -178,7 +189,7 @@ struct Awaited<F> {
 
 impl<F: Fn(usize) -> bool> Awaited<F> {
     /// Once it is, it stays so.
-    #[inline]
+    #[inline(always)]
     fn is_over(&mut self) -> bool {
         let missing = self.missing.such_that(|peer| !(self.arrived)(peer));
         self.missing = if self.needs_all || missing == self.missing { missing } else { RankSet::default() };

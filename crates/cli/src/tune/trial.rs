@@ -88,7 +88,7 @@ fn geometric_mean(values: &[f64]) -> f64 {
 fn trial_of(key: Key, sharing: Option<Sharing>) -> (&'static [usize], &'static [&'static str]) {
     const LARGE_ON_GPU: &[&str] = &["all_reduce -b 1M -e 64M -f 8 -G 1"];
     match key {
-        // Never the other way: the benchmark's buffers are aligned, which hides the library's worst case.
+        // Never the other way: the benchmark's buffers are aligned, which hides the worst case of `rep movsb`.
         Key::VectorCopies => (&[1], &["all_reduce -b 8K -e 2M -f 4", "all_gather -b 8K -e 2M -f 4"]),
         Key::OneShotBytes => (&[K, 4 * K, 16 * K, 64 * K, 256 * K], &["all_reduce -b 512 -e 256K"]),
         Key::StepBytes => (

@@ -41,7 +41,7 @@ macro_rules! keys {
 }
 
 keys! {
-    /// Whether a loop of vectors copies, and not the C library.
+    /// Whether a loop of vectors copies, and not the string instruction.
     VectorCopies = "vector_copies", Cpu, 0..=1;
     /// What a rank reads from all its peers together, up to which a reduction takes the one-shot.
     OneShotBytes = "one_shot_bytes", Cpu, 0..=2 * M;

@@ -22,7 +22,11 @@ fn all_reduce(engine: &mut HostEngine, count: usize) -> Result<()> {
     // SAFETY: the buffers have the call's size.
     unsafe {
         match call.bytes() {
-            ..CACHE_LINE => block_on(engine.one_shot(&call, Pace::Block))?,
+            ..CACHE_LINE => {
+                let step = engine.share_input(&call, &call);
+                engine.finish_only_step(&call, call.bytes())?;
+                engine.combine_inputs(&call, step, false);
+            }
             _ => block_on(engine.two_shot(&call, Pace::Block))?,
         }
     }

@@ -31,7 +31,9 @@ macro_rules! atomics {
                 $narrow(self.with(|word| word.fetch_or(value as u64, order)))
             }
 
-            pub fn compare_exchange(&self, old: $value, new: $value, ok: Ordering, or: Ordering) -> Result<$value, $value> {
+            pub fn compare_exchange(
+                &self, old: $value, new: $value, ok: Ordering, or: Ordering,
+            ) -> Result<$value, $value> {
                 self.with(|word| word.compare_exchange(old as u64, new as u64, ok, or)).map($narrow).map_err($narrow)
             }
 
