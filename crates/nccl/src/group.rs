@@ -1,6 +1,6 @@
 //! Each thread's open group, and the ways into it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_uint;
 use std::mem::ManuallyDrop;
 use std::slice;
@@ -31,17 +31,23 @@ struct OpenGroup {
 
 thread_local! {
     // Without a destructor it stays usable while the thread exits, which is when C++ programs end their communicators.
-    static OPEN: RefCell<ManuallyDrop<Option<OpenGroup>>> = const { RefCell::new(ManuallyDrop::new(None)) };
+    static OPEN: RefCell<ManuallyDrop<Option<Box<OpenGroup>>>> = const { RefCell::new(ManuallyDrop::new(None)) };
+    // The last group to have ended, which is empty. With its memory, a group of small messages allocates nothing.
+    static SPARE: Cell<Option<Box<OpenGroup>>> = const { Cell::new(None) };
 }
 
 export! {
     fn ncclGroupStart() -> Result<()> {
-        OPEN.with_borrow_mut(|open| open.get_or_insert_default().depth += 1);
+        let empty = || SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default();
+        OPEN.with_borrow_mut(|open| open.get_or_insert_with(empty).depth += 1);
         Ok(())
     }
 
     fn ncclGroupEnd() -> Result<Progress> {
-        leave()?.map_or(Ok(Progress::Done), Work::run)
+        let Some(mut group) = leave()? else { return Ok(Progress::Done) };
+        let outcome = group.work.run();
+        _ = SPARE.try_with(|spare| spare.set(Some(group)));
+        outcome
     }
 
     fn ncclGroupSimulateEnd(simInfo: *mut SimInfo) -> Result<()> {
@@ -49,8 +55,8 @@ export! {
         let info =
             member(|| unsafe { Versioned::new("simInfo", simInfo, SIM_INFO_MAGIC, "NCCL_SIM_INFO_INITIALIZER") });
         // The caller takes its group to be over. Left open, that would swallow all the thread's later calls.
-        let (work, info) = (leave()?, info?);
-        if let Some(work) = work {
+        let (group, info) = (leave()?, info?);
+        if let Some(OpenGroup { work, .. }) = group.as_deref() {
             let (estimatedTime, microseconds) = (field!(SimInfo, estimatedTime), work.estimate().as_secs_f32() * 1e6);
             // SAFETY: the caller's promise.
             unsafe { info.set(estimatedTime, microseconds) };
@@ -73,7 +79,7 @@ pub fn issue(comm: Handle, make: impl FnOnce(&Entry, Target) -> Result<()>) -> R
 /// `end` ends.
 pub fn schedule<T: Default, Jobs: IntoIterator<Item = Job>>(
     phase: Phase,
-    end: fn(Work) -> Result<T>,
+    end: fn(&mut Work) -> Result<T>,
     prepare: impl FnOnce() -> Result<Jobs>,
 ) -> Result<T> {
     member(|| {
@@ -83,11 +89,12 @@ pub fn schedule<T: Default, Jobs: IntoIterator<Item = Job>>(
             return defer(add).map(|()| T::default());
         }
         let mut work = Work::default();
-        add(&mut work).and_then(|()| end(work))
+        add(&mut work).and_then(|()| end(&mut work))
     })
 }
 
 /// Runs the body of a call that a group would defer. If it fails, so will the open group, if there is one.
+#[inline]
 pub fn member<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     guard::contain(&[], body).inspect_err(|error| {
         OPEN.with_borrow_mut(|open| {
@@ -103,17 +110,18 @@ fn is_open() -> bool {
     OPEN.with_borrow(|open| open.is_some())
 }
 
+#[inline]
 fn defer(add: impl FnOnce(&mut Work) -> Result<()>) -> Result<()> {
     OPEN.with_borrow_mut(|open| add(&mut open.as_mut().expect("a group is open").work))
 }
 
-/// Ends one level of nesting. The outermost gives the group's work, or the refusal that has cancelled it.
+/// Ends one level of nesting. The outermost gives the group, or the refusal that has cancelled it.
 #[inline(always)]
-fn leave() -> Result<Option<Work>> {
+fn leave() -> Result<Option<Box<OpenGroup>>> {
     let ended = OPEN.with_borrow_mut(|open| {
         let group = open.as_mut().ok_or_else(|| error!(InvalidUsage, "ncclGroupEnd has no ncclGroupStart to end"))?;
         group.depth -= 1;
         Ok(open.take_if(|group| group.depth == 0))
     })?;
-    ended.map(|OpenGroup { refusal, work, .. }| refusal.map_or(Ok(work), Err)).transpose()
+    ended.map(|mut group| group.refusal.take().map_or(Ok(group), Err)).transpose()
 }

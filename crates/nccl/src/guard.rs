@@ -9,7 +9,7 @@ use oxccl_core::error;
 use crate::handle::Held;
 
 /// Runs `body`. If that panics, `comms` fail with the panic's message, which is also the error returned.
-#[inline]
+#[inline(always)]
 pub fn contain<T>(comms: &[Held], body: impl FnOnce() -> Result<T>) -> Result<T> {
     // Unwind safety: what a panic can leave half done is in the communicators, which then take no more calls.
     panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| Err(fail(comms, &*payload)))

@@ -86,9 +86,6 @@ impl Drop for Promise {
 
 /// Does the jobs, and returns the first error.
 pub fn finish(jobs: Vec<Job>) -> Result<()> {
-    if jobs.is_empty() {
-        return Ok(());
-    }
     let (tasks, promises) = part(jobs);
     let settle = |(outcome, promise): (Result<()>, Promise)| outcome.map(|()| promise.keep());
     together(tasks).into_iter().zip(promises).map(settle).fold(Ok(()), Result::and)

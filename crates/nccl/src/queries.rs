@@ -62,8 +62,9 @@ export! {
         ensure!(!props.is_null(), InvalidArgument, "props is null");
         // SAFETY: the caller's promise.
         let magic = unsafe { dev_comm::magic_of(props) }.filter(|&magic| dev_comm::is_from_our_headers(magic));
+        let initializer = "NCCL_COMM_PROPERTIES_INITIALIZER";
         // SAFETY: the caller's promise.
-        let props = unsafe { Versioned::new("props", props, magic.unwrap_or(MAGIC), "NCCL_COMM_PROPERTIES_INITIALIZER") }
+        let props = unsafe { Versioned::new("props", props, magic.unwrap_or(MAGIC), initializer) }
             // NCCL's code for this one struct.
             .map_err(|cause| Error::new(ErrorKind::InvalidUsage, cause.message()))?;
         let version = props.version();

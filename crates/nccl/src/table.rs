@@ -90,7 +90,12 @@ impl<T, const SLOTS: usize> Table<T, SLOTS> {
         Some(Reference { table: self, key })
     }
 
-    fn vacate(&self, key: Key) {
+    /// # Safety
+    /// Nothing can reach the value of `key` any more.
+    #[cold]
+    unsafe fn vacate(&self, key: Key) {
+        // SAFETY: the pointer is the box from `insert`, and the caller gives it up.
+        drop(unsafe { Box::from_raw(self.slots[usize::from(key.index)].value.load(Ordering::Relaxed)) });
         let next = Key { generation: key.generation.wrapping_add(1), ..key };
         self.vacancies.lock().unwrap_or_else(PoisonError::into_inner).vacated.push_back(next);
     }
@@ -145,14 +150,12 @@ impl<T, const SLOTS: usize> Deref for Reference<'_, T, SLOTS> {
 }
 
 impl<T, const SLOTS: usize> Drop for Reference<'_, T, SLOTS> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // AcqRel: every reference's use of the value comes before the last one frees it.
         if self.slot().state.fetch_sub(1, Ordering::AcqRel) & REFERENCES == 1 {
-            // SAFETY: the pointer is the box from `insert`. The slot's own reference is gone, so it is closed, and
-            // nothing else can reach the value.
-            drop(unsafe { Box::from_raw(self.slot().value.load(Ordering::Relaxed)) });
-            self.table.vacate(self.key);
+            // SAFETY: that was the last reference. The slot's own is gone too, so it is closed.
+            unsafe { self.table.vacate(self.key) };
         }
     }
 }

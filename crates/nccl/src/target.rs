@@ -58,7 +58,7 @@ impl Target<'_> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub unsafe fn transfer(&mut self, transfers: &[Transfer]) -> Result<()> {
         match self {
             // SAFETY: the caller's promise.
@@ -85,13 +85,20 @@ impl Target<'_> {
 }
 
 impl Batch {
+    #[inline]
+    pub fn clear(&mut self) {
+        self.calls.clear();
+        self.marks.clear();
+    }
+
     /// Makes the calls, and returns the first error.
     ///
     /// # Safety
-    /// The promises made to [`Target`] still hold.
-    pub unsafe fn submit(self) -> Result<()> {
+    /// The promises made to [`Target`] still hold. The batch is cleared before it is used again.
+    #[inline]
+    pub unsafe fn submit(&mut self) -> Result<()> {
         // SAFETY: the caller's promise.
-        let submitted = unsafe { self.calls.submit() };
+        let submitted = unsafe { self.calls.submit_in_place() };
         // One communicator's failure does not stop another's calls, whose events must not be left as they were.
         // SAFETY: the caller's promise.
         self.marks.iter().map(|mark| unsafe { mark.record() }).fold(submitted, Result::and)

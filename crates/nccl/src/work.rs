@@ -1,7 +1,7 @@
 //! What a group has collected, and the order in which its end does it.
 
 use std::time::Duration;
-use std::{ptr, slice};
+use std::{mem, ptr, slice};
 
 use oxccl::{Communicator, Result};
 use oxccl_core::ensure;
@@ -66,25 +66,31 @@ impl Work {
     /// As [`Self::finish`], except that jobs of non-blocking communicators are only started. Calls that move data have
     /// to be queued by this thread, so with any of them all is finished here, as a non-blocking call is free to do.
     #[inline(always)]
-    pub fn run(mut self) -> Result<Progress> {
+    pub fn run(&mut self) -> Result<Progress> {
         if self.blocks == Some(false) && self.comms.is_empty() {
+            self.blocks = None;
             self.before.append(&mut self.after);
-            job::start(self.before).map(|()| Progress::Started)
+            job::start(mem::take(&mut self.before)).map(|()| Progress::Started)
         } else {
             self.finish().map(|()| Progress::Done)
         }
     }
 
-    /// Does all of it, and returns the first error.
+    /// Does all of it, and returns the first error. That leaves it empty, but with its memory.
     #[inline(always)]
-    pub fn finish(self) -> Result<()> {
-        let Self { comms, before, batch, after, .. } = self;
-        let prepared = job::finish(before);
+    pub fn finish(&mut self) -> Result<()> {
+        let finish_jobs = |jobs: &mut Vec<Job>| if jobs.is_empty() { Ok(()) } else { job::finish(mem::take(jobs)) };
+        let prepared = finish_jobs(&mut self.before);
         // SAFETY: the callers of `Target` promised that the calls' arguments last until the group ends.
-        let submitted = guard::contain(&comms, || unsafe { batch.submit() });
-        prepared.and(submitted).and(job::finish(after))
+        let submitted = guard::contain(&self.comms, || unsafe { self.batch.submit() });
+        self.batch.clear();
+        let concluded = finish_jobs(&mut self.after);
+        self.comms.clear();
+        self.blocks = None;
+        prepared.and(submitted).and(concluded)
     }
 
+    #[inline]
     fn admit(&mut self, entry: &Entry) -> Result<()> {
         let is_alike = *self.blocks.get_or_insert(entry.options.blocks) == entry.options.blocks;
         ensure!(is_alike, InvalidArgument, "blocking and non-blocking communicators cannot share a group");

@@ -4,9 +4,9 @@
 //! receives all at once, side by side with the other communicators. Waits for signals go last.
 
 use std::cell::Cell;
-use std::ptr;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
+use std::{mem, ptr};
 
 use oxccl_core::{Call, Put, Result, StreamHandle, Transfer, Wait};
 use oxccl_gpu::Rejoin;
@@ -21,6 +21,8 @@ use crate::{Communicator, Device};
 #[derive(Debug, Default)]
 pub struct Group<'a> {
     lanes: Vec<Lane<'a>>,
+    /// Empty, but with the room that an earlier lane had.
+    spare: Vec<Transfer>,
 }
 
 /// What one rank has to do.
@@ -48,7 +50,7 @@ impl<'a> Group<'a> {
     }
 
     /// Checks sends and receives, and adds all of them or none.
-    #[inline]
+    #[inline(always)]
     pub fn push_transfers(&mut self, comm: &'a Communicator, transfers: &[Transfer]) -> Result<()> {
         if let [only] = transfers {
             let checked = comm.check_transfer(only)?;
@@ -79,8 +81,27 @@ impl<'a> Group<'a> {
     ///
     /// # Safety
     /// As for [`Communicator::submit`], [`Communicator::put`] and [`Communicator::wait`], for every call.
-    #[inline]
     pub unsafe fn submit(mut self) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.submit_in_place() }
+    }
+
+    /// Forgets the calls, but keeps memory for the next: allocating it takes as long as a small message does.
+    #[doc(hidden)]
+    #[inline]
+    pub fn clear(&mut self) {
+        if let Some(lane) = self.lanes.first_mut() {
+            lane.transfers.clear();
+            self.spare = mem::take(&mut lane.transfers);
+        }
+        self.lanes.clear();
+    }
+
+    /// # Safety
+    /// As for [`Self::submit`]. The group is cleared before it is used again.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn submit_in_place(&mut self) -> Result<()> {
         // SAFETY: the caller's promise.
         self.lanes.iter().try_for_each(|lane| unsafe { lane.comm.check_together(&lane.transfers) })?;
         if let [lane] = &self.lanes[..]
@@ -90,6 +111,13 @@ impl<'a> Group<'a> {
             // SAFETY: the caller's promise.
             return unsafe { lane.comm.engine()?.transfer_now(&lane.transfers) };
         }
+        // SAFETY: the caller's promise.
+        unsafe { self.make_calls() }
+    }
+
+    /// # Safety
+    /// As for [`Self::submit`], and each lane's transfers have been checked together.
+    unsafe fn make_calls(&mut self) -> Result<()> {
         self.align_turns();
         let mut outcome = Ok(());
         // SAFETY: the caller's promise, and every call was checked by its own communicator.
@@ -118,10 +146,10 @@ impl<'a> Group<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn lane(&mut self, comm: &'a Communicator) -> &mut Lane<'a> {
         let index = self.lanes.iter().position(|lane| ptr::eq(lane.comm, comm)).unwrap_or_else(|| {
-            let (puts, calls, turns, transfers, waits) = Default::default();
+            let ((puts, calls, turns, waits), transfers) = (Default::default(), mem::take(&mut self.spare));
             // With room first, the lane is written in place.
             self.lanes.reserve(1);
             self.lanes.push(Lane { comm, puts, calls, turns, calls_made: Cell::new(0), transfers, waits });

@@ -121,7 +121,7 @@ impl Communicator {
     ///
     /// # Safety
     /// The transfers have been checked one by one, and their streams are alive.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn check_together(&self, transfers: &[Transfer]) -> Result<()> {
         self.check_awake()?;
         Transfer::validate_together(transfers, self.rank())?;

@@ -1,4 +1,4 @@
-/* Calls outside a group allocate nothing. */
+/* Calls outside a group allocate nothing, and nor does a group of messages. */
 
 #include <rccl/rccl.h>
 
@@ -33,6 +33,10 @@ static void make_calls(ncclComm_t comm, int rank, int size) {
     OK(ncclAlltoAllv(in, ones, places, out, ones, places, ncclInt, comm, NULL));
     OK(ncclSend(in, 2, ncclInt, (rank + 1) % size, comm, NULL));
     OK(ncclRecv(out, 2, ncclInt, (rank + 1) % size, comm, NULL));
+    OK(ncclGroupStart());
+    OK(ncclRecv(out, 2, ncclInt, (rank + 1) % size, comm, NULL));
+    OK(ncclSend(in, 2, ncclInt, (rank + 1) % size, comm, NULL));
+    OK(ncclGroupEnd());
   }
   CHECK(allocations == 0);
 }
