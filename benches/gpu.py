@@ -11,7 +11,7 @@ from pathlib import Path
 from figures import BENCHES, BUILD, Figures, numbers
 from host import Plan, announce
 from peers import ONLY_LOOPBACK, Variables
-from results import CannotRun, Point, Result, toughest
+from results import CannotRun, Point, Result, mean, toughest
 
 HARNESS = BUILD / "gpu_all_reduce"
 SIZES = numbers("1K,4K,16K,64K,256K,1M,4M,16M,64M,256M")
@@ -28,7 +28,7 @@ def need_gpu(result: Result) -> None:
 
 
 def build_harness() -> None:
-    sources = [BENCHES / "gpu_all_reduce.cu", BENCHES / "harness.h"]
+    sources = [BENCHES / name for name in ("gpu_all_reduce.cu", "gpu_rank.h", "harness.h")]
     stamp, text = HARNESS.with_suffix(".source"), "".join(source.read_text() for source in sources)
     if HARNESS.exists() and stamp.exists() and stamp.read_text() == text:
         return
@@ -90,6 +90,9 @@ def compare(plan: Plan, result: Result, ranks: int, kind: str, flags: list[str])
         nccl[label], failure = run_harness(unpack(plan.peers.nccl), flags, {**NCCL_SETTINGS, **limits})
         result.notes += [f"NCCL failed with {layout} and {label}: {failure}."] * bool(failure)
 
+    def bound(size: int) -> float:
+        return 2 * ranks * size / ours.overall["copy_gbps"] / 1e3
+
     for mode in ("eager", "graph"):
         times = {size: row[f"{mode}_us"] for size, row in ours.by_size.items() if f"{mode}_us" in row}
         result.series[f"{layout}, {mode}"] = toughest(
@@ -98,10 +101,13 @@ def compare(plan: Plan, result: Result, ranks: int, kind: str, flags: list[str])
             for size, us in times.items()
             if (theirs := run.by_size.get(size, {}).get(f"{mode}_us"))
         )
-        if mode == "graph" and times:
-            us_per_byte = 2 * ranks / ours.overall["copy_gbps"] / 1e3
-            bounds = [Point(size, us, round(size * us_per_byte, 3), "the bound") for size, us in times.items()]
+        if times and mode == "graph":
+            bounds = [Point(size, us, round(bound(size), 3), "the bound") for size, us in times.items()]
             result.series[f"{layout}, against the bound"] = bounds
+        elif kind == "threads" and (eager := result.series[f"{layout}, eager"]):
+            launch = result.facts[f"{layout}, launch_us"] = ours.overall["launch_us"]
+            ideal = [Point(it.size, max(launch, bound(it.size)), it.theirs, it.peer) for it in eager]
+            result.facts[f"{layout}, ideal"] = round(mean(ideal), 3)
     for library, runs in ("oxccl", [ours]), ("NCCL", list(nccl.values())):
         costs = [{**run.overall, **run.by_size[max(run.by_size)]} for run in runs if run.by_size]
         for cost in ("setup_ms", "rank_mib", "blocks"):

@@ -87,6 +87,10 @@ def gpu(result: Result) -> list[str]:
 
     named = {"blocks": "Most blocks a rank", "setup_ms": "Least set-up, ms", "rank_mib": "Least device MiB a rank"}
     rows = [[title, *(costs(layout, cost) for layout in layouts)] for cost, title in named.items()]
+    limits = {"launch_us": "An empty kernel from each, µs", "ideal": "An ideal library's eager mean"}
+    for fact, title in limits.items():
+        if all(f"{layout}, {fact}" in result.facts for layout in layouts):
+            rows.append([title, *(f"{result.facts[f'{layout}, {fact}']:.2f}" for layout in layouts)])
     return [
         by_size({name: series for name, series in result.series.items() if not name.endswith("bound")}),
         table(["oxccl / NCCL", *layouts], rows),

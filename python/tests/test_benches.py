@@ -40,7 +40,7 @@ def test_the_manual_shows_the_results_that_are_kept(benches):
 
 def test_nccl_gets_its_best_run_at_each_size_and_a_stalled_one_keeps_its_figures(benches, monkeypatch):
     def run_harness(library, flags, variables):
-        costs = "setup_ms=20 rank_mib=50 copy_gbps=2000\n"
+        costs = "setup_ms=20 rank_mib=50 copy_gbps=2000 launch_us=3\n"
         if library.name == "ours":
             lines = "bytes=1024 eager_us=10 graph_us=5\nbytes=268435456 eager_us=600 graph_us=600 blocks=66"
             return benches.figures.Figures.parse(costs + lines), ""
@@ -64,6 +64,7 @@ def test_nccl_gets_its_best_run_at_each_size_and_a_stalled_one_keeps_its_figures
     assert "windows, in graphs | 1.5x NCCL, never behind | 2: 2.00x, least 2.00x at 1K | yes |" in page
     assert "| 88% of the bound | 2: 89% | yes |" in page
     assert "\n| 1K | 10.0 | **0.90** | 2.00 |\n" in page
+    assert page.count("| An ideal library's eager mean | 5.49 |") == 1
     assert "NCCL failed with 2 threads and 64 blocks: stalled." in page
     assert benches.results.Result.load(benches.publish.FIGURES / "gpu_windows.json") == results["gpu_windows"]
     assert (benches.publish.FIGURES / "gpu_windows.svg").read_text().count("stroke-width") == 2
