@@ -57,8 +57,9 @@ struct Staged {
   DEVICE void run_stages() const {
     const u32 combine_lag = starts_at_combine() ? 0 : 1;
     const auto is_round = [&](u32 lag) { return step >= lag && step - lag < launch.rounds; };
-    if (combine_lag == 1 && launch.send && is_round(0) && !launch.adds_only) scatter(step);
+    // First, while what the peers have scattered is still in the cache.
     if (is_round(combine_lag)) combine(step - combine_lag);
+    if (combine_lag == 1 && launch.send && is_round(0) && !launch.adds_only) scatter(step);
 
     // An all-to-all has nothing to combine, so it gathers what was scattered.
     const bool swaps = kIsAny<Element> && launch.collective == kAllToAll;

@@ -74,7 +74,7 @@ impl GpuEngine {
         let kernels = Kernels::of(gpu, settings)?;
         let (topology, sites) = Topology::discover(exchange, gpu, kernels, settings)?;
         let boards = Boards::open(exchange)?;
-        let gate = Gate::open(exchange, topology.siblings, &kernels.sharers, gpu.vendor())?;
+        let gate = Gate::open(exchange, &topology, &kernels.sharers, gpu.vendor())?;
         let resources = Resources::open(exchange, gpu, kernels, &topology, &boards, settings, first_count)?;
         lifeline.add_chore(watch_siblings(boards.clone(), roster.clone(), topology.siblings));
         let switchboard = Switchboard::open(exchange, topology.siblings)?;

@@ -13,19 +13,16 @@ use std::hint;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use oxccl_core::tuning::Key;
 use oxccl_core::{Exchange, Result};
 use oxccl_node::{Bell, Pace, RankSet, Roster, SharedMemory};
 
 use crate::Vendor;
 use crate::sharers::{Sharer, Sharers};
+use crate::topology::Topology;
 
 /// In a stream id's place: the legacy default stream, which also waits for most others.
 pub const LEGACY_STREAM: u64 = u64::MAX;
-
-/// Threads that all launch at the same moment put each other to sleep on a lock in the driver. From this many, they
-/// leave the first meeting a little apart.
-const STAGGER_FROM: usize = 5;
-const STAGGER: Duration = Duration::from_nanos(1000);
 
 #[repr(C, align(128))]
 struct Entry {
@@ -46,6 +43,10 @@ pub struct Gate {
     siblings: RankSet,
     meetings: u64,
     streams_run_apart: bool,
+    /// How long after the first meeting this rank launches, in the next call and the one after. Threads that launch at
+    /// once put each other to sleep on a lock in the driver. The last of a call goes first in the next, since its
+    /// cache holds the driver's data.
+    delays: [Duration; 2],
     pub sharer: Sharer,
 }
 
@@ -53,17 +54,20 @@ impl Gate {
     /// Collective. `None` for a rank that has its context to itself.
     pub fn open(
         exchange: &mut impl Exchange,
-        siblings: RankSet,
+        &Topology { siblings, tuning, .. }: &Topology,
         sharers: &'static Sharers,
         vendor: Vendor,
     ) -> Result<Option<Self>> {
         let memory = SharedMemory::open(exchange, exchange.size() * size_of::<Entry>())?;
+        let turn = siblings.filter(|&sibling| sibling < exchange.rank()).count();
+        let stagger = Duration::from_nanos(tuning[Key::StaggerNanoseconds] as u64);
         Ok((!siblings.is_empty()).then(|| Self {
             memory,
             rank: exchange.rank(),
             siblings,
             meetings: 0,
             streams_run_apart: vendor == Vendor::Nvidia,
+            delays: [turn, siblings.count() - turn].map(|turn| stagger * turn as u32),
             sharer: Sharer::new(sharers),
         }))
     }
@@ -83,6 +87,7 @@ impl Gate {
         own.thread.store(thread, Ordering::Relaxed);
         own.threads_in_context.store(self.sharer.threads_in_context(), Ordering::Relaxed);
         self.meet(roster, pace, call).await?;
+        let met = Instant::now();
         let stream_of = |rank| self.entry(rank).stream.load(Ordering::Relaxed);
         let all = || self.siblings.chain([self.rank]);
         let is_own = |a| {
@@ -95,12 +100,12 @@ impl Gate {
         let is_safe = |rank| is_own(rank) && self.entry(rank).threads_in_context.load(Ordering::Relaxed) <= threads;
         let calls_of = |rank| if is_safe(rank) { self.entry(rank).calls.load(Ordering::Relaxed) } else { 0 };
         let calls = all().map(calls_of).fold(calls, usize::min);
-        if matches!(pace, Pace::Block) && !roster.is_crowded() && all().count() >= STAGGER_FROM {
-            let (start, turn) = (Instant::now(), self.siblings.filter(|&sibling| sibling < self.rank).count());
-            while start.elapsed() < STAGGER * turn as u32 {
+        if matches!(pace, Pace::Block) && !roster.is_crowded() {
+            while met.elapsed() < self.delays[0] {
                 hint::spin_loop();
             }
         }
+        self.delays.reverse();
         Ok(calls)
     }
 

@@ -13,6 +13,7 @@ use crate::topology::Topology;
 
 /// Shards and pieces start on cache lines.
 pub const LINE_BYTES: usize = 128;
+const MOST_FULL_ROUNDS: usize = 3;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
@@ -30,8 +31,8 @@ pub struct Planner {
     threads_per_block: usize,
     /// Calls in which a rank sends at most this much to each peer go as packets.
     pub packet_limit: usize,
-    /// The most that one channel moves to one peer in one step.
-    pub most_piece: usize,
+    /// The most that one channel moves to one peer in one step, in a short call and in a long one.
+    most_pieces: [usize; 2],
     pub tuning: Values,
 }
 
@@ -41,15 +42,23 @@ impl Planner {
         let room = template.staging_half_bytes as usize;
         let round_bytes = topology.tuning[Key::RoundBytes] / topology.most_in_context;
         let channels = channels.min(room / size / LINE_BYTES);
-        let most_piece = (round_bytes.min(room) / size / channels / LINE_BYTES * LINE_BYTES).max(LINE_BYTES);
+        let lines = size * channels * LINE_BYTES;
+        let most_piece = |round: usize| round.div_ceil(lines).min(room / lines).max(1) * LINE_BYTES;
         Self {
             template,
             channels,
             threads_per_block,
             packet_limit: packet_limit(&topology.tuning, size, template.packets_per_source as usize),
             tuning: topology.tuning,
-            most_piece,
+            most_pieces: [round_bytes, round_bytes / 2].map(most_piece),
         }
+    }
+
+    /// For shards of `bytes`. A call of many rounds keeps both halves of the staging buffers in use, so to stay in the
+    /// cache it takes smaller pieces. In a shorter one the added steps would cost more.
+    pub fn most_piece(&self, bytes: usize) -> usize {
+        let [short, long] = self.most_pieces;
+        if bytes > MOST_FULL_ROUNDS * self.channels * short { long } else { short }
     }
 
     /// Whether the call is too large for packets, and so gains from windows.
@@ -74,7 +83,7 @@ impl Planner {
         let mut plan = match self.is_large(call) {
             false => self.packets(call, launch),
             true if places.allow_direct(call.collective) => self.direct(call, places, launch),
-            true => self.staged(call, launch, self.most_piece),
+            true => self.staged(call, launch, |bytes| self.most_piece(bytes)),
         };
         plan.blocks = plan.blocks.min(call.max_blocks.max(1).into());
         plan
@@ -86,14 +95,14 @@ impl Planner {
         let launch = Launch { staging_offset, staging_half_bytes, adds_only: 1, ..self.describe(call) };
         let lines = bytes / 2 / self.template.size as usize / LINE_BYTES;
         let planner = Self { channels: self.channels.min(lines), ..*self };
-        let mut plan = planner.staged(call, launch, lines / planner.channels * LINE_BYTES);
+        let mut plan = planner.staged(call, launch, |_| lines / planner.channels * LINE_BYTES);
         plan.blocks = plan.blocks.min(call.max_blocks.max(1).into());
         plan
     }
 
     /// A reduce-scatter or an all-gather of `call.bytes()` from each of `shards`, as a part of some larger call.
     pub fn phase(&self, call: &Call, shards: Shards) -> Plan {
-        self.staged_shards(call, self.describe(call), (shards, call.bytes()), self.most_piece)
+        self.staged_shards(call, self.describe(call), (shards, call.bytes()), self.most_piece(call.bytes()))
     }
 
     #[inline]
@@ -157,13 +166,13 @@ impl Planner {
         Plan { kernel, blocks: channels, threads: self.threads_per_block, launch }
     }
 
-    fn staged(&self, call: &Call, launch: Launch, most_piece: usize) -> Plan {
+    fn staged(&self, call: &Call, launch: Launch, most_piece: impl Fn(usize) -> usize) -> Plan {
         // Each rank adds its own bias before rounding, so it needs the whole sum unrounded, and works that out itself.
         let shards = match call.bias.is_null() {
             true => Shards::of(call, launch.size as usize, LINE_BYTES),
             false => Shards { stride: call.bytes(), total: call.bytes() },
         };
-        self.staged_shards(call, launch, (shards, shards.stride), most_piece)
+        self.staged_shards(call, launch, (shards, shards.stride), most_piece(shards.stride))
     }
 
     /// Moves the first `bytes` of each shard.

@@ -105,10 +105,7 @@ impl Planner {
         let piece = |batch: usize| (batch * spans).div_ceil(size) * span_bytes;
         // Each channel has a slot for every rank, and one more for the sums.
         let room = launch.staging_half_bytes as usize / (size + 1);
-        // Twice as many of the caller's bytes pass through the cache as in an all-reduce, so a long call takes half
-        // pieces.
-        let is_long = call.bytes() > 3 * size * self.channels * self.most_piece && launch.rings_doorbells == 0;
-        let most_piece = (self.most_piece / if is_long { 2 } else { 1 }).next_multiple_of(span_bytes);
+        let most_piece = self.most_piece(call.bytes() / size).next_multiple_of(span_bytes);
         let most_batch = (most_piece.min(room / self.channels) / span_bytes * size / spans).max(1);
         let channels = Some(self.channels.min(room / piece(most_batch))).filter(|&channels| channels > 0)?;
         let batch = tokens.div_ceil(tokens.div_ceil(channels * most_batch) * channels);

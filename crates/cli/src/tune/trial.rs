@@ -110,6 +110,7 @@ fn trial_of(key: Key, sharing: Option<Sharing>) -> (&'static [usize], &'static [
         Key::PieceBytes => (&[512, 2 * K, 8 * K], &["all_reduce -b 256K -e 4M -G 1"]),
         Key::FusedBytes => (&[K, 4 * K, 16 * K], &["all_reduce -b 2K -e 16K -m 16"]),
         Key::LaneBytes => (&[8 * K, 16 * K, 64 * K], &["sendrecv -b 256K -e 16M -f 8 -G 1"]),
+        Key::StaggerNanoseconds => (&[0, 1000, 1500, 2200], &["all_reduce -b 1K -e 64K -f 8"]),
         Key::RailBytes => unreachable!("one host's ranks have no such key"),
     }
 }

@@ -74,6 +74,8 @@ keys! {
     FusedBytes = "fused_bytes", Gpu, 0..=64 * K;
     /// A pair's messages get more blocks only while each moves this much at once.
     LaneBytes = "lane_bytes", Gpu, 8 * K..=4 * M;
+    /// How far apart the threads of one context launch their kernels.
+    StaggerNanoseconds = "stagger_nanoseconds", Gpu, 0..=100 * K;
 
     /// The bytes of a phase within a host, from which the GPUs of several hosts use their rails.
     RailBytes = "rail_bytes", Cluster, 0..=4 * G;
