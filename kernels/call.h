@@ -7,6 +7,13 @@
 #include "buffers.h"
 #include "layout.h"
 
+// From Hopper on, the host may let a kernel start before the one ahead of it has ended. This comes before any access.
+DEVICE void await_kernel_before() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // `blocks` of it fit in one multiprocessor.
 #if defined(OXCCL_TARGET_HIP)
 // Once the address of a parameter is taken, each thread copies all of it. So the kernel looks where the host has put it.
@@ -17,8 +24,13 @@
   }                                                                            \
   DEVICE void name##_body(const Argument& argument)
 #else
-#define DENSE_KERNEL(blocks, name, Argument, argument) \
-  extern "C" __global__ void __launch_bounds__(kMaxThreads, blocks) name(const __grid_constant__ Argument argument)
+#define DENSE_KERNEL(blocks, name, Argument, argument)                                                             \
+  DEVICE void name##_body(const Argument&);                                                                        \
+  extern "C" __global__ void __launch_bounds__(kMaxThreads, blocks) name(const __grid_constant__ Argument given) { \
+    await_kernel_before();                                                                                         \
+    name##_body(given);                                                                                            \
+  }                                                                                                                \
+  DEVICE void name##_body(const Argument& argument)
 #endif
 #define KERNEL(name, Argument, argument) DENSE_KERNEL(1, name, Argument, argument)
 
@@ -115,10 +127,8 @@ struct Call {
   }
 
   // Fails the call if `peer` has given up on one. Its stream has then gone on, so its buffers may hold anything, and
-  // are no longer this rank's to write.
+  // are no longer this rank's to write. It vouches for the reads before this thread's last fence.
   DEVICE bool stands_by(u32 peer) const {
-    // Pairs with the fence in `is_released`.
-    fence_system();
     const bool has_withdrawn = load_relaxed(control(launch.rank).withdrawn + peer);
     if (has_withdrawn) fail(kFaultLost, peer, 0, 0);
     return !has_withdrawn;
@@ -132,7 +142,7 @@ struct Call {
     if (with_extras) {
       const Extras extras = own_extras();
       store_pair(control(peer).extras + pair_index(launch.rank), extras.first, extras.second);
-      // Pairs with the fence in `receive_extras`.
+      // Pairs with the acquire in `receive_extras`.
       fence_system();
     }
     store_pair(control(peer).signatures + pair_index(launch.rank), tagged(launch.shape), tagged(launch.count));
@@ -158,7 +168,7 @@ struct Call {
       } else if (peer != launch.rank) {
         failed = !check_signature(peer);
         // Pairs with the fence in `send_signature`, and the barrier below extends it to the whole block.
-        fence_system();
+        load_acquire(control(launch.rank).signatures + pair_index(peer));
         load_pair(control(launch.rank).extras + pair_index(peer), extras.first, extras.second);
       }
       failed = failed || !adapt(peer, extras);
@@ -176,13 +186,15 @@ struct Call {
     __syncthreads();
     const u32 peer = threadIdx.x;
     if (peer >= launch.size || peer == launch.rank) return;
-    store_release(control(peer).flags + channel * kMaxRanks + launch.rank, steps_before + next_step);
+    // Pairs with the acquire in `await_peers`, and for `stands_by` with the fence in `withdraw_if_released`.
+    fence_system();
+    store_relaxed(control(peer).flags + channel * kMaxRanks + launch.rank, steps_before + next_step);
   }
 
   DEVICE bool await_peers(u32 channel, u32 step) const {
     const u32 peer = threadIdx.x;
     const u64* const flag = control(launch.rank).flags + channel * kMaxRanks + peer;
-    // The acquire pairs with the release in `signal_peers`, and the barrier extends it to the whole block.
+    // The acquire pairs with the fence in `signal_peers`, and the barrier extends it to the whole block.
     const auto has_signalled = [&] { return load_acquire(flag) >= steps_before + step; };
     return !__syncthreads_or(peer < launch.size && peer != launch.rank && !wait(peer, has_signalled));
   }
@@ -242,6 +254,7 @@ struct Call {
       if (fetch_add(&state().finished_blocks, 1) + 1 != gridDim.x) return;
       state().finished_blocks = 0;
     }
+    state().claimed_tiles = 0;
     const bool ends_call = launch.end_step == launch.steps;
     const bool has_met_peers = is_collective() && launch.role != kRoleRelay;
     if (ends_call && !has_met_peers) {
@@ -278,7 +291,7 @@ struct Call {
     if (!load_relaxed(&board(launch.rank).release)) return false;
     store_relaxed(&state().halt, kHaltBroken);
     NO_UNROLL for (u32 peer = 0; peer < launch.size; ++peer) store_relaxed(control(peer).withdrawn + launch.rank, 1);
-    // Pairs with the fence in `stands_by`, for whatever the stream goes on to write.
+    // Pairs with the fence before `stands_by`, for whatever the stream goes on to write.
     fence_system();
     return true;
   }

@@ -51,6 +51,8 @@ KERNEL(oxccl_confirm, Launch, launch) {
   const Call call(launch);
   if (call.may_start() && threadIdx.x < launch.size) {
     if (threadIdx.x == launch.rank) call.claim_communicator();
+    // Pairs with the fence in `withdraw_if_released`.
+    fence_system();
     if (launch.count >> threadIdx.x & 1) call.stands_by(threadIdx.x);
   }
   call.end_launch(0);

@@ -22,7 +22,7 @@ struct Direct {
       });
       if (!buffers) return;
       NO_UNROLL for (u32 channel = blockIdx.x; channel < launch.channels; channel += gridDim.x) {
-        const u32 jobs = is_one_of(launch, 1 << kAllToAll | 1 << kGather | 1 << kScatter) ? launch.size : 1;
+        const u32 jobs = has_job_for_each() ? launch.size : 1;
         NO_UNROLL for (u32 turn = 0; turn < jobs; ++turn) work(job(peer_at(launch, turn)), channel);
         call.signal_peers(channel, 2);
       }
@@ -49,6 +49,9 @@ struct Direct {
   }
 
  private:
+  // With fewer for each channel, blocks end too close together for claims to pay.
+  static constexpr u32 kLeastTiles = 16;
+
   // The same stretch of one rank's buffer, or of every rank's.
   struct Side {
     u32 first, ranks;
@@ -81,6 +84,29 @@ struct Direct {
     return {from_root ? one : all, to_root ? one : all, is_shared && part < left ? part : left};
   }
 
+  DEVICE bool has_job_for_each() const { return is_one_of(launch, 1 << kAllToAll | 1 << kGather | 1 << kScatter); }
+
+  // Does `use(first, stride, end)` for this thread's vectors. Some multiprocessors are nearer to memory than others, so
+  // a long job is cut into tiles, and a block claims its next one while it works on the last.
+  template <class Use>
+  DEVICE void for_each_share(const Job& job, u32 channel, u64 vectors, Use use) const {
+    __shared__ u64 next_tile[2];
+    const u32 inputs = job.inputs.ranks;
+    const u64 tile_vectors = blockDim.x * (inputs == 1 ? kInFlight : inputs == 2 ? kInFlight / 2 : kInFlight / 4);
+    const bool is_tiled = !has_job_for_each() && vectors >= kLeastTiles * tile_vectors * launch.channels;
+    NO_UNROLL for (u64 tile = channel, turn = 0;; turn ^= 1) {
+      const u64 claim = is_tiled && threadIdx.x == 0 ? fetch_add_system(&call.state().claimed_tiles, u64(1)) : 0;
+      const u64 start = tile * (is_tiled ? tile_vectors : blockDim.x);
+      const u64 end = is_tiled && start + tile_vectors < vectors ? start + tile_vectors : vectors;
+      use(start + threadIdx.x, is_tiled ? blockDim.x : launch.channels * blockDim.x, end);
+      if (!is_tiled) return;
+      if (threadIdx.x == 0) next_tile[turn] = launch.channels + claim;
+      __syncthreads();
+      tile = next_tile[turn];
+      if (tile * tile_vectors >= vectors) return;
+    }
+  }
+
   DEVICE void work(const Job job, u32 channel) const {
     const auto input = [&](u32 nth) { return buffers[job.inputs.first + nth].first + job.inputs.offset; };
     const auto output = [&](u32 nth) { return buffers[job.outputs.first + nth].second + job.outputs.offset; };
@@ -96,11 +122,13 @@ struct Direct {
     const auto store = [&](u64 v, Vector result) {
       NO_UNROLL for (u32 nth = 0; nth < job.outputs.ranks; ++nth) store_streaming((Vector*)output(nth) + v, result);
     };
-    if constexpr (kIsAny<Element>) {
-      copy_vectors<u64>(first, stride, vectors, load, store);
-    } else {
-      sum_vectors<Element, u64>(launch, first, stride, vectors, load, store);
-    }
+    for_each_share(job, channel, vectors, [&](u64 first, u64 stride, u64 end) {
+      if constexpr (kIsAny<Element>) {
+        copy_vectors<u64>(first, stride, end, load, store);
+      } else {
+        sum_vectors<Element, u64>(launch, first, stride, end, load, store);
+      }
+    });
 
     NO_UNROLL for (u64 at = (vectors + first) * sizeof(Vector); at < job.bytes; at += stride * sizeof(Vector)) {
       const u64 available = job.bytes - at;

@@ -228,7 +228,7 @@ impl GpuEngine {
                 let wait = |peer| MemOp::wait(doorbells + (peer * size_of::<u32>()) as u64, 1);
                 self.kernels.operate(stream, &mut self.roster.peers().map(wait).collect::<Vec<_>>())?;
             }
-            self.kernels.launch(plan.kernel, (plan.blocks, plan.threads), argument, stream)?;
+            self.kernels.launch_call(plan.kernel, (plan.blocks, plan.threads), argument, (queue, stream))?;
             if launch.end_step == launch.steps {
                 self.order.after_call(queue, stream)?;
             }
@@ -271,7 +271,7 @@ impl GpuEngine {
         // SAFETY: the caller's promise.
         unsafe {
             self.order.before_call(queue, stream)?;
-            self.kernels.launch(kernel, (blocks, self.kernels.threads_per_block), argument, stream)?;
+            self.kernels.launch_call(kernel, (blocks, self.kernels.threads_per_block), argument, (queue, stream))?;
             self.order.after_call(queue, stream)
         }
     }

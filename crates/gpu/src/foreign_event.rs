@@ -12,6 +12,7 @@ impl Gpu {
     ///
     /// # Safety
     /// Both are alive, and belong to this GPU's context.
+    #[doc(hidden)]
     pub unsafe fn record_raw_event(&self, event: *mut c_void, stream: StreamHandle) -> Result<()> {
         let _context = self.enter()?;
         // SAFETY: the caller's promise.

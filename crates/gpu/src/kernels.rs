@@ -7,6 +7,7 @@ use oxccl_core::{DataType, Norm, Result, Settings, StreamHandle};
 
 use crate::driver::table;
 use crate::layout::MAX_THREADS;
+use crate::order::Queue;
 use crate::sharers::Sharers;
 use crate::{Function, Gpu, Program, Vendor, compile};
 
@@ -64,6 +65,8 @@ pub struct Kernels {
     norms: Vec<Function>,
     relay: OnceLock<Result<[Function; 2]>>,
     porter: OnceLock<Result<Function>>,
+    /// Whether `await_kernel_before` waits on this GPU.
+    can_start_early: bool,
     pub threads_per_block: usize,
     pub multiprocessors: usize,
     pub sharers: Sharers,
@@ -128,6 +131,8 @@ impl Kernels {
             norms: NORM_NAMES.iter().flat_map(norms).collect::<Result<_>>()?,
             relay: OnceLock::new(),
             porter: OnceLock::new(),
+            can_start_early: gpu.vendor() == Vendor::Nvidia
+                && gpu.attribute(table::ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 9,
             threads_per_block: gpu.attribute(table::ATTRIBUTE_MAX_THREADS_PER_BLOCK)?.min(MAX_THREADS),
             multiprocessors: gpu.attribute(table::ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             sharers: Sharers::default(),
@@ -145,7 +150,31 @@ impl Kernels {
         argument: &T,
         stream: StreamHandle,
     ) -> Result<()> {
-        let function = match kernel {
+        // SAFETY: the caller's promise.
+        unsafe { self.function(kernel)?.launch_in_context(grid, argument, stream, false) }
+    }
+
+    /// The same for a call's kernel, whose start may overlap the end of the one before. Not in a capture, since a
+    /// program that lists its graph's edges in the older way fails on such an edge.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], and the kernel is made by `KERNEL`.
+    #[inline]
+    pub unsafe fn launch_call<T>(
+        &self,
+        kernel: Kernel,
+        grid: (usize, usize),
+        argument: &T,
+        (queue, stream): (Queue, StreamHandle),
+    ) -> Result<()> {
+        let starts_early = self.can_start_early && matches!(queue, Queue::Eager(_));
+        // SAFETY: the caller's promise. Such a kernel begins with `await_kernel_before`.
+        unsafe { self.function(kernel)?.launch_in_context(grid, argument, stream, starts_early) }
+    }
+
+    #[inline]
+    fn function(&self, kernel: Kernel) -> Result<Function> {
+        Ok(match kernel {
             Kernel::Norm(kernel, dtype) => {
                 let nth = Norm::TYPES.iter().position(|&it| it == dtype).expect("the call has been validated");
                 self.norms[kernel as usize * Norm::TYPES.len() + nth]
@@ -165,9 +194,7 @@ impl Kernels {
             Kernel::Relay | Kernel::RelayAndRings => {
                 self.relay.get().expect("a relay loads them").clone()?[usize::from(kernel == Kernel::RelayAndRings)]
             }
-        };
-        // SAFETY: the caller's promise.
-        unsafe { function.launch_in_context(grid, argument, stream) }
+        })
     }
 }
 

@@ -8,7 +8,7 @@ use oxccl_core::{Result, Settings, StreamHandle, log};
 use oxccl_packs::{Source, Sources, Supply, Target};
 
 use crate::driver::cuda;
-use crate::driver::table::{self, Handle};
+use crate::driver::table::{self, Handle, LaunchAttribute, LaunchConfig};
 use crate::layout::MAX_THREADS;
 use crate::{Gpu, Vendor, kernel_supply};
 
@@ -112,17 +112,20 @@ impl Function {
     pub unsafe fn launch<T>(&self, grid: (usize, usize), argument: &T, stream: StreamHandle) -> Result<()> {
         let _context = self.gpu.enter()?;
         // SAFETY: the caller's promise, and the context is current.
-        unsafe { self.launch_in_context(grid, argument, stream) }
+        unsafe { self.launch_in_context(grid, argument, stream, false) }
     }
 
+    /// One that `starts_early` need not wait for the end of the kernel before it.
+    ///
     /// # Safety
-    /// As for [`Self::launch`], and the context is current.
+    /// As for [`Self::launch`], and the context is current. If it starts early, it waits for that kernel itself.
     #[inline]
     pub(crate) unsafe fn launch_in_context<T>(
         &self,
         (blocks, threads): (usize, usize),
         argument: &T,
         stream: StreamHandle,
+        starts_early: bool,
     ) -> Result<()> {
         log!(Coll, "launching the kernel {}", self.name);
         let mut size = size_of::<T>();
@@ -133,13 +136,18 @@ impl Function {
             (&raw mut size).cast(),
             ptr::null_mut(),
         ];
-        let (blocks, threads, extra) = (blocks as u32, threads as u32, options.as_mut_ptr());
+        let early =
+            LaunchAttribute { id: table::LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        let config = LaunchConfig {
+            blocks: [blocks as u32, 1, 1],
+            threads: [threads as u32, 1, 1],
+            shared_bytes: 0,
+            stream,
+            attributes: &early,
+            attribute_count: starts_early.into(),
+        };
+        let (function, extra) = (self.handle as Handle, options.as_mut_ptr());
         // SAFETY: the driver only copies the argument. The rest is the caller's promise.
-        unsafe {
-            cuda!(
-                self.gpu.driver,
-                cuLaunchKernel(self.handle as Handle, blocks, 1, 1, threads, 1, 1, 0, stream, ptr::null_mut(), extra)
-            )
-        }
+        unsafe { cuda!(self.gpu.driver, cuLaunchKernelEx(&config, function, ptr::null_mut(), extra)) }
     }
 }

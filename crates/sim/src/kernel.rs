@@ -181,3 +181,31 @@ unsafe extern "C" fn cuLaunchKernel(
     LAUNCHES.set(LAUNCHES.get() + 1);
     stream::submit(stream, move || launch.run()).map(drop)
 }
+
+/// `CUlaunchConfig`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Config {
+    blocks: [c_uint; 3],
+    threads: [c_uint; 3],
+    shared_bytes: c_uint,
+    stream: Handle,
+    attributes: Address,
+    attribute_count: c_uint,
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuLaunchKernelEx(
+    config: Option<&Config>,
+    function: Handle,
+    separate_parameters: Address,
+    extra: *const usize,
+) -> Result {
+    let &Config { blocks: [x, y, z], threads: [tx, ty, tz], shared_bytes, stream, attribute_count, .. } =
+        config.ok_or(Error::INVALID_VALUE)?;
+    if attribute_count != 0 {
+        return Err(Error::NOT_SUPPORTED);
+    }
+    // SAFETY: the caller passes what that function takes.
+    unsafe { cuLaunchKernel(function, x, y, z, tx, ty, tz, shared_bytes, stream, separate_parameters, extra) }
+}

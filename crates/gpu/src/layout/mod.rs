@@ -207,6 +207,8 @@ shared_structs! {
         calls: u64,
         other_calls: u64,
         steps: u64,
+        /// Those that the blocks of a direct call have taken, besides their channels' own.
+        claimed_tiles: u64,
         /// With a relay: the caller's collectives, the requests posted, and each block's tasks.
         relayed_calls: u64,
         requests: u64,

@@ -69,6 +69,13 @@ fn collectives_on_windows_are_direct(rank: &Rank) {
     }
     let halves = Case { dtype: DataType::F16, ..Case::new(AllReduce, large(rank, DataType::F16)) };
     assert_eq!(verify_on_windows(rank, &comm, halves), Algorithm::Direct);
+
+    // A block then runs several channels, and the ranks' grids differ.
+    let mut narrow = Prepared::new(rank.stream.as_ref(), &comm, Case { shareable: true, ..halves });
+    narrow.call.max_blocks = 1 + rank.rank as u16;
+    register(&comm, &narrow);
+    rank.complete(&comm, narrow.call).unwrap();
+    narrow.verify();
 }
 
 fn collectives_take_windows_in_a_cluster(rank: &Rank) {

@@ -90,5 +90,7 @@ pub fn launch(kernel: Handle, blocks: u32, threads: u32, stream: Handle, paramet
     let bytes = size_of_val(&parameters);
     let (buffer, size) = (parameters.as_ptr() as usize, &raw const bytes as usize);
     let mut extra = [LAUNCH_PARAM_BUFFER_POINTER, buffer, LAUNCH_PARAM_BUFFER_SIZE, size, 0];
-    call!(cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, null_mut(), extra.as_mut_ptr().cast()));
+    let (blocks, threads, attributes) = ([blocks, 1, 1], [threads, 1, 1], std::ptr::null());
+    let config = LaunchConfig { blocks, threads, shared_bytes: 0, stream, attributes, attribute_count: 0 };
+    call!(cuLaunchKernelEx(&config, kernel, null_mut(), extra.as_mut_ptr().cast()));
 }

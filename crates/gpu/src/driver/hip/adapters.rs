@@ -6,7 +6,7 @@ use std::ptr;
 
 use super::table::{self as theirs, PointerAttributes};
 use super::{hip, runtime, virtual_memory};
-use crate::driver::table::{self as ours, Access, Address, AllocationProperties, Cuda, Handle, Status};
+use crate::driver::table::{self as ours, Access, Address, AllocationProperties, Cuda, Handle, LaunchConfig, Status};
 
 pub type Outcome = Result<(), Status>;
 
@@ -51,15 +51,14 @@ adapters! {
     cuModuleLoadData(module: *mut Handle, image: *const c_void) => hip!(hipModuleLoadData(module, image));
     cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char) =>
         hip!(hipModuleGetFunction(function, module, name));
-    cuLaunchKernel(
-        function: Handle, x: c_uint, y: c_uint, z: c_uint, threads_x: c_uint, threads_y: c_uint, threads_z: c_uint,
-        shared: c_uint, stream: Handle, arguments: *mut *mut c_void, extra: *mut *mut c_void
+    cuLaunchKernelEx(
+        config: *const LaunchConfig, function: Handle, arguments: *mut *mut c_void, extra: *mut *mut c_void
     ) => {
         // The two differ in what ends the list, which for us is always a buffer and its size.
         let mut list = extra.cast::<[_; 4]>().as_ref().map(|&[a, b, c, d]| [a, b, c, d, theirs::LAUNCH_PARAM_END as _]);
         let extra = list.as_mut().map_or(ptr::null_mut(), |list| list.as_mut_ptr());
-        let (stream, [tx, ty, tz]) = (usual(stream), [threads_x, threads_y, threads_z]);
-        hip!(hipModuleLaunchKernel(function, x, y, z, tx, ty, tz, shared, stream, arguments, extra))
+        let LaunchConfig { blocks: [x, y, z], threads: [tx, ty, tz], shared_bytes, stream, .. } = *config;
+        hip!(hipModuleLaunchKernel(function, x, y, z, tx, ty, tz, shared_bytes, usual(stream), arguments, extra))
     };
 
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize) => hip!(hipMemGetInfo(free, total));
