@@ -219,7 +219,8 @@ impl GpuEngine {
     #[inline]
     unsafe fn launch<T>(&mut self, plan: &Plan, argument: &T, queue: Queue, stream: StreamHandle) -> Result<()> {
         let (_context, launch) = (self.gpu.enter()?, &plan.launch);
-        // SAFETY: the caller's promise, and the drop keeps our own memory until the context is idle.
+        // SAFETY: the caller's promise, and the drop keeps our own memory until the context is idle. A plan's kernel
+        // begins with `await_kernel_before`.
         unsafe {
             if launch.first_step == 0 {
                 self.order.before_call(queue, stream)?;
@@ -228,12 +229,22 @@ impl GpuEngine {
                 let wait = |peer| MemOp::wait(doorbells + (peer * size_of::<u32>()) as u64, 1);
                 self.kernels.operate(stream, &mut self.roster.peers().map(wait).collect::<Vec<_>>())?;
             }
-            self.kernels.launch_call(plan.kernel, (plan.blocks, plan.threads), argument, (queue, stream))?;
+            let (function, grid) = (self.kernels.function(plan.kernel)?, (plan.blocks, plan.threads));
+            function.launch_in_context(grid, argument, stream, self.starts_early(queue))?;
             if launch.end_step == launch.steps {
                 self.order.after_call(queue, stream)?;
             }
         }
         Ok(())
+    }
+
+    /// Whether a kernel's start may overlap the end of the one before. Not in a capture, since a program that lists its
+    /// graph's edges in the older way fails on such an edge. Nor with inboxes in host memory, since the kernel's own
+    /// wait only promises that this GPU sees the earlier writes.
+    #[inline]
+    fn starts_early(&self, queue: Queue) -> bool {
+        let suits_ranks = !self.topology.time_sliced && self.resources().inboxes.are_on_devices();
+        self.kernels.can_start_early && suits_ranks && matches!(queue, Queue::Eager(_))
     }
 
     /// # Safety
@@ -271,7 +282,7 @@ impl GpuEngine {
         // SAFETY: the caller's promise.
         unsafe {
             self.order.before_call(queue, stream)?;
-            self.kernels.launch_call(kernel, (blocks, self.kernels.threads_per_block), argument, (queue, stream))?;
+            self.kernels.launch(kernel, (blocks, self.kernels.threads_per_block), argument, stream)?;
             self.order.after_call(queue, stream)
         }
     }

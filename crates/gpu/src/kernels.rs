@@ -7,7 +7,6 @@ use oxccl_core::{DataType, Norm, Result, Settings, StreamHandle};
 
 use crate::driver::table;
 use crate::layout::MAX_THREADS;
-use crate::order::Queue;
 use crate::sharers::Sharers;
 use crate::{Function, Gpu, Program, Vendor, compile};
 
@@ -66,7 +65,7 @@ pub struct Kernels {
     relay: OnceLock<Result<[Function; 2]>>,
     porter: OnceLock<Result<Function>>,
     /// Whether `await_kernel_before` waits on this GPU.
-    can_start_early: bool,
+    pub can_start_early: bool,
     pub threads_per_block: usize,
     pub multiprocessors: usize,
     pub sharers: Sharers,
@@ -154,26 +153,8 @@ impl Kernels {
         unsafe { self.function(kernel)?.launch_in_context(grid, argument, stream, false) }
     }
 
-    /// The same for a call's kernel, whose start may overlap the end of the one before. Not in a capture, since a
-    /// program that lists its graph's edges in the older way fails on such an edge.
-    ///
-    /// # Safety
-    /// As for [`Self::launch`], and the kernel is made by `KERNEL`.
     #[inline]
-    pub unsafe fn launch_call<T>(
-        &self,
-        kernel: Kernel,
-        grid: (usize, usize),
-        argument: &T,
-        (queue, stream): (Queue, StreamHandle),
-    ) -> Result<()> {
-        let starts_early = self.can_start_early && matches!(queue, Queue::Eager(_));
-        // SAFETY: the caller's promise. Such a kernel begins with `await_kernel_before`.
-        unsafe { self.function(kernel)?.launch_in_context(grid, argument, stream, starts_early) }
-    }
-
-    #[inline]
-    fn function(&self, kernel: Kernel) -> Result<Function> {
+    pub fn function(&self, kernel: Kernel) -> Result<Function> {
         Ok(match kernel {
             Kernel::Norm(kernel, dtype) => {
                 let nth = Norm::TYPES.iter().position(|&it| it == dtype).expect("the call has been validated");

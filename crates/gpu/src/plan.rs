@@ -50,12 +50,14 @@ impl Planner {
             threads_per_block,
             packet_limit: packet_limit(&topology.tuning, size, template.packets_per_source as usize),
             tuning: topology.tuning,
-            most_pieces: [round_bytes, round_bytes / 2].map(most_piece),
+            most_pieces: [round_bytes, if topology.time_sliced { round_bytes } else { round_bytes / 2 }]
+                .map(most_piece),
         }
     }
 
     /// For shards of `bytes`. A call of many rounds keeps both halves of the staging buffers in use, so to stay in the
-    /// cache it takes smaller pieces. In a shorter one the added steps would cost more.
+    /// cache it takes smaller pieces. In a shorter one, or where each costs a turn of the GPU, the added steps
+    /// would cost more.
     pub fn most_piece(&self, bytes: usize) -> usize {
         let [short, long] = self.most_pieces;
         if bytes > MOST_FULL_ROUNDS * self.channels * short { long } else { short }

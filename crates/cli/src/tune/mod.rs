@@ -59,7 +59,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
     }
     let scope = scope_here(args.ranks, args.processes)?;
-    let all = Vec::from_iter(Key::ALL.iter().copied().filter(|key| key.kind() == scope.kind));
+    let has_effect = |&key: &Key| {
+        key.kind() == scope.kind && (key != Key::StaggerNanoseconds || scope.sharing == Some(Sharing::Shared))
+    };
+    let all = Vec::from_iter(Key::ALL.iter().copied().filter(has_effect));
     for key in &args.keys {
         ensure!(all.contains(key), "--keys: {} has no effect on [{scope}]", key.name());
     }
