@@ -16,8 +16,6 @@ pub const CACHE_LINE: usize = 64;
 const RINGS_BYTES: usize = 4 << 20;
 /// With many ranks a step grows, so that each peer's share of it stays worth a flag.
 const LEAST_PIECE: usize = 16 << 10;
-/// A reduce-scatter's two-shot has no second step, and copies less. It only costs more to start.
-const MOST_UNSCATTERED: usize = 4 << 10;
 
 /// How a call goes through the slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,14 +84,24 @@ impl Tuning {
         match call.collective {
             Collective::Barrier => Staging::Nothing,
             collective if !collective.reduces() => Staging::Moves,
-            Collective::ReduceScatter if call.send_bytes(0, self.size) > MOST_UNSCATTERED => Staging::TwoShot,
-            _ if call.send_bytes(0, self.size) <= self.one_shot_limit => Staging::OneShot,
+            _ if call.send_bytes(0, self.size) <= self.one_shot_limit_for(call) => Staging::OneShot,
             _ if call.norm.is_some() => Staging::TwoShot,
             // Biases differ between ranks, so no rank can combine a shard for another.
             _ if !call.bias.is_null() => Staging::OneShots,
             // A root with one peer reads no more this way than it would in the two-shot.
             Collective::Reduce if self.size == 2 => Staging::OneShots,
             _ => Staging::TwoShot,
+        }
+    }
+
+    /// The table's limit is an all-reduce's. The two-shot of a reduce-scatter has no second step, and that of a norm
+    /// computes while it gathers, so both win sooner.
+    #[inline(always)]
+    fn one_shot_limit_for(&self, call: &Call) -> usize {
+        match call.collective {
+            Collective::ReduceScatter => self.one_shot_limit.min(4 << 10),
+            _ if call.norm.is_some() => self.one_shot_limit.min(16 << 10),
+            _ => self.one_shot_limit,
         }
     }
 
