@@ -137,7 +137,7 @@ struct Call {
   // In step 0. Signatures have their own slots, so that they meet even if the ranks chose different kernels.
   DEVICE void send_signature(bool with_extras) const {
     const u32 peer = signature_duty();
-    if (blockIdx.x != 0 || peer >= launch.size) return;
+    if (!is_last_block() || peer >= launch.size) return;
     if (peer == launch.rank) return claim_communicator();
     if (with_extras) {
       const Extras extras = own_extras();
@@ -151,7 +151,7 @@ struct Call {
   // In step 1, before any other wait. Having seen them all also proves that every peer has finished the call before.
   DEVICE void check_signatures() const {
     const u32 peer = signature_duty();
-    if (blockIdx.x == 0 && peer < launch.size && peer != launch.rank) check_signature(peer);
+    if (is_last_block() && peer < launch.size && peer != launch.rank) check_signature(peer);
   }
 
   // In the place of `check_signatures`, and again in each later launch. Every thread calls it, and gets every rank's
@@ -220,8 +220,10 @@ struct Call {
  private:
   DEVICE bool is_collective() const { return launch.shape < kTransfersShape || launch.shape > kSignalShape; }
 
-  // The peer whose signature this thread handles, if below `size`. The block's last threads have the least other work.
+  // The peer whose signature this thread handles, if below `size`. The grid's last threads have the least other work.
   DEVICE u32 signature_duty() const { return blockDim.x - 1 - threadIdx.x; }
+
+  DEVICE bool is_last_block() const { return blockIdx.x == gridDim.x - 1; }
 
   DEVICE u32 pair_index(u32 source) const { return 2 * (u32(number % 2) * kMaxRanks + source); }
 

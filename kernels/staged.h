@@ -7,9 +7,9 @@
 // 2. Combine: reduce the pieces of the own shard in the fixed order, and publish the result in the own inbox.
 // 3. Gather: read the peers' results.
 //
-// The gathers start at stage 2. The scatters and the all-to-all end there, and so does an all-reduce with a bias, in
-// which every rank's shard is the whole buffer. Where there is a root, only it scatters or only it gathers. Of S bytes,
-// stages 1 and 3 each put (n-1)/n S on a rank's link, the least possible.
+// The gathers start at stage 2. The scatters and the all-to-all end there, and so does a one-shot all-reduce, in which
+// every rank's shard is the whole buffer. Where there is a root, only it scatters or only it gathers. Of S bytes, stages
+// 1 and 3 each put (n-1)/n S on a rank's link, the least possible. The one-shot puts (n-1)S there.
 //
 // The work is dealt out to channels, which never wait for each other. A step ends with a flag to the same channel of
 // every peer, and writes the other half of the staging buffers than it reads. A block may run several channels, so each
@@ -52,7 +52,8 @@ struct Staged {
   };
 
   DEVICE bool starts_at_combine() const { return is_one_of(launch, kReceivesParts & ~kSendsParts); }
-  DEVICE bool ends_at_combine() const { return is_one_of(launch, kSendsParts) || launch.bias; }
+  DEVICE bool is_one_shot() const { return launch.shard_stride == 0; }
+  DEVICE bool ends_at_combine() const { return is_one_of(launch, kSendsParts) || is_one_shot(); }
 
   DEVICE void run_stages() const {
     const u32 combine_lag = starts_at_combine() ? 0 : 1;
@@ -70,11 +71,16 @@ struct Staged {
     copy_pieces<true>(launch.recv, step - gather_lag, staged);
   }
 
-  // What `source` writes to `owner`'s inbox in step `written`. A rank publishes in the slot that bears its own number.
+  // A rank publishes in the slot that bears its own number. A one-shot publishes nothing, and needs one slot fewer.
+  DEVICE u32 slot_number(u32 owner, u32 source) const {
+    return source - (source > owner && is_one_shot() && !launch.adds_only);
+  }
+
+  // What `source` writes to `owner`'s inbox in step `written`.
   DEVICE Vector* slot(u32 owner, u32 source, u32 written) const {
     const u32 half = u32(call.steps_before + written) % 2 * launch.staging_half_bytes;
-    const u32 offset = launch.staging_offset + half + (source * launch.channels + channel) * launch.piece_bytes;
-    return (Vector*)(call.scratch(owner) + offset);
+    const u32 pieces_before = slot_number(owner, source) * launch.channels + channel;
+    return (Vector*)(call.scratch(owner) + launch.staging_offset + half + pieces_before * launch.piece_bytes);
   }
 
   DEVICE u64 offset_in_shard(u32 round) const { return (u64(round) * launch.channels + channel) * launch.piece_bytes; }
@@ -149,6 +155,9 @@ struct Staged {
     Vector* const published = ends_at_combine() ? nullptr : slot(launch.rank, launch.rank, step);
     const Vector* const staged = slot(launch.rank, 0, step - 1);
     const u32 stride = launch.channels * launch.piece_bytes / sizeof(Vector), vectors = span.bytes / sizeof(Vector);
+    const auto arrived = [&](u32 source, u32 v) {
+      return load_staged(staged + slot_number(launch.rank, source) * stride + v);
+    };
 
     const bool moves = kIsAny<Element> && !is_one_of(launch, kReduces);
     const u32 only_source = is_one_of(launch, kFromRoot) ? launch.root : launch.rank;
@@ -157,7 +166,7 @@ struct Staged {
       const auto load = [&](u32 nth, u32 v) {
         const u32 source = kIsAny<Element> ? only_source : nth;
         if (source == launch.rank) return load_streaming((const Vector*)own + v);
-        return load_staged(staged + source * stride + v);
+        return arrived(source, v);
       };
       const auto store = [&](u32 v, Vector result) {
         if (published) store_staged(published + v, result);
@@ -172,9 +181,7 @@ struct Staged {
     for_each_leftover(span.bytes, is_fast, [&](u32 v, u32 skipped) {
       const u32 available = span.bytes - skipped;
       const Vector mine = own ? load_input<16>(own + skipped, available) : Vector{};
-      const auto input = [&](u32 source) {
-        return source == launch.rank ? mine : load_staged(staged + source * stride + v);
-      };
+      const auto input = [&](u32 source) { return source == launch.rank ? mine : arrived(source, v); };
       const Vector result =
           moves ? input(only_source) : reduce<Element, 16>(launch, scalars, span.start + skipped, available, input);
       if (published) store_staged(published + v, result);

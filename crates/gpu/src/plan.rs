@@ -14,6 +14,7 @@ use crate::topology::Topology;
 /// Shards and pieces start on cache lines.
 pub const LINE_BYTES: usize = 128;
 const MOST_FULL_ROUNDS: usize = 3;
+const MOST_ONE_SHOT_ROUNDS: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
@@ -33,6 +34,7 @@ pub struct Planner {
     pub packet_limit: usize,
     /// The most that one channel moves to one peer in one step, in a short call and in a long one.
     most_pieces: [usize; 2],
+    most_one_shot_piece: usize,
     pub tuning: Values,
 }
 
@@ -42,16 +44,19 @@ impl Planner {
         let room = template.staging_half_bytes as usize;
         let round_bytes = topology.tuning[Key::RoundBytes] / topology.most_in_context;
         let channels = channels.min(room / size / LINE_BYTES);
-        let lines = size * channels * LINE_BYTES;
-        let most_piece = |round: usize| round.div_ceil(lines).min(room / lines).max(1) * LINE_BYTES;
+        let most_piece = |round: usize, slots: usize| {
+            let lines = slots * channels * LINE_BYTES;
+            round.div_ceil(lines).min(room / lines).max(1) * LINE_BYTES
+        };
+        let long_round_bytes = if topology.time_sliced { round_bytes } else { round_bytes / 2 };
         Self {
             template,
             channels,
             threads_per_block,
             packet_limit: packet_limit(&topology.tuning, size, template.packets_per_source as usize),
             tuning: topology.tuning,
-            most_pieces: [round_bytes, if topology.time_sliced { round_bytes } else { round_bytes / 2 }]
-                .map(most_piece),
+            most_pieces: [round_bytes, long_round_bytes].map(|round| most_piece(round, size)),
+            most_one_shot_piece: most_piece(round_bytes, (size - 1).max(1)),
         }
     }
 
@@ -85,6 +90,7 @@ impl Planner {
         let mut plan = match self.is_large(call) {
             false => self.packets(call, launch),
             true if places.allow_direct(call.collective) => self.direct(call, places, launch),
+            true if self.saves_a_turn(call) => self.one_shot(call, launch, self.most_one_shot_piece),
             true => self.staged(call, launch, |bytes| self.most_piece(bytes)),
         };
         plan.blocks = plan.blocks.min(call.max_blocks.max(1).into());
@@ -134,13 +140,13 @@ impl Planner {
     }
 
     fn packets(&self, call: &Call, launch: Launch) -> Plan {
-        let packets = call.bytes().div_ceil(PAYLOAD_BYTES);
-        // Spread thin, but a block needs a thread for each peer's signature.
-        let least_threads = packets.div_ceil(self.channels).max(packets.min(self.tuning[Key::PacketThreads])).max(1);
+        // The signatures get threads of their own, so that their round trips do not add to the packets'.
+        let tasks = call.bytes().div_ceil(PAYLOAD_BYTES) + MAX_LOCAL_RANKS;
+        let least_threads = tasks.div_ceil(self.channels).max(tasks.min(self.tuning[Key::PacketThreads]));
         let threads = least_threads.next_multiple_of(MAX_LOCAL_RANKS).min(self.threads_per_block);
         Plan {
             kernel: Kernel::Packets(flavour(call, launch.size)),
-            blocks: packets.div_ceil(threads).clamp(1, self.channels),
+            blocks: tasks.div_ceil(threads).min(self.channels),
             threads,
             launch: Launch { shard_stride: call.bytes() as u64, steps: 2, ..launch },
         }
@@ -168,25 +174,39 @@ impl Planner {
         Plan { kernel, blocks: channels, threads: self.threads_per_block, launch }
     }
 
+    /// Whether the one-shot has fewer steps, where each costs a turn of the GPU. In a long call its traffic costs more.
+    fn saves_a_turn(&self, call: &Call) -> bool {
+        if self.template.rings_doorbells == 0 || call.collective != Collective::AllReduce {
+            return false;
+        }
+        let rounds = call.bytes().div_ceil(self.channels * self.most_one_shot_piece);
+        let shard = Shards::of(call, self.template.size as usize, LINE_BYTES).stride;
+        rounds <= shard.div_ceil(self.channels * self.most_piece(shard)).min(MOST_ONE_SHOT_ROUNDS)
+    }
+
+    /// An all-reduce in which every rank reduces the whole buffer.
+    fn one_shot(&self, call: &Call, launch: Launch, most_piece: usize) -> Plan {
+        self.staged_shards(call, launch, (Shards { stride: 0, total: call.bytes() }, call.bytes()), most_piece)
+    }
+
     fn staged(&self, call: &Call, launch: Launch, most_piece: impl Fn(usize) -> usize) -> Plan {
         // Each rank adds its own bias before rounding, so it needs the whole sum unrounded, and works that out itself.
-        let shards = match call.bias.is_null() {
-            true => Shards::of(call, launch.size as usize, LINE_BYTES),
-            false => Shards { stride: call.bytes(), total: call.bytes() },
-        };
+        if !call.bias.is_null() {
+            return self.one_shot(call, launch, most_piece(call.bytes()));
+        }
+        let shards = Shards::of(call, launch.size as usize, LINE_BYTES);
         self.staged_shards(call, launch, (shards, shards.stride), most_piece(shards.stride))
     }
 
     /// Moves the first `bytes` of each shard.
     fn staged_shards(&self, call: &Call, launch: Launch, (shards, bytes): (Shards, usize), most_piece: usize) -> Plan {
-        let has_bias = !call.bias.is_null();
         let rounds = bytes.div_ceil(self.channels * most_piece);
         let piece = bytes.div_ceil(rounds * self.channels).next_multiple_of(LINE_BYTES);
         let piece = piece.max(self.tuning[Key::PieceBytes].next_multiple_of(LINE_BYTES).min(most_piece));
         let channels = bytes.div_ceil(piece).min(self.channels);
-        let stages = if has_bias || call.collective.has_parts() { 2 } else { 3 };
+        let stages = if shards.stride == 0 || call.collective.has_parts() { 2 } else { 3 };
         let launch = Launch {
-            shard_stride: if has_bias { 0 } else { shards.stride as u64 },
+            shard_stride: shards.stride as u64,
             shard_bytes: bytes as u64,
             total_bytes: shards.total as u64,
             channels: channels as u32,

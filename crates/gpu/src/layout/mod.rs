@@ -96,7 +96,8 @@ shared_structs! {
         /// The call's signature.
         shape: u64,
         count: u64,
-        /// The shards of a staged call. For packets, the stride is the bytes that one rank sends to another.
+        /// The shards of a staged call, which in a one-shot have no stride. For packets, the stride is the bytes that
+        /// one rank sends to another.
         shard_stride: u64,
         shard_bytes: u64,
         total_bytes: u64,

@@ -117,8 +117,9 @@ fn rails_run_on_the_null_stream(rank: &Rank) {
 
 /// Rank 3 is the second of its host.
 fn a_neighbour_that_fails_in_set_up_is_named(rank: &Rank) {
-    let setting = if rank.rank == 3 { "OXCCL_NVRTC_LIBRARY" } else { "CONFORMANCE_UNUSED" };
-    let error = rank.join_under(&[(setting, "/no/such/library")]).unwrap_err();
+    let settings =
+        if rank.rank == 3 { ["OXCCL_NVRTC_LIBRARY", "OXCCL_KERNEL_PATH"] } else { ["CONFORMANCE_UNUSED"; 2] };
+    let error = rank.join_under(&settings.map(|name| (name, "/no/such/library"))).unwrap_err();
     match rank.rank {
         3 => assert_says(&error, ErrorKind::Device, &["cannot load NVRTC"]),
         1 => assert_says(&error, ErrorKind::Remote, &["rank 3 failed during set-up", "cannot load NVRTC"]),
