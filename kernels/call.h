@@ -16,7 +16,8 @@ DEVICE void await_kernel_before() {
 
 // `blocks` of it fit in one multiprocessor.
 #if defined(OXCCL_TARGET_HIP)
-// Once the address of a parameter is taken, each thread copies all of it. So the kernel looks where the host has put it.
+// Once the address of a parameter is taken, each thread copies all of it. So the kernel looks where the host has put
+// it.
 #define DENSE_KERNEL(blocks, name, Argument, argument)                         \
   DEVICE void name##_body(const Argument&);                                    \
   extern "C" __global__ void __launch_bounds__(kMaxThreads) name(Argument) {   \

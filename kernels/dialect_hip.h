@@ -1,5 +1,5 @@
-// CUDA's words, for AMD's compilers. They are macros so that they also displace those of hipRTC's own header: then clang
-// and hipRTC compile the same text, and neither needs a device library.
+// CUDA's words, for AMD's compilers. They are macros so that they also displace those of hipRTC's own header: then
+// clang and hipRTC compile the same text, and neither needs a device library.
 #pragma once
 
 #include "nccl_device.h"

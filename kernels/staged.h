@@ -8,8 +8,8 @@
 // 3. Gather: read the peers' results.
 //
 // The gathers start at stage 2. The scatters and the all-to-all end there, and so does a one-shot all-reduce, in which
-// every rank's shard is the whole buffer. Where there is a root, only it scatters or only it gathers. Of S bytes, stages
-// 1 and 3 each put (n-1)/n S on a rank's link, the least possible. The one-shot puts (n-1)S there.
+// every rank's shard is the whole buffer. Where there is a root, only it scatters or only it gathers. Of S bytes,
+// stages 1 and 3 each put (n-1)/n S on a rank's link, the least possible. The one-shot puts (n-1)S there.
 //
 // The work is dealt out to channels, which never wait for each other. A step ends with a flag to the same channel of
 // every peer, and writes the other half of the staging buffers than it reads. A block may run several channels, so each

@@ -27,8 +27,8 @@ pub struct Program {
 }
 
 impl Program {
-    /// One of another crate's `sources`, from a pack, the cache or a compiler. It is loaded once for each context, which
-    /// can wait for all that runs there.
+    /// One of another crate's `sources`, from a pack, the cache or a compiler. It is loaded once for each context,
+    /// which can wait for all that runs there.
     pub fn of(gpu: Gpu, sources: &Sources, source: Source) -> Result<&'static Self> {
         static LOADED: Mutex<Vec<(&str, &Program)>> = Mutex::new(Vec::new());
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);

@@ -49,8 +49,8 @@ impl GpuEngine {
         })
     }
 
-    /// Maps the checked `buffer` of every rank that this one reaches, as the window in `slot`, and describes it to kernels
-    /// in `record`. Every rank calls this.
+    /// Maps the checked `buffer` of every rank that this one reaches, as the window in `slot`, and describes it to
+    /// kernels in `record`. Every rank calls this.
     pub fn map_window(
         &mut self,
         exchange: &mut impl Exchange,

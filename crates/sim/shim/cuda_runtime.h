@@ -1,5 +1,5 @@
-// As much of CUDA's runtime as the device API's examples and tests need, so that a whole program can be compiled for the
-// simulated GPU. Compile it with `-include simt.h` and block.cpp, and link it with liboxccl_sim.so.
+// As much of CUDA's runtime as the device API's examples and tests need, so that a whole program can be compiled for
+// the simulated GPU. Compile it with `-include simt.h` and block.cpp, and link it with liboxccl_sim.so.
 #pragma once
 
 // The C++ library uses this name for the attribute itself.

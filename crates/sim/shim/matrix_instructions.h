@@ -1,7 +1,7 @@
 // The matrix instructions, with the register layouts of the vendors' manuals. A program that needs them includes this.
 //
-// Each computes D = A B + D for a whole wave, where A has 16 rows and both have the depth kDepth. A layout gives the row
-// and the column of a lane's nth element. Two 16-bit elements share a register, with the first in the low half. The
+// Each computes D = A B + D for a whole wave, where A has 16 rows and both have the depth kDepth. A layout gives the
+// row and the column of a lane's nth element. Two 16-bit elements share a register, with the first in the low half. The
 // order of the additions is not the hardware's.
 #pragma once
 

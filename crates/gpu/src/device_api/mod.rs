@@ -163,7 +163,8 @@ impl GpuEngine {
         });
     }
 
-    /// A device communicator with nothing but the resources in the window in `slot`, which start with a word of its own.
+    /// A device communicator with nothing but the resources in the window in `slot`, which start with a word of its
+    /// own.
     pub fn bare_dev_comm(&self, slot: usize) -> DevComm {
         let ((address, window), launch) = (self.window_record(slot), &self.resources().launch);
         let (rank, size) = self.rank_and_size();
