@@ -16,8 +16,7 @@ DEVICE void await_kernel_before() {
 
 // `blocks` of it fit in one multiprocessor.
 #if defined(OXCCL_TARGET_HIP)
-// Once the address of a parameter is taken, each thread copies all of it. So the kernel looks where the host has put
-// it.
+// Once a parameter's address is taken, each thread copies all of it. So the kernel looks where the host has put it.
 #define DENSE_KERNEL(blocks, name, Argument, argument)                         \
   DEVICE void name##_body(const Argument&);                                    \
   extern "C" __global__ void __launch_bounds__(kMaxThreads) name(Argument) {   \
@@ -138,7 +137,7 @@ struct Call {
   // In step 0. Signatures have their own slots, so that they meet even if the ranks chose different kernels.
   DEVICE void send_signature(bool with_extras) const {
     const u32 peer = signature_duty();
-    if (!is_last_block() || peer >= launch.size) return;
+    if (blockIdx.x != 0 || peer >= launch.size) return;
     if (peer == launch.rank) return claim_communicator();
     if (with_extras) {
       const Extras extras = own_extras();
@@ -152,7 +151,7 @@ struct Call {
   // In step 1, before any other wait. Having seen them all also proves that every peer has finished the call before.
   DEVICE void check_signatures() const {
     const u32 peer = signature_duty();
-    if (is_last_block() && peer < launch.size && peer != launch.rank) check_signature(peer);
+    if (blockIdx.x == 0 && peer < launch.size && peer != launch.rank) check_signature(peer);
   }
 
   // In the place of `check_signatures`, and again in each later launch. Every thread calls it, and gets every rank's
@@ -221,10 +220,8 @@ struct Call {
  private:
   DEVICE bool is_collective() const { return launch.shape < kTransfersShape || launch.shape > kSignalShape; }
 
-  // The peer whose signature this thread handles, if below `size`. The grid's last threads have the least other work.
+  // The peer whose signature this thread handles, if below `size`. The block's last threads have the least other work.
   DEVICE u32 signature_duty() const { return blockDim.x - 1 - threadIdx.x; }
-
-  DEVICE bool is_last_block() const { return blockIdx.x == gridDim.x - 1; }
 
   DEVICE u32 pair_index(u32 source) const { return 2 * (u32(number % 2) * kMaxRanks + source); }
 

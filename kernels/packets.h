@@ -18,7 +18,8 @@ struct Packets {
 
   DEVICE void run() {
     const u32 count = u32((launch.shard_stride + sizeof(Payload) - 1) / sizeof(Payload));
-    const u32 first = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
+    // Block 0 takes the last packets, so that the threads left over are those that handle the signatures.
+    const u32 first = (gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
     if (launch.first_step == 0) {
       call.send_signature(is_scaled<Element>(launch));
       NO_UNROLL for (u32 index = first; index < count && launch.send; index += threads) send(index);

@@ -96,8 +96,7 @@ DEVICE Lanes<Element, kBytes> reduce_in_turn(u32 op, u32 n, const Extras* scalar
   return fold_in_turn(n, leaf, [&](const Value& left, const Value& right) { return Value::combine(op, left, right); });
 }
 
-// The same for a sum of at most eight ranks. It needs no stack, which on AMD would make each launch set up scratch
-// memory.
+// The same for a sum of at most eight ranks. It needs no stack, for which each launch on AMD would set up memory.
 template <class Element, int kBytes, class Input>
 DEVICE Lanes<Element, kBytes> sum_in_registers(u32 n, Input input) {
   Chunk<kBytes> inputs[kUnrolledRanks] = {};
