@@ -82,7 +82,7 @@ impl GpuEngine {
         let order = Order::new(kernels, state, first_count as u32, lookout, topology.zero_ctas)?;
         let planner = Planner::new(resources.launch, &topology, kernels.threads_per_block);
 
-        let mut monitor = Monitor::new(boards.clone(), roster.clone());
+        let mut monitor = Monitor::new(boards.clone(), roster.clone(), kernels);
         lifeline.add_chore(move || monitor.tick());
         let (calls, copied_calls, resources) = (first_count, 0, Some(resources));
         let engine = Self {

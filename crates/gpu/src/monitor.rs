@@ -10,6 +10,7 @@ use oxccl_watch::{Medium, Position, Stall, Waiter};
 
 use crate::device_api::{GinLosses, Watcher};
 use crate::held_stream::Holder;
+use crate::kernels::Kernels;
 use crate::layout::{self, Board, DOORBELL_OPEN, Watch};
 use crate::rendezvous::{self, Standstill};
 
@@ -102,13 +103,12 @@ pub struct Monitor {
     failed_at: Option<Instant>,
     has_reminded: bool,
     watcher: Watcher,
-    _holder: Option<Arc<Holder>>,
+    _holder: Arc<Holder>,
 }
 
 impl Monitor {
-    /// The context must be current.
-    pub fn new(boards: Boards, roster: Arc<Roster>) -> Self {
-        let (watcher, _holder) = (Watcher::new(&roster), Holder::enrol(&roster).ok());
+    pub fn new(boards: Boards, roster: Arc<Roster>, kernels: &'static Kernels) -> Self {
+        let (watcher, _holder) = (Watcher::new(&roster), Holder::enrol(&roster, kernels));
         Self { boards, roster, waiting: None, suspicion: None, failed_at: None, has_reminded: false, watcher, _holder }
     }
 

@@ -5,6 +5,7 @@
 
 use std::mem;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender, TryRecvError};
+use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use oxccl_core::{ForkSafe, spawn};
@@ -19,15 +20,29 @@ const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 type Job = Box<dyn FnOnce(&Cuda) + Send>;
 
-/// For each GPU on which a thread is stuck in a free, those that it is to make next.
-static BACKLOGS: ForkSafe<Vec<(Gpu, Vec<Job>)>> = ForkSafe::new(Vec::new);
+/// The frees that a thread is to make once it gets out of the one in which it is stuck.
+struct Backlog {
+    gpu: Gpu,
+    thread: ThreadId,
+    jobs: Vec<Job>,
+}
+
+/// At most one for each GPU.
+static BACKLOGS: ForkSafe<Vec<Backlog>> = ForkSafe::new(Vec::new);
 
 /// Runs `job` in the context. It has run on return, unless a failure holds it up: then it runs once that lets go.
 pub fn free(gpu: Gpu, job: impl FnOnce(&Cuda) + Send + 'static) {
     let Some(sharers) = Holder::all_on(gpu).first().map(|holder| holder.sharers) else { return gpu.clean_up(job) };
-    if let Some((_, backlog)) = BACKLOGS.lock().iter_mut().find(|(owner, _)| *owner == gpu) {
-        return backlog.push(Box::new(job));
+    let mut backlogs = BACKLOGS.lock();
+    if let Some(backlog) = backlogs.iter_mut().find(|it| it.gpu == gpu) {
+        backlog.jobs.push(Box::new(job));
+        drop(backlogs);
+        while failure_on(gpu).is_none() && BACKLOGS.lock().iter().any(|it| it.gpu == gpu) {
+            thread::sleep(Duration::from_millis(1));
+        }
+        return;
     }
+    drop(backlogs);
     let ((give, take), (busy, done)) = (mpsc::channel::<Job>(), mpsc::channel());
     let Ok(thread) = spawn("oxccl-free", move || take.recv().map(|job| work(gpu, job, busy))) else {
         return gpu.clean_up(job);
@@ -36,8 +51,8 @@ pub fn free(gpu: Gpu, job: impl FnOnce(&Cuda) + Send + 'static) {
     while done.recv_timeout(LOOK_EVERY) == Err(RecvTimeoutError::Timeout) {
         let mut backlogs = BACKLOGS.lock();
         if failure_on(gpu).is_some() && done.try_recv() == Err(TryRecvError::Empty) {
-            if backlogs.iter().all(|(owner, _)| *owner != gpu) {
-                backlogs.push((gpu, Vec::new()));
+            if backlogs.iter().all(|it| it.gpu != gpu) {
+                backlogs.push(Backlog { gpu, thread: thread.thread().id(), jobs: Vec::new() });
             }
             // The frees may now come between the launches of siblings, whose gate must count one more thread.
             return drop(spawn("oxccl-free", move || drop((Sharer::closing(sharers), done.recv()))));
@@ -48,7 +63,7 @@ pub fn free(gpu: Gpu, job: impl FnOnce(&Cuda) + Send + 'static) {
 
 /// Runs the first job and then any backlog. `busy` is dropped under the lock, so that none is started too late.
 fn work(gpu: Gpu, first: Job, busy: Sender<()>) {
-    let (mut jobs, mut waits_first) = (vec![first], failure_on(gpu).is_some());
+    let (own, mut jobs, mut waits_first) = (thread::current().id(), vec![first], failure_on(gpu).is_some());
     loop {
         gpu.clean_up(|driver| {
             // A free that waits also holds up other threads' launches, and not every job of a backlog waits by itself.
@@ -59,10 +74,10 @@ fn work(gpu: Gpu, first: Job, busy: Sender<()>) {
             jobs.into_iter().for_each(|job| job(driver));
         });
         let mut backlogs = BACKLOGS.lock();
-        let backlog = backlogs.iter_mut().find(|(owner, _)| *owner == gpu).map(|(_, backlog)| mem::take(backlog));
+        let backlog = backlogs.iter_mut().find(|it| it.thread == own).map(|it| mem::take(&mut it.jobs));
         (jobs, waits_first) = (backlog.unwrap_or_default(), true);
         if jobs.is_empty() {
-            backlogs.retain(|(owner, _)| *owner != gpu);
+            backlogs.retain(|it| it.thread != own);
             return drop(busy);
         }
     }

@@ -29,14 +29,13 @@ pub struct Holder {
 }
 
 impl Holder {
-    /// It counts for as long as the result lives. The rank's context must be current, with its kernels loaded.
-    pub fn enrol(roster: &Roster) -> Result<Arc<Self>> {
-        let Kernels { gpu, sharers, .. } = Kernels::of(Gpu::current()?, roster.settings())?;
+    /// It counts for as long as the result lives.
+    pub fn enrol(roster: &Roster, Kernels { gpu, sharers, .. }: &'static Kernels) -> Arc<Self> {
         let holder = Arc::new(Self { gpu: *gpu, sharers, health: roster.lookout().health.clone() });
         let mut all = HOLDERS.lock();
         all.retain(|earlier| earlier.strong_count() > 0);
         all.push(Arc::downgrade(&holder));
-        Ok(holder)
+        holder
     }
 
     fn all_on(gpu: Gpu) -> Vec<Arc<Self>> {

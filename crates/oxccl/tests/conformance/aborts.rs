@@ -1,7 +1,6 @@
 //! What a GPU rank's stream does after an abort, and what its peers make of that.
 
 use std::ffi::{CStr, c_char, c_void};
-use std::time::Duration;
 use std::{env, ptr, thread};
 
 use oxccl::gpu::{DeviceBuffer, Stream};
@@ -51,7 +50,7 @@ fn buffers_do_not_wait_for_a_held_stream(rank: &Rank) {
     let (comm, stream) = (rank.join(), rank.gpu_stream());
     let mut data = DeviceBuffer::<f32>::zeroed(stream, SMALL + rank.rank).unwrap();
     let large = [DeviceBuffer::<u8>::zeroed, DeviceBuffer::shareable].map(|make| make(stream, BYTES).unwrap());
-    let pinned = Pinned::new(stream.gpu(), 4096).unwrap();
+    let [pinned, spare] = [4096; 2].map(|bytes| Pinned::new(stream.gpu(), bytes).unwrap());
     rank.meet();
     // Among siblings, the call itself may hear of the failure.
     let _ = comm.on(stream).all_reduce_in_place(&mut data, ReduceOp::Sum);
@@ -63,9 +62,10 @@ fn buffers_do_not_wait_for_a_held_stream(rank: &Rank) {
     assert_eq!(stream.is_idle(), Ok(false));
     rank.meet();
     comm.abort();
-    while stream.gpu().free_memory().unwrap() < before + 2 * BYTES {
-        thread::sleep(Duration::from_millis(10));
-    }
+    rank.meet();
+    // With no failure left, a free returns only after those before it.
+    drop(spare);
+    assert!(rank.free_gpu_memory() >= before + 2 * BYTES);
     rank.meet();
 }
 
