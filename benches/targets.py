@@ -79,7 +79,8 @@ def other_collectives(result: Result) -> list[Verdict]:
 
 def exposed(result: Result) -> list[Verdict]:
     (point,) = some([point for series in result.series.values() for point in series])
-    return [(f"{point.ours / 1e3:.1f} ms against {point.theirs / 1e3:.1f}", point.ours < point.theirs)]
+    text = f"{point.ours / 1e3:.1f} ms against {point.theirs / 1e3:.1f}"
+    return [(text + ", a tie" * (TIE <= point.speedup <= 1 / TIE), point.speedup > 1 / TIE)]
 
 
 def on_one_gpu(part: str, memory: str) -> list[Target]:

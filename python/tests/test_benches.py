@@ -68,3 +68,16 @@ def test_nccl_gets_its_best_run_at_each_size_and_a_stalled_one_keeps_its_figures
     assert "NCCL failed with 2 threads and 64 blocks: stalled." in page
     assert benches.results.Result.load(benches.publish.FIGURES / "gpu_windows.json") == results["gpu_windows"]
     assert (benches.publish.FIGURES / "gpu_windows.svg").read_text().count("stroke-width") == 2
+
+
+@pytest.mark.parametrize(
+    ("ours", "verdict"),
+    [
+        (9000, ("9.0 ms against 10.0", True)),
+        (9900, ("9.9 ms against 10.0, a tie", False)),
+        (11000, ("11.0 ms against 10.0", False)),
+    ],
+)
+def test_a_tie_in_exposed_time_is_no_win(benches, ours, verdict):
+    result = benches.results.Result("ddp", "", "", series={"Gloo": [benches.results.Point(1, ours, 10000, "Gloo")]})
+    assert benches.targets.exposed(result) == [verdict]
