@@ -169,7 +169,8 @@ bool Scheduler::open_barrier_of(unsigned thread) {
     unsigned arrivals = 0;
     for (unsigned other = first; other < end; other++) {
         arrivals += is_here(other);
-        if (!is_named && terms >> (other - first) & 1 && !is_here(other) && states[other] != State::returned) return false;
+        if (!is_named && terms >> (other - first) & 1 && !is_here(other) && states[other] != State::returned)
+            return false;
     }
     if (is_named && arrivals < unsigned(terms)) return false;
     for (unsigned other = first; other < end; other++) {

@@ -19,7 +19,9 @@ typedef struct CUevent_st* cudaEvent_t;
 constexpr cudaError_t cudaSuccess = 0, cudaErrorNotReady = 600;
 constexpr unsigned cudaStreamNonBlocking = 1;
 enum cudaMemcpyKind { cudaMemcpyDefault = 4 };
-enum cudaDeviceAttr { cudaDevAttrMaxThreadsPerBlock = 1, cudaDevAttrWarpSize = 10, cudaDevAttrMultiProcessorCount = 16 };
+enum cudaDeviceAttr {
+    cudaDevAttrMaxThreadsPerBlock = 1, cudaDevAttrWarpSize = 10, cudaDevAttrMultiProcessorCount = 16
+};
 
 extern "C" {
 int cuInit(unsigned);
@@ -34,7 +36,8 @@ int cuStreamDestroy_v2(cudaStream_t);
 int cuStreamQuery(cudaStream_t);
 int cuStreamSynchronize(cudaStream_t);
 int cuMemcpyAsync(void*, const void*, size_t, cudaStream_t);
-int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, cudaStream_t, void**, void**);
+int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, cudaStream_t,
+                   void**, void**);
 int oxccl_sim_linked_function(void** function, void* kernel, const char* (*run_block)(const struct Block*));
 const char* oxccl_sim_run_block(const struct Block*);
 }
@@ -82,7 +85,9 @@ inline cudaError_t cudaSetDevice(int device) {
     return cuInit(0) ?: cuDevicePrimaryCtxRetain(&context, device) ?: cuCtxPushCurrent_v2(context);
 }
 
-inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) { return cuStreamCreate(stream, flags); }
+inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+    return cuStreamCreate(stream, flags);
+}
 inline cudaError_t cudaStreamDestroy(cudaStream_t stream) { return cuStreamDestroy_v2(stream); }
 inline cudaError_t cudaStreamQuery(cudaStream_t stream) { return cuStreamQuery(stream); }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return cuStreamSynchronize(stream); }
@@ -99,5 +104,6 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Parameters...), dim3 grid, dim3 bloc
     size_t bytes = sizeof packed;
     void *function, *extra[] = {(void*)1, &packed, (void*)2, &bytes, nullptr};
     return oxccl_sim_linked_function(&function, (void*)packed.run, oxccl_sim_run_block)
-        ?: cuLaunchKernel(function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes, stream, nullptr, extra);
+        ?: cuLaunchKernel(function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes, stream, nullptr,
+                          extra);
 }

@@ -14,7 +14,9 @@ struct Cell {
 // mma.sync.aligned.m16n8k16.row.col
 struct MmaM16N8K16 {
     static constexpr int kLanes = 32, kDepth = 16, kOfA = 8, kOfB = 4, kOfD = 4;
-    static Cell a(int lane, int nth) { return {(lane >> 2) + (nth & 2) * 4, (lane & 3) * 2 + (nth & 1) + (nth & 4) * 2}; }
+    static Cell a(int lane, int nth) {
+        return {(lane >> 2) + (nth & 2) * 4, (lane & 3) * 2 + (nth & 1) + (nth & 4) * 2};
+    }
     static Cell b(int lane, int nth) { return {(lane & 3) * 2 + (nth & 1) + (nth & 2) * 4, lane >> 2}; }
     static Cell d(int lane, int nth) { return {(lane >> 2) + (nth & 2) * 4, (lane & 3) * 2 + (nth & 1)}; }
 };
@@ -66,7 +68,8 @@ __noinline__ void multiply(float* d, const void* a, const void* b) {
     for (int nth = 0; nth < Layout::kOfD; ++nth) {
         const Cell cell = Layout::d(lane, nth);
         float sum = 0;
-        for (int k = 0; k < Layout::kDepth; ++k) sum += rows_of_a[wave][cell.row][k] * columns_of_b[wave][cell.column][k];
+        for (int k = 0; k < Layout::kDepth; ++k)
+            sum += rows_of_a[wave][cell.row][k] * columns_of_b[wave][cell.column][k];
         d[nth] += sum;
     }
     __syncwarp();
