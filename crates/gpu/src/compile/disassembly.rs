@@ -237,7 +237,7 @@ fn each_check_notices_its_fault() {
 
     let unpacked = (
         "*(OXCCL_GLOBAL NativeVector*)at = __builtin_bit_cast(NativeVector, v);",
-        "store_pair((uint64_t*)at, v.words[0], v.words[2]);",
+        "store_relaxed((uint64_t*)at, v.words[0]), store_relaxed((uint64_t*)at + 1, v.words[2]);",
     );
     let unstreamed = (
         "__builtin_nontemporal_store(__builtin_bit_cast(NativeVector, v), (OXCCL_GLOBAL NativeVector*)at);",
