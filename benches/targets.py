@@ -54,7 +54,7 @@ def everywhere(series: Series, aim: float) -> Verdict:
 
 def share(series: Series, aim: float) -> Verdict:
     least = worst(some(series)).speedup
-    return f"{least:.0%}", least >= aim
+    return f"{int(least * 100)}%", least >= aim
 
 
 def each(result: Result, ending: str, judge: Callable[[Series], Verdict], **sizes: int) -> list[Verdict]:

@@ -12,7 +12,7 @@ use oxccl_gpu::{Graph, Pinned};
 use crate::buffer::Buffer;
 use crate::case::Case;
 use crate::failures::{A_WHILE, SMALL, assert_says};
-use crate::platform::Platform;
+use crate::platform::{Backend, Platform};
 use crate::rank::Rank;
 use crate::scenario::{Scenario, scenario};
 use crate::transfers::{Message, complete};
@@ -65,7 +65,10 @@ fn buffers_do_not_wait_for_a_held_stream(rank: &Rank) {
     rank.meet();
     // With no failure left, a free returns only after those before it.
     drop(spare);
-    assert!(rank.free_gpu_memory() >= before + 2 * BYTES);
+    // A real GPU's free memory also changes with the other tests.
+    if rank.platform.backend == Backend::Simulated {
+        assert!(rank.free_gpu_memory() >= before + 2 * BYTES);
+    }
     rank.meet();
 }
 
