@@ -91,7 +91,7 @@ impl Planner {
             false => self.packets(call, launch),
             true if places.allow_direct(call.collective) => self.direct(call, places, launch),
             true if self.saves_a_turn(call) => self.one_shot(call, launch, self.most_one_shot_piece),
-            true => self.staged(call, launch, |bytes| self.most_piece(bytes)),
+            true => self.staged(call, launch),
         };
         plan.blocks = plan.blocks.min(call.max_blocks.max(1).into());
         plan
@@ -102,8 +102,9 @@ impl Planner {
         let (staging_offset, staging_half_bytes) = (offset as u32, (bytes / 2) as u32);
         let launch = Launch { staging_offset, staging_half_bytes, adds_only: 1, ..self.describe(call) };
         let lines = bytes / 2 / self.template.size as usize / LINE_BYTES;
-        let planner = Self { channels: self.channels.min(lines), ..*self };
-        let mut plan = planner.staged(call, launch, |_| lines / planner.channels * LINE_BYTES);
+        let channels = self.channels.min(lines);
+        let planner = Self { channels, most_pieces: [lines / channels * LINE_BYTES; 2], ..*self };
+        let mut plan = planner.staged(call, launch);
         plan.blocks = plan.blocks.min(call.max_blocks.max(1).into());
         plan
     }
@@ -189,13 +190,13 @@ impl Planner {
         self.staged_shards(call, launch, (Shards { stride: 0, total: call.bytes() }, call.bytes()), most_piece)
     }
 
-    fn staged(&self, call: &Call, launch: Launch, most_piece: impl Fn(usize) -> usize) -> Plan {
+    fn staged(&self, call: &Call, launch: Launch) -> Plan {
         // Each rank adds its own bias before rounding, so it needs the whole sum unrounded, and works that out itself.
         if !call.bias.is_null() {
-            return self.one_shot(call, launch, most_piece(call.bytes()));
+            return self.one_shot(call, launch, self.most_piece(call.bytes()));
         }
         let shards = Shards::of(call, launch.size as usize, LINE_BYTES);
-        self.staged_shards(call, launch, (shards, shards.stride), most_piece(shards.stride))
+        self.staged_shards(call, launch, (shards, shards.stride), self.most_piece(shards.stride))
     }
 
     /// Moves the first `bytes` of each shard.
@@ -248,5 +249,47 @@ fn flavour(call: &Call, size: u32) -> Flavour {
         DataType::F16 => Flavour::F16,
         DataType::Bf16 => Flavour::Bf16,
         _ => Flavour::Any,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use oxccl_core::tuning::{Kind, Scope, Sharing, Tuning};
+    use oxccl_node::RankSet;
+
+    use super::*;
+
+    /// The rounds and the steps of an all-reduce between 2 ranks that share a GPU.
+    fn rounds_and_steps(sharing: Sharing, mebibytes: usize) -> (u32, u32) {
+        let time_sliced = sharing == Sharing::Sliced;
+        let topology = Topology {
+            siblings: RankSet::default(),
+            most_in_context: if time_sliced { 1 } else { 2 },
+            time_sliced,
+            one_gpu: true,
+            one_vendor: true,
+            p2p_disable: false,
+            zero_ctas: false,
+            can_multicast: false,
+            channels: 66,
+            packet_bytes: 0,
+            tuning: Tuning::built_in().values(&Scope::new(Kind::Gpu, sharing, "sm_90", 2)),
+        };
+        let template =
+            Launch { size: 2, staging_half_bytes: 17 << 20, rings_doorbells: time_sliced.into(), ..Launch::default() };
+        let mut call = Call::barrier();
+        (call.collective, call.dtype, call.count) = (Collective::AllReduce, DataType::F32, mebibytes << 18);
+        let launch = Planner::new(template, &topology, 512).plan(&call, Places::default()).launch;
+        (launch.rounds, launch.steps)
+    }
+
+    #[test]
+    fn a_call_of_more_than_three_rounds_takes_half_pieces() {
+        assert_eq!([8, 24, 32].map(|size| rounds_and_steps(Sharing::Shared, size).0), [1, 3, 8]);
+    }
+
+    #[test]
+    fn ranks_that_take_turns_save_a_step_unless_the_call_is_long() {
+        assert_eq!([16, 27, 128].map(|size| rounds_and_steps(Sharing::Sliced, size)), [(1, 2), (2, 3), (8, 10)]);
     }
 }
