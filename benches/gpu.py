@@ -101,13 +101,13 @@ def compare(plan: Plan, result: Result, ranks: int, kind: str, flags: list[str])
             for size, us in times.items()
             if (theirs := run.by_size.get(size, {}).get(f"{mode}_us"))
         )
-        if times and mode == "graph":
+        if mode == "graph" and times:
             bounds = [Point(size, us, round(bound(size), 3), "the bound") for size, us in times.items()]
             result.series[f"{layout}, against the bound"] = bounds
-        elif kind == "threads" and (eager := result.series[f"{layout}, eager"]):
-            launch = result.facts[f"{layout}, launch_us"] = ours.overall["launch_us"]
-            ideal = [Point(it.size, max(launch, bound(it.size)), it.theirs, it.peer) for it in eager]
-            result.facts[f"{layout}, ideal"] = round(mean(ideal), 3)
+    if kind == "threads" and (eager := result.series[f"{layout}, eager"]):
+        launch = result.facts[f"{layout}, launch_us"] = ours.overall["launch_us"]
+        ideal = [Point(it.size, max(launch, bound(it.size)), it.theirs, it.peer) for it in eager]
+        result.facts[f"{layout}, ideal"] = round(mean(ideal), 3)
     for library, runs in ("oxccl", [ours]), ("NCCL", list(nccl.values())):
         costs = [{**run.overall, **run.by_size[max(run.by_size)]} for run in runs if run.by_size]
         for cost in ("setup_ms", "rank_mib", "blocks"):
