@@ -55,7 +55,7 @@ alike! {
     hipGraphExecDestroy = cuGraphExecDestroy(executable: Handle);
     hipGraphDestroy = cuGraphDestroy(graph: Handle);
     hipMemCreate = cuMemCreate(handle: *mut Handle, bytes: usize, properties: *const [c_int; 8], flags: u64);
-    hipMemAddressReserve = cuMemAddressReserve(start: *mut Address, bytes: usize, step: usize, at: Address, flags: u64);
+    hipMemAddressReserve = cuMemAddressReserve(base: *mut Address, bytes: usize, align: usize, at: Address, flags: u64);
     hipMemAddressFree = cuMemAddressFree(start: Address, bytes: usize);
     hipMemUnmap = cuMemUnmap(start: Address, bytes: usize);
     hipMemSetAccess = cuMemSetAccess(start: Address, bytes: usize, grants: *const [c_int; 3], count: usize);
